@@ -1,0 +1,14 @@
+"""The one exception that users catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardwrightError(Exception):
+    """A refusal. Its message names the cause and the fix."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no known name is near."""
+    near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

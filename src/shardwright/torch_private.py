@@ -1,0 +1,132 @@
+"""Every use of PyTorch's private names, so that a new version has one place to break."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
+
+__all__ = [
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "current_dispatch_mode",
+    "keystr",
+    "tree_flatten",
+    "tree_flatten_with_path",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+
+def schema(op: Any) -> Any:
+    """None unless the operator is one overload of a registered one."""
+    return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def overloads(op: Any) -> list[Any]:
+    """The overloads behind a name in torch.ops or a custom_op; anything else stands for itself."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [getattr(op, "_opoverload", op)]
+
+
+def mutates(op: Any) -> bool:
+    return schema(op) is not None and op._schema.is_mutable
+
+
+def out_of_place(op: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if not name.endswith("_"):
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the operator is defined, for autograd too, by calls of others."""
+    return schema(op) is not None and op._can_decompose()
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dictionaries of a module's parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def has_backward_hooks(holder: nn.Module | torch.Tensor) -> bool:
+    names = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
+    return any(getattr(holder, name, None) for name in names)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """A DTensor's shard, without the autograd node that to_local adds."""
+    return dtensor._local_tensor
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@functools.cache
+def mute_advice_to_flatten() -> None:
+    """DTensor warns whenever it communicates over two axes in turn."""
+    logger = logging.getLogger("torch.distributed.tensor._redistribute")
+    logger.addFilter(lambda record: "To optimize, flatten mesh dimensions" not in record.getMessage())
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def forward_hook_ids(module: nn.Module) -> list[int]:
+    return [*module._forward_pre_hooks, *module._forward_hooks]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def size_conditions(number: Any) -> list[Any]:
+    """All that the export which made this symbolic number assumed of its sizes, as sympy expressions."""
+    env = number.node.shape_env
+    found = [guard.expr for guard in env.guards]
+    found += [assertion.expr for some in env.deferred_runtime_asserts.values() for assertion in some]
+    for symbol, bounds in env.var_to_range.items():
+        found += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
+        found += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+    return list({env.replace(condition) for condition in set(found)})
+
+
+def will_accumulate(parameter: torch.Tensor) -> bool:
+    """Whether the running backward adds to the parameter's `grad`, which torch.autograd.grad doesn't."""
+    try:
+        with torch.enable_grad():
+            return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:
+        return False
+
+
+@contextlib.contextmanager
+def unseen_grad_mode(enabled: bool) -> Iterator[None]:
+    """Set the mode without export or any function mode seeing it."""
+    with torch._C.DisableTorchFunction():
+        mode = torch.set_grad_enabled(enabled)
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            torch.set_grad_enabled(mode.prev)
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")

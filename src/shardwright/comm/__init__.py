@@ -1,0 +1,1 @@
+"""All communication, under the stricter of gloo's and NCCL's rules."""

@@ -1,0 +1,122 @@
+"""Collectives in flight, and the record of those that a rank has started."""
+
+import contextlib
+import datetime
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright import torch_private
+from shardwright.comm.group import Group, Work
+from shardwright.errors import ShardwrightError
+
+Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute"]
+Result = TypeVar("Result")
+ROLL_CALL_SECONDS = 3.0
+
+
+class Traffic(NamedTuple):
+    """One collective, with the bytes that this rank sends in it."""
+
+    kind: Kind
+    group: Group
+    bytes: int
+
+
+def all_reduce_traffic(group: Group, tensor_bytes: int) -> Traffic:
+    """A ring sends all but one shard twice: once to sum it and once to share it."""
+    return Traffic("all_reduce", group, 2 * tensor_bytes * (group.size - 1) // group.size)
+
+
+def rooted_traffic(kind: Kind, group: Group, tensor_bytes: int) -> Traffic:
+    """A broadcast or a reduce sends the tensor over size - 1 links; this is a rank's mean share."""
+    return Traffic(kind, group, tensor_bytes * (group.size - 1) // group.size)
+
+
+_records: list[list[Traffic]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Traffic]]:
+    """Collect every collective that this process starts."""
+    _records.append([])
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
+
+
+_send_timeouts: "weakref.WeakKeyDictionary[dist.ProcessGroup, datetime.timedelta]" = weakref.WeakKeyDictionary()
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    timeout = datetime.timedelta(seconds=seconds)
+    group.set_timeout(timeout)
+    # Gloo's sends and receives keep the timeout that the group started with. On NCCL, a timed wait blocks the host.
+    if "nccl" not in dist.get_backend_config(group):
+        _send_timeouts[group] = timeout
+
+
+class Pending(Generic[Result]):
+    """A collective that has been started. Its result can be had only by waiting."""
+
+    def __init__(
+        self, traffic: Traffic, launch: Callable[[], Sequence[Work]], finish: Callable[[], Result], module: str = ""
+    ) -> None:
+        self._traffic = traffic
+        self._module = module
+        self._finish = finish
+        self._launch = launch  # keeps the buffers that are being sent alive
+        self._works: Sequence[Work] = ()
+        if traffic.group.size > 1:
+            for record in _records:
+                record.append(traffic)
+            with explaining_failure(self._traffic.kind, self._traffic.group, self._module):
+                self._works = launch()
+
+    def wait(self) -> Result:
+        """Call this once."""
+        process_group = self._traffic.group.process_group
+        timeout = [_send_timeouts[process_group]] if process_group and process_group in _send_timeouts else []
+        with explaining_failure(self._traffic.kind, self._traffic.group, self._module):
+            for work in self._works:
+                work.wait(*timeout)
+        result = self._finish()
+        del self._works, self._launch, self._finish
+        return result
+
+
+@contextlib.contextmanager
+def explaining_failure(kind: Kind, group: Group, module: str = "") -> Iterator[None]:
+    """Also names the collective in a profiler's trace."""
+
+    def name() -> str:
+        return f"{kind} over {group}{f' for {module}' if module else ''}"
+
+    try:
+        with torch.profiler.record_function(name()) if torch_private.is_profiling() else contextlib.nullcontext():
+            yield
+    except RuntimeError as error:
+        absent = _absent_ranks(group.process_group) if group.process_group else []
+        suspect = f"rank {' or '.join(map(str, absent))}" if absent else "another rank"
+        raise ShardwrightError(
+            f"The {name()} failed, most likely because {suspect} died or stalled. "
+            f"Look for the first error in the ranks' logs. The backend said: {error}"
+        ) from error
+
+
+def _absent_ranks(group: dist.ProcessGroup) -> list[int]:
+    """The ranks that see a failure sign in at the group's store. The one that caused it doesn't."""
+    absent = [rank for rank in dist.get_process_group_ranks(group) if rank != dist.get_rank()]
+    deadline = time.monotonic() + ROLL_CALL_SECONDS
+    with contextlib.suppress(RuntimeError):  # the store may have died with its rank
+        store = group.get_group_store()
+        store.set(f"shardwright/failed/{dist.get_rank()}", "")
+        while len(absent) > 1 and time.monotonic() < deadline:
+            time.sleep(0.05)
+            absent = [rank for rank in absent if not store.check([f"shardwright/failed/{rank}"])]
+    return absent

@@ -1,0 +1,113 @@
+"""A whole model as a graph, and what its values depend on."""
+
+import functools
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardwright.graph.ir import Node, Value, needed, op_name
+
+
+def parameter(stored: torch.dtype | None = None) -> torch.Tensor:
+    """The operator of a parameter, whose strategy is how it is stored, or of an input that needs a gradient."""
+    raise AssertionError("parameters are inputs of a rank's program")
+
+
+def fork(x: torch.Tensor) -> torch.Tensor:
+    """The identity. It gives a value one layout that all its users start from, or that a pin or an output needs."""
+    return x
+
+
+@dataclass
+class Graph:
+    parameters: dict[str, Value] = field(default_factory=dict)  # tied names share a value
+    buffers: dict[str, Value] = field(default_factory=dict)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
+    inputs: dict[str, Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    updates: dict[str, Value] = field(default_factory=dict)  # the buffers' new values
+    module_outputs: dict[str, list[list[Value]]] = field(default_factory=dict)  # for each call of each module
+    # The model's result, flattened, with the index of an output in place of each tensor.
+    returned: list[tuple[int | None, Any]] = field(default_factory=list)
+    returned_spec: Any = None
+    # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
+    assumptions: list[list[Node]] = field(default_factory=list)
+
+    def stays_split(self, output: Value) -> bool:
+        """Beside a loss, outputs such as logits are seldom read, and too large to gather for nothing."""
+        return output.ndim > 0 and any(map(is_loss, self.outputs))
+
+    def rows(self) -> int:
+        """The batch is the first dimension of the inputs, by majority."""
+        counts = Counter(value.shape[0] for value in self.inputs.values() if value.ndim)
+        return max(counts, key=counts.__getitem__, default=1)
+
+    def sources(self) -> list[Value]:
+        """What a rank's forward is given, in order."""
+        return [
+            *dict.fromkeys(self.parameters.values()),
+            *self.buffers.values(),
+            *self.constants,
+            *self.inputs.values(),
+        ]
+
+    def dependents(self, sources: set[Value]) -> set[Value]:
+        reached = set(sources)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.operands):
+                reached.update(node.results)
+        return reached
+
+    def weights(self) -> set[Value]:
+        """The parameters, and what is computed from them without any input."""
+        return self.dependents(set(self.parameters.values())) - self.dependents(set(self.inputs.values()))
+
+    def leaving_blocks(self) -> set[Value]:
+        """The values that are read outside the block that made them."""
+        return {
+            operand
+            for node in self.nodes
+            for operand in node.operands
+            if operand.node and block_of(operand.node.module) != block_of(node.module)
+        }
+
+    def drop_dead_nodes(self) -> None:
+        self.nodes = needed(self.nodes, [*self.outputs, *self.updates.values(), *self.parameters.values()])
+
+    def propagate_requires_grad(self) -> None:
+        for node in self.nodes:
+            if node.op is not parameter:
+                flows = node.op is not torch.ops.aten.detach.default and any(v.requires_grad for v in node.operands)
+                for result in node.results:
+                    result.requires_grad = flows and (result.dtype.is_floating_point or result.dtype.is_complex)
+
+    def labels(self) -> dict[Node, str]:
+        """A name for each node that is the same for any batch, such as `layers.0.up: linear`."""
+        counts: dict[str, int] = {}
+        labels = {}
+        for node in self.nodes:
+            label = f"{node.module}: {op_name(node.op)}"
+            counts[label] = counts.get(label, 0) + 1
+            labels[node] = label if counts[label] == 1 else f"{label} {counts[label]}"
+        return labels
+
+
+def as_stored(value: Value) -> Value:
+    """Under mixed precision a parameter, and so its gradient, is kept in a wider type than it is used in."""
+    dtype = value.node["stored"] if value.node and value.node.op is parameter else None
+    return value if dtype in (None, value.dtype) else Value(value.shape, dtype, value.requires_grad, value.name)
+
+
+def is_loss(output: Value) -> bool:
+    return output.ndim == 0 and output.dtype.is_floating_point
+
+
+@functools.cache
+def block_of(module: str) -> str:
+    """The outermost numbered module that holds this one, such as `layers.3`, or nothing."""
+    match = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
+    return match[0] if match else ""

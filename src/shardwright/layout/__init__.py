@@ -1,0 +1,1 @@
+"""Meshes, the layouts of tensors on them, and the paths between layouts."""

@@ -1,0 +1,88 @@
+"""Attention of some of the queries over all keys, under masks that are never built whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shardwright.ops.blockwise import RunningGradients, RunningOutput, Tiling, zeros_by_token
+from shardwright.ops.masks import Mask, both
+from shardwright.ops.tiles import dense_side
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    bias: Tensor | None = None,
+    keys: Tensor | None = None,
+    rows: Sequence[Tensor] = (),
+    cols: Sequence[Tensor] = (),
+    relations: Sequence[str] = (),
+    causal: bool = False,
+    query_start: int = 0,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`q` [B, H, Sq, D] holds the queries from `query_start` on; `k` and `v` [B, Hkv, Sk, D] hold the whole sequence.
+
+    A key is visible where all of these allow it, and a query that sees none gives zeros:
+
+    - `causal`: the key is not after the query;
+    - `keys` [B or 1, 1, 1, Sk] is True;
+    - `rows[i]` [B or 1, 1, all queries, 1] stands in `relations[i]` ("le", "eq", ...) to `cols[i]` [B or 1, 1, 1, Sk];
+    - `bias`, a boolean or additive mask that broadcasts to [B, H, Sq, Sk].
+    """
+    if not q.numel() or not k.numel():
+        return _empty_attention(q, k, v, bias)
+    query_span, key_span = range(query_start, query_start + q.shape[2]), range(k.shape[2])
+    mask = Mask.of(keys, rows, cols, relations, causal).within(query_span, key_span)
+    masked = bias is not None or bool(mask.terms) or bool(mask.causal and query_start)
+    unfused = bool(dropout) and q.is_cpu  # the stock kernel would keep every score
+    if bias is None and (masked or unfused) and max(len(query_span), len(key_span)) > dense_side(q.device):
+        return _TiledAttention.apply(q, k, v, Tiling(q, v, [query_span], mask, scale, dropout))
+    if q.shape[1] != k.shape[1] and q.is_cuda and (masked or q.element_size() > 2):
+        # Of CUDA's fused kernels only flash takes grouped heads, and it takes neither a mask nor float32.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    dense = _fold(bias, mask.visible(query_span, key_span, q.device)) if masked else None
+    causal, grouped = mask.causal and not masked, q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, dense, dropout, causal, scale=scale, enable_gqa=grouped)
+
+
+def _fold(bias: Tensor | None, visible: Tensor | None) -> Tensor | None:
+    if bias is None:
+        return visible
+    bias = bias[(None,) * (4 - bias.dim())]
+    if bias.dtype == torch.bool:
+        return both(visible, bias)
+    return bias if visible is None else torch.where(visible, bias, -torch.inf)
+
+
+def _empty_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """Zeros that depend on every operand: a rank with an empty shard must still join backward's collectives."""
+    nothing = sum(x.unsqueeze(0)[:0].sum() for x in (q, k, v, bias) if x is not None)
+    return q.new_zeros(*q.shape[:3], v.shape[3]) + nothing
+
+
+class _TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiling: Tiling) -> Tensor:
+        running = RunningOutput(tiling, q, v.shape[3])
+        running.add(k, v, [range(k.shape[2])])
+        out, lse = running.finish()
+        ctx.tiling = tiling
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v, out, lse = ctx.saved_tensors
+        running = RunningGradients(ctx.tiling, grad, q, out, lse)
+        grad_k, grad_v = zeros_by_token(k, k.shape), zeros_by_token(v, v.shape)
+        running.add(k, v, [range(k.shape[2])], grad_k, grad_v)
+        return running.grad_q.to(q.dtype), grad_k.to(k.dtype), grad_v.to(v.dtype), None

@@ -1,0 +1,101 @@
+"""Random decisions in Python. LayerDrop's `torch.rand([]) < 0.0` has one outcome, so a graph can hold it."""
+
+import contextlib
+import operator
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardwright.capture.gradients import Unsupported
+
+COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
+DRAWS_IN_PYTHON = "it draws from Python's or NumPy's generator, once for a graph. Use torch.rand and torch.where"
+
+
+def _outcome(comparison: str, threshold: Any, low: float = 0.0, high: float = 1.0) -> bool | None:
+    """Of comparing a draw from between the bounds, if all draws give the same."""
+    if not isinstance(threshold, int | float) or low < threshold < high:
+        return None
+    return COMPARISONS[comparison]((low + high) / 2, threshold)
+
+
+class _Draw:
+    """Stands for a uniform number from Python or NumPy, and refuses every use that its value could change."""
+
+    def __init__(self, low: float = 0.0, high: float = 1.0) -> None:
+        self._bounds = sorted((low, high))
+
+    def _compare(self, comparison: str, threshold: Any) -> bool:
+        outcome = _outcome(comparison, threshold, *self._bounds)
+        return self._refuse() if outcome is None else outcome
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise Unsupported(DRAWS_IN_PYTHON)
+
+    def __lt__(self, threshold: Any) -> bool:
+        return self._compare("lt", threshold)
+
+    def __gt__(self, threshold: Any) -> bool:
+        return self._compare("gt", threshold)
+
+    __le__, __ge__ = __lt__, __gt__
+    __bool__ = __float__ = __int__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
+
+def _refuse_own_stream(*args: Any) -> NoReturn:
+    raise Unsupported("it seeds its own random numbers, and each shard has a stream of its own. Pass them as an input")
+
+
+class _ForegoneComparisons(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._draws: dict[int, Tensor] = {}  # holds the tensors, so that their ids stay unique
+        self._outcomes: dict[int, tuple[Tensor, bool | None]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, first = getattr(func, "__name__", ""), id(args[0]) if args else None
+        if name == "__bool__" and first in self._outcomes:
+            if (outcome := self._outcomes[first][1]) is None:
+                raise Unsupported("it takes a branch at random, as LayerDrop does. Set its probability to 0")
+            return outcome
+        if (kwargs or {}).get("generator") is not None:
+            _refuse_own_stream()
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand and result.numel() == 1:
+            self._draws[id(result)] = result
+        elif first in self._draws and name.strip("_") in COMPARISONS:
+            self._outcomes[id(result)] = result, _outcome(name.strip("_"), args[-1])
+        elif first is not None and (result is args[0] or name == "__setitem__"):  # perhaps changed in place
+            self._draws.pop(first, None)
+            self._outcomes.pop(first, None)
+        return result
+
+
+def _symbolic(draw: Callable[..., Any], bounds: int) -> Callable[..., Any]:
+    return lambda *args, **kwargs: draw(*args, **kwargs) if kwargs or len(args) > bounds else _Draw(*args)
+
+
+def _generator_states() -> Any:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+@contextlib.contextmanager
+def without_random_decisions() -> Iterator[None]:
+    before = _generator_states()
+    with contextlib.ExitStack() as stack:
+        for module, name in ((random, "random"), (np.random, "random"), (np.random, "rand")):
+            stack.enter_context(mock.patch.object(module, name, _symbolic(getattr(module, name), 0)))
+        for module in (random, np.random):
+            stack.enter_context(mock.patch.object(module, "uniform", _symbolic(module.uniform, 2)))
+        stack.enter_context(mock.patch.object(torch, "manual_seed", _refuse_own_stream))
+        stack.enter_context(_ForegoneComparisons())
+        yield
+    if before != _generator_states():
+        raise Unsupported(DRAWS_IN_PYTHON)

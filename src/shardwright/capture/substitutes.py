@@ -1,0 +1,80 @@
+"""Equivalents of the functions of PyTorch that export can't take, because they read data or hide an update."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardwright.capture.gradients import Unsupported
+from shardwright.rules.losses import ctc_losses
+
+
+def _reduce(losses: Tensor, reduction: str) -> Tensor:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def _torch_instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Tensor:
+    own_statistics, momentum, *_ = options
+    if own_statistics and mean is not None:
+        observed = torch.var_mean(x.detach().flatten(2), -1)
+        for running, new in zip((variance, mean), observed, strict=True):
+            running.lerp_(new.mean(0).to(running.dtype), momentum)
+        mean = variance = None
+    return torch.instance_norm(x, weight, bias, mean, variance, *options)
+
+
+def _instance_norm(x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, **options: Any) -> Tensor:
+    rest = options["use_input_stats"], options["momentum"], options["eps"], False
+    return _torch_instance_norm(x, weight, bias, running_mean, running_var, *rest)
+
+
+def _gaussian_nll_loss(x: Tensor, target: Tensor, var: Any, full: bool, eps: float, reduction: str) -> Tensor:
+    """A negative variance gives NaN, where PyTorch reads the data to raise an error."""
+    var = var if isinstance(var, Tensor) else torch.full_like(x, var)
+    var = var.unsqueeze(-1) if var.shape == x.shape[:-1] else var
+    var = var.detach().clamp(min=eps).masked_fill(var < 0, math.nan) + (var - var.detach())
+    return _reduce((var.log() + (x - target) ** 2 / var + full * math.log(2 * math.pi)) / 2, reduction)
+
+
+def _ctc_loss(x: Tensor, targets: Tensor, *lengths: Any, blank: int, reduction: str, zero_infinity: bool) -> Tensor:
+    frames, labels = (torch.as_tensor(length, device=x.device).reshape(-1) for length in lengths)
+    losses = ctc_losses(x if x.ndim == 3 else x.unsqueeze(1), targets, frames, labels, blank, zero_infinity)
+    return _reduce((losses / labels.clamp(min=1) if reduction == "mean" else losses).reshape(x.shape[1:-1]), reduction)
+
+
+def _lstm(*args: Any) -> tuple[Tensor, ...]:
+    """Under export, torch 2.11 gives the final states a dimension too many."""
+    y, *final = torch.lstm(*args)
+    initial = next(arg for arg in args if isinstance(arg, tuple | list))
+    return y, *(new.reshape(old.shape) for new, old in zip(final, initial, strict=True))
+
+
+def _without_max_norm(look_up: Any) -> Any:
+    def checked(*args: Any, **options: Any) -> Any:
+        if options["max_norm"] is not None:
+            raise Unsupported("an embedding's max_norm changes its weight in forward. Renormalise after each step")
+        return look_up(*args, **options)
+
+    return checked
+
+
+# A function of torch.nn.functional arrives here with all its options, by name.
+SUBSTITUTES: dict[Any, Any] = {
+    torch.instance_norm: _torch_instance_norm,
+    F.instance_norm: _instance_norm,
+    torch.lstm: _lstm,
+    F.gaussian_nll_loss: _gaussian_nll_loss,
+    F.ctc_loss: _ctc_loss,
+    F.embedding: _without_max_norm(F.embedding),
+    F.embedding_bag: _without_max_norm(F.embedding_bag),
+}
+
+
+class Substituting(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))

@@ -1,0 +1,14 @@
+"""Sharding rules, one file for each family of operators. Importing the package registers them."""
+
+from shardwright.rules import (  # noqa: F401
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    losses,
+    norms,
+    products,
+    recurrent,
+    reductions,
+    views,
+)

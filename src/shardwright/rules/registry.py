@@ -1,0 +1,49 @@
+"""The tables of rules and of rewrites."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from shardwright import torch_private
+from shardwright.graph.ir import Node, Op
+from shardwright.rules.rule import Rule, all_whole, elementwise
+
+RuleMaker = Callable[[Node], Rule | Sequence[Rule]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[Op, RuleMaker] = {}
+REWRITES: dict[Op, Op] = {}
+
+
+def _registrar(table: dict[Op, Any], ops: Sequence[Any]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        table.update({overload: function for op in ops for overload in torch_private.overloads(op)})
+        return function
+
+    return register
+
+
+def rule(*ops: Any) -> Callable[[Function], Function]:
+    """Register a function from a node to its rule, or to one rule for each implementation."""
+    return _registrar(RULES, ops)
+
+
+def rewrite(*ops: Any) -> Callable[[Function], Function]:
+    """Register an equivalent of an operator that shards better. It may decline by returning NotImplemented."""
+    return _registrar(REWRITES, ops)
+
+
+def has_rule(op: Op) -> bool:
+    return op in RULES or torch.Tag.pointwise in getattr(op, "tags", ())
+
+
+def rules_for(node: Node) -> Sequence[Rule]:
+    made = RULES.get(node.op, elementwise)(node) if has_rule(node.op) else []
+    return [made] if isinstance(made, Rule) else made or [all_whole(node)]
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()) or (
+        node.op in RULES and torch_private.schema(node.op) is None and bool(node.get("dropout"))
+    )

@@ -1,0 +1,129 @@
+"""A rule names the factors of an operator's dimensions, as an einsum does.
+
+Splitting a factor splits every tensor that has it. A result that lacks it is a partial sum, and an operand that lacks
+it gets a partial gradient. Strategies, local shapes and both directions' collectives all follow from that.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardwright.comm.pending import Traffic
+from shardwright.graph.ir import Node, Value
+
+if TYPE_CHECKING:
+    from shardwright.rules.strategy import Share
+
+
+class Factor(NamedTuple):
+    """A part of a dimension. An axis given to any of its names splits it; with no name it stays whole."""
+
+    names: tuple[str, ...]
+    size: int
+
+
+Dim = tuple[Factor, ...]  # outermost first
+Dims = tuple[Dim, ...]
+Exchanges = tuple[Sequence[Traffic], Sequence[Traffic]]  # in forward and in backward
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    operands: Sequence[Dims]
+    results: Sequence[Dims]
+    name: str = ""  # tells an operator's implementations apart
+    flops: float = 0  # of the whole forward; zero for operators that memory traffic bounds
+    looks_up: bool = False  # reads only some rows of its first operand
+    # What a rank computes, called with its Share and the local arguments. By default, the operator itself.
+    local: Callable[..., Any] | None = None
+    # Runs under autograd on each step, where others are traced once. For code that reads data or communicates.
+    eager: bool = False
+    opaque: bool = False  # others' code, run eagerly, which may count on the contiguous copies that a graph drops
+    contiguous: frozenset[str] = frozenset()  # factors of which `local` needs one unbroken range
+    combined: frozenset[str] = frozenset()  # factors over which `local` communicates, so that no result is partial
+    exchanges: Callable[["Share"], Exchanges] | None = None  # the collectives that `local` starts
+    pipelined: bool = False  # whether they run under its own arithmetic
+    admits: Callable[[Mapping[str, tuple[int, ...]]], bool] | None = None  # given each name's axes
+
+    def but(self, **changes: Any) -> "Rule":
+        return dataclasses.replace(self, **changes)
+
+    def keep_whole(self, *names: str) -> "Rule":
+        def without(dims: Dims) -> Dims:
+            return tuple(
+                tuple(Factor(tuple(n for n in f.names if n not in names), f.size) for f in dim) for dim in dims
+            )
+
+        return self.but(operands=[without(dims) for dims in self.operands], results=[without(r) for r in self.results])
+
+    @property
+    def heavy(self) -> bool:
+        """Products and look-ups decide a plan; the other operators follow them."""
+        return bool(self.flops or self.looks_up)
+
+    @functools.cached_property
+    def places(self) -> list[dict[str, "Place"]]:
+        """For each operand and then each result, where its named factors are."""
+        return [_places(dims) for dims in (*self.operands, *self.results)]
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        return {name: place.size for places in reversed(self.places) for name, place in places.items()}
+
+
+class Place(NamedTuple):
+    dim: int
+    outer: int
+    size: int
+
+
+def _places(dims: Dims) -> dict[str, Place]:
+    return {
+        name: Place(index, math.prod(before.size for before in dim[:position]), factor.size)
+        for index, dim in enumerate(dims)
+        for position, factor in enumerate(dim)
+        for name in factor.names
+        if factor.size > 1 and all(other.size for other in dim)
+    }
+
+
+def named(name: str | None, size: int) -> Factor:
+    return Factor((name,) if name else (), size)
+
+
+def labelled(value: Value, names: Sequence[str | None]) -> Dims:
+    """One factor for each dimension. Those of size 1 are broadcast, and so never split."""
+    return tuple((named(name, size),) for name, size in zip(names, value.shape, strict=True))
+
+
+def from_labels(node: Node, operands: Iterable[Sequence[str | None]], result: Sequence[str | None]) -> Rule:
+    """Labels for each operand, and those that all the results share."""
+    return Rule(
+        [labelled(operand, names) for operand, names in zip(node.operands, operands, strict=True)],
+        [labelled(value, result) for value in node.results],
+    )
+
+
+def dim_names(ndim: int, whole: Iterable[int] = ()) -> list[str | None]:
+    kept = {dim % ndim for dim in whole} if ndim else set()
+    return [None if dim in kept else f"d{dim}" for dim in range(ndim)]
+
+
+def trailing(names: Sequence[str | None], value: Value) -> list[str | None]:
+    """The names that a broadcast operand has."""
+    return list(names[len(names) - value.ndim :])
+
+
+def elementwise(node: Node, whole: Iterable[int] = ()) -> Rule:
+    """Dimensions line up from the right, and all but the `whole` ones pass through."""
+    names = dim_names(node.result.ndim, whole)
+    return from_labels(node, [trailing(names, operand) for operand in node.operands], names)
+
+
+def all_whole(node: Node) -> Rule:
+    """For an operator without a rule: every rank runs all of it, just as PyTorch would."""
+    operands, results = ([labelled(v, [None] * v.ndim) for v in values] for values in (node.operands, node.results))
+    return Rule(operands, results, name="no rule", eager=True, opaque=True)

@@ -1,0 +1,165 @@
+"""Strategies, which give each mesh axis a factor to split, and one rank's share of a strategy."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shardwright.comm.group import Group
+from shardwright.graph.ir import Node, Value
+from shardwright.layout.layout import (
+    PARTIAL,
+    PARTIAL_GRAD,
+    REPLICATED,
+    Layout,
+    Placement,
+    Shape,
+    Split,
+    canonical,
+    held,
+    largest_share,
+    local_shape,
+)
+from shardwright.layout.mesh import Coordinates, Mesh, peers
+from shardwright.rules.rule import Exchanges, Place, Rule
+
+
+class Cut(NamedTuple):
+    """The factor with this name, or with `size` given, the part of it that is [outer, size, the rest]."""
+
+    name: str
+    outer: int = 1
+    size: int | None = None
+
+    def at(self, place: Place) -> Split:
+        return Split(place.dim, place.outer * self.outer, self.size or place.size)
+
+
+# An axis that splits nothing repeats the work, and may let partial gradients through unreduced.
+Choice = Cut | Literal["replicated", "partial gradient"]
+Groups = Callable[[tuple[int, ...]], Group]
+
+
+def cut_for(rule: Rule, tensor: int, split: Split) -> Cut | None:
+    """The cut that splits one of a rule's tensors in this way, or for a contiguous factor, along the same lines."""
+    for name, place in rule.places[tensor].items():
+        outer, misaligned = divmod(split.outer, place.outer)
+        if place.dim == split.dim and not misaligned and place.size % (outer * split.size) == 0:
+            if name in rule.contiguous:
+                return Cut(name) if outer == 1 else None
+            return Cut(name) if split.size == place.size else Cut(name, outer, split.size)
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Strategy:
+    rule: Rule
+    choices: tuple[Choice, ...]
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+
+    def axes(self, *names: str) -> tuple[int, ...]:
+        return tuple(a for a, choice in enumerate(self.choices) if isinstance(choice, Cut) and choice.name in names)
+
+    def work_share(self, mesh: Mesh) -> float:
+        """The fraction of the arithmetic that the busiest rank does."""
+        names = list(self.rule.sizes)
+        space = tuple(
+            choice.at(Place(names.index(choice.name), 1, self.rule.sizes[choice.name]))
+            if isinstance(choice, Cut)
+            else REPLICATED
+            for choice in self.choices
+        )
+        return largest_share(canonical(space, mesh) or space, mesh)
+
+
+def make_strategy(node: Node, rule: Rule, choices: tuple[Choice, ...], mesh: Mesh) -> Strategy | None:
+    """None if the choices contradict each other, or the implementation can't honour them."""
+    layouts = []
+    for index, (value, places) in enumerate(zip((*node.operands, *node.results), rule.places, strict=True)):
+        is_result = index >= len(node.operands)
+        layout = canonical(tuple(_placement(choice, rule, places, value, is_result) for choice in choices), mesh)
+        if layout is None:
+            return None
+        layouts.append(layout)
+    strategy = Strategy(rule, choices, tuple(layouts[: len(node.operands)]), tuple(layouts[len(node.operands) :]))
+    if rule.admits and not rule.admits({name: strategy.axes(name) for name in rule.sizes}):
+        return None
+    return strategy
+
+
+def _placement(choice: Choice, rule: Rule, places: dict[str, Place], value: Value, is_result: bool) -> Placement:
+    if not isinstance(choice, Cut):
+        return choice if value.requires_grad else REPLICATED
+    if choice.name in places:
+        return choice.at(places[choice.name])
+    if is_result:
+        return REPLICATED if choice.name in rule.combined else PARTIAL
+    return PARTIAL_GRAD if value.requires_grad else REPLICATED
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank does under a strategy."""
+
+    node: Node
+    strategy: Strategy
+    mesh: Mesh
+    here: Coordinates
+    groups: Groups
+
+    def _shapes(self, values: Sequence[Value], layouts: Sequence[Layout]) -> list[Shape]:
+        return [local_shape(v.shape, layout, self.mesh, self.here) for v, layout in zip(values, layouts, strict=True)]
+
+    @functools.cached_property
+    def operand_shapes(self) -> list[Shape]:
+        return self._shapes(self.node.operands, self.strategy.operands)
+
+    @functools.cached_property
+    def result_shapes(self) -> list[Shape]:
+        return self._shapes(self.node.results, self.strategy.results)
+
+    @functools.cached_property
+    def exchanges(self) -> Exchanges:
+        declared = self.strategy.rule.exchanges
+        forward, backward = declared(self) if declared else ((), ())
+        return [t for t in forward if t.group.size > 1], [t for t in backward if t.group.size > 1]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether some factor was too short to reach this rank."""
+        wholes = [value.shape for value in (*self.node.operands, *self.node.results)]
+        parts = [*self.operand_shapes, *self.result_shapes]
+        return any(0 in part and 0 not in whole for part, whole in zip(parts, wholes, strict=True))
+
+    def group(self, *names: str) -> Group:
+        """The ranks between which these factors are split."""
+        return self.groups(self.strategy.axes(*names))
+
+    def indices(self, name: str, extent: int) -> range:
+        """This rank's part of a contiguous factor."""
+        return self._indices(name, extent, self.here)
+
+    def sizes(self, name: str, extent: int) -> list[int]:
+        """The length of that part on each rank of the factor's group."""
+        return [
+            len(self._indices(name, extent, peer)) for peer in peers(self.mesh, self.here, self.strategy.axes(name))
+        ]
+
+    def _indices(self, name: str, extent: int, here: Coordinates) -> range:
+        whole, axes = Split(0, 1, extent), self.strategy.axes(name)
+        layout: Layout = tuple(whole if axis in axes else REPLICATED for axis in range(len(here)))
+        return held(layout, self.mesh, here).get(whole, range(extent))
+
+
+def unconnected_groups(mesh: Mesh, here: Coordinates) -> Groups:
+    """Groups for planning, which know a rank's place and have no processes."""
+
+    @functools.cache
+    def group(axes: tuple[int, ...]) -> Group:
+        size, index = 1, 0
+        for axis in axes:
+            size, index = size * mesh.shape[axis], index * mesh.shape[axis] + here[axis]
+        return Group(tuple(mesh.names[axis] for axis in axes), size, index)
+
+    return group

@@ -1,0 +1,131 @@
+"""Seconds for operators, collectives and reshards, for one mesh on one cluster."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwright.comm.pending import Traffic
+from shardwright.cost.cluster import Cluster, Link
+from shardwright.graph.ir import Node
+from shardwright.graph.model import as_stored, fork, parameter
+from shardwright.layout.layout import largest_share, splits
+from shardwright.layout.mesh import Mesh, coordinates
+from shardwright.layout.reshard import Step
+from shardwright.rules.attention import attention
+from shardwright.rules.strategy import Share
+
+UPDATE_PASSES = 7  # AdamW reads a weight, its gradient and two moments, and writes all but the gradient
+ATTENTION_RATE = 0.6  # an estimate of a fused attention kernel's rate, as a share of a large product's
+BUCKET_LATENCIES = 4  # a bucket is full when sending it takes so many times the latency
+
+
+class Price(NamedTuple):
+    """Of a reshard: the seconds are `latency + bytes * (sending + copying)`, in bytes of the whole tensor."""
+
+    latency: float = 0.0
+    sending: float = 0.0
+    copying: float = 0.0
+    overlap: float = 1.0
+
+
+class Work(NamedTuple):
+    forward: float
+    backward: float
+    exchanging: float  # what an implementation's own collectives add to those two
+
+
+class Prices:
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.cluster, self.mesh, self.device = cluster, mesh, cluster.device
+        self.link = functools.cache(self._link)
+        self.step = functools.cache(self._step)
+
+    def _link(self, axes: tuple[int, ...], all_to_all: bool = False) -> Link:
+        """The one link that stands for all that a group crosses."""
+        cluster, ranks = self.cluster, math.prod(self.mesh.shape[axis] for axis in axes)
+        first_host = (coordinates(self.mesh, rank) for rank in range(min(cluster.devices_per_host, self.mesh.size)))
+        neighbours = sum(not any(c for a, c in enumerate(place) if a not in axes) for place in first_host)
+        if neighbours >= ranks or cluster.network is None:
+            return cluster.link
+        if neighbours == 1:
+            return cluster.network
+        # Rings leave a host through all its members' ports at once; an all-to-all sends each piece directly.
+        ports = (ranks - 1) / (ranks - neighbours) if all_to_all else neighbours
+        latency = (cluster.network.latency + (neighbours - 1) * cluster.link.latency) / neighbours
+        return Link(min(cluster.link.bandwidth, ports * cluster.network.bandwidth), latency, cluster.network.overlap)
+
+    def _latency(self, kind: str, axes: tuple[int, ...]) -> float:
+        ranks = math.prod(self.mesh.shape[axis] for axis in axes)
+        hops = 1 if kind == "permute" else min(ranks - 1, 4 * math.log2(ranks))  # large groups use trees
+        return hops * (2 if kind == "all_reduce" and ranks > 2 else 1) * self.link(axes).latency
+
+    def axes(self, traffic: Traffic) -> tuple[int, ...]:
+        return tuple(self.mesh.names.index(name) for name in traffic.group.axes)
+
+    def transfer(self, traffic: Traffic) -> float:
+        axes = self.axes(traffic)
+        return (
+            self._latency(traffic.kind, axes) + traffic.bytes / self.link(axes, traffic.kind == "all_to_all").bandwidth
+        )
+
+    def bucket_bytes(self, step: Step) -> float:
+        return BUCKET_LATENCIES * self._latency(step.kind, step.axes) * self.link(step.axes).bandwidth
+
+    def _step(self, step: Step) -> Price:
+        before, after = largest_share(step.source, self.mesh), largest_share(step.target, self.mesh)
+        moved = set(splits(step.source)) ^ set(splits(step.target))
+        packs = any(split.dim or split.outer > self.mesh.size for split in moved)
+        passes = {"slice": after, "all_reduce": before}.get(step.kind, before + after) + packs * max(before, after)
+        copying = passes / self.device.memory_bandwidth
+        if not step.communicates:
+            return Price(0.0, 0.0, copying)
+        link = self.link(step.axes, step.kind == "all_to_all")
+        sending = step.sent_share(self.mesh) / link.bandwidth
+        return Price(self._latency(step.kind, step.axes), sending, copying, link.overlap)
+
+    def path(self, steps: Sequence[Step]) -> Price:
+        latency, sending, copying, overlaps = zip(Price(), *map(self.step, steps), strict=True)
+        return Price(sum(latency), sum(sending), sum(copying), min(overlaps))
+
+    def passes(self, total_bytes: float) -> float:
+        return self.device.launch + total_bytes / self.device.memory_bandwidth
+
+    def work(self, share: Share) -> Work:
+        """An operator is bound by its arithmetic or by its memory traffic, and repeats that for each gradient."""
+        node, rule = share.node, share.strategy.rule
+        operands = [
+            math.prod(shape) * v.dtype.itemsize for v, shape in zip(node.operands, share.operand_shapes, strict=True)
+        ]
+        results = sum(
+            math.prod(shape) * v.dtype.itemsize for v, shape in zip(node.results, share.result_shapes, strict=True)
+        )
+        if node.op is parameter:
+            stored = results * as_stored(node.result).dtype.itemsize / node.result.dtype.itemsize
+            casts = 2 * (stored + results) * (stored != results)
+            return Work(0.0, self.passes(UPDATE_PASSES * stored + casts) * node.result.requires_grad, 0.0)
+        gradients = sum(v.requires_grad for v in node.operands) * any(v.requires_grad for v in node.results)
+        if is_view(node):
+            # The gradient of a part is padded to the whole.
+            return Work(0.0, gradients * self.passes(sum(operands)) * (results != sum(operands)), 0.0)
+        if rule.looks_up:
+            return Work(self.passes(2 * results), gradients * self.passes(2 * results + operands[0]), 0.0)
+        sweeps = 2 if rule.eager and not rule.flops else 1  # a loss or a norm reads its input again
+        rate = self.device.flops * (ATTENTION_RATE if node.op is attention else 1)
+        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / rate
+        forward = max(self.device.launch + arithmetic, self.passes(sweeps * (sum(operands) + results)))
+        phases = forward, forward * min(gradients, 2.5)
+        exchanging = (
+            self._exposed(*pair, rule.pipelined) for pair in zip(share.exchanges, phases, strict=True) if pair[1]
+        )
+        return Work(*phases, sum(exchanging))
+
+    def _exposed(self, traffic: Sequence[Traffic], seconds: float, pipelined: bool) -> float:
+        """Of a pipeline's transfers, those at its ends run under nothing."""
+        times, copying = [self.transfer(one) for one in traffic], sum(self.passes(2 * one.bytes) for one in traffic)
+        hideable = self.link(self.axes(traffic[0])).overlap * (sum(times) - max(times)) if pipelined and times else 0
+        return copying + sum(times) - min(seconds, hideable)
+
+
+def is_view(node: Node) -> bool:
+    return node.op is fork or getattr(node.op, "is_view", False)

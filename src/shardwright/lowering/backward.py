@@ -1,0 +1,141 @@
+"""A rank's backward: each node's traced gradient, and each reshard reversed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardwright.graph.ir import Node, Op, Value, inline, needed
+from shardwright.graph.model import as_stored, parameter
+from shardwright.layout.layout import Layout, gradient_layout, largest_share
+from shardwright.layout.reshard import Step, backward_path, path
+from shardwright.lowering.buckets import Buckets
+from shardwright.lowering.forward import Forward, Replay
+from shardwright.lowering.local import zeros
+from shardwright.lowering.tasks import Local, Role, Task, after
+from shardwright.rules.strategy import Strategy
+
+aten = torch.ops.aten
+Leaving = tuple[Value, Local, Sequence[Step]]  # a parameter, its gradient so far, and the way to its storage
+
+
+class Replicas(NamedTuple):
+    """Gradients that end in one all-reduce over these axes."""
+
+    leaves: tuple[Value, ...]
+    axes: tuple[int, ...]
+
+
+class Backward:
+    def __init__(self, forward: Forward, seeds: dict[Value, Value]) -> None:
+        """`seeds` has this rank's gradient for each output that got one."""
+        self.forward, self.rank, self.solution = forward, forward.rank, forward.solution
+        self.tasks: list[Task] = []
+        self.gradients: dict[Value, Local] = {}  # of parameters and inputs
+        self.last_reductions: dict[Op, Replicas] = {}  # by the instruction that starts each
+        self._replay = Replay(forward, self.tasks)
+        self._buckets = Buckets[Leaving](self.solution)
+        self._last_waits: list[Task] = []
+        self._users: dict[Value, str] = {}  # the module that a value's reshard is put down to
+        # Terms in the same layout are added before they travel, so that Q, K and V cost one all-reduce.
+        self._terms: dict[Value, dict[Layout, Local]] = {
+            output: {gradient_layout(self.solution.layout(output)): Local(seed, None)} for output, seed in seeds.items()
+        }
+        for node, strategy in reversed(self.solution.strategies.items()):
+            if not self._terms.keys().isdisjoint(node.results):
+                self._differentiate(node, strategy)
+        for bucket in self._buckets.rest():
+            self._reduce(bucket)
+        self.tasks += self._last_waits
+
+    def _differentiate(self, node: Node, strategy: Strategy) -> None:
+        again, job = self.solution.recomputes(node), self.rank.job(node, strategy)
+        values, needs = {}, []
+        if job.usual.kept:
+            run = (self._replay if again else self.forward).run(node, strategy)
+            values, needs = dict(run.values), [run.task]
+        for index in job.usual.reads:
+            operand = node.operands[index]
+            source = self._replay if again or self._replay.regathers(operand) else self.forward
+            part = source.fetch(operand, strategy.operands[index], node.module)
+            values[job.code.operands[index]] = part.value
+            needs += after(part)
+        fillers = []
+        for result, seed in zip(node.results, job.code.seeds, strict=True):
+            if seed and result in self._terms:
+                total = self._total(result, node.module)
+                values[seed] = total.value
+                needs += after(total)
+            elif seed:
+                fillers.append(zeros(seed))
+
+        # Activations' gradients first: the rest of backward waits for those, and not for the weights'.
+        flowing = [index for index, gradient in enumerate(job.usual.gradients) if gradient]
+        late = [index for index in flowing if node.operands[index] in self.rank.weights]
+        stages = (
+            [[i for i in flowing if i not in late], late]
+            if strategy.rule.heavy and not strategy.rule.eager
+            else [flowing]
+        )
+        remaining, stages = [*fillers, *job.code.backward], [stage for stage in stages if stage]
+        for stage in stages:
+            gradients = [gradient for index in stage if (gradient := job.code.gradients[index])]
+            nodes = needed(remaining, gradients)
+            remaining = [step for step in remaining if step not in nodes]
+            seconds = (job.work.backward + job.work.exchanging / 2) / len(stages)
+            role: Role = "heavy" if strategy.rule.heavy else "light"
+            task = Task(role, inline(nodes, values, node.module), needs, node.module, seconds, stage is late)
+            task.traffic = list(job.share.exchanges[1])
+            self.tasks.append(task)
+            needs = [task]
+            for index, gradient in zip(stage, gradients, strict=True):
+                self._contribute(
+                    node.operands[index], strategy.operands[index], Local(values[gradient], task), node.module
+                )
+
+    def _contribute(self, value: Value, used_as: Layout, term: Local, module: str) -> None:
+        if value.node and value.node.op is parameter:  # which has one user, so that this term is all
+            steps = backward_path(self.solution.layout(value), used_as)
+            term = self.rank.transfers.cast(term, as_stored(value).dtype, module, self.tasks)
+            if bucket := self._buckets.add((value, term, steps), as_stored(value), steps):
+                self._reduce(bucket)
+            return
+        terms, layout = self._terms.setdefault(value, {}), gradient_layout(used_as)
+        terms[layout] = self._add(terms[layout], term, value, layout, module) if layout in terms else term
+        self._users[value] = self.solution.cause(value, module)
+
+    def _total(self, value: Value, module: str) -> Local:
+        target, total = gradient_layout(self.solution.layout(value)), None
+        for layout, term in self._terms.pop(value).items():
+            steps, cause = path(layout, target), self._users.get(value, module)
+            moved = self._move(value, term, steps, cause)
+            total = self._add(total, moved, value, target, module) if total else moved
+        assert total
+        return total
+
+    def _move(self, value: Value, term: Local, steps: Sequence[Step], module: str) -> Local:
+        """What is computed from weights alone has its gradient summed as precisely as they do."""
+        transfers, is_weight = self.rank.transfers, value in self.rank.weights
+        widen = is_weight and self.rank.is_mixed and any("reduce" in step.kind for step in steps)
+        wide = Value(value.shape, torch.promote_types(value.dtype, torch.float32)) if widen else value
+        term = transfers.cast(term, wide.dtype, module, self.tasks)
+        (moved,) = transfers.emit([wide], [term], [steps], module, self.tasks, is_weight)
+        return transfers.cast(moved, value.dtype, module, self.tasks)
+
+    def _add(self, a: Local, b: Local, value: Value, layout: Layout, module: str) -> Local:
+        nominal = value.bytes * largest_share(layout, self.solution.mesh)
+        node = Node(aten.add.Tensor, (a.value, b.value), {}, [Value.like(a.value)], module)
+        self.tasks.append(Task("light", [node], after(a, b), module, self.solution.prices.passes(3 * nominal)))
+        return Local(node.result, self.tasks[-1])
+
+    def _reduce(self, bucket: list[Leaving]) -> None:
+        wholes, terms, paths = zip(*bucket, strict=True)
+        module = wholes[-1].node.module
+        reduced = self.rank.transfers.emit(
+            [*map(as_stored, wholes)], terms, paths, module, self.tasks, for_weights=True
+        )
+        self.gradients.update(zip(wholes, reduced, strict=True))
+        if paths[0] and paths[0][-1].kind == "all_reduce":  # holds no memory but the gradient's own
+            self._last_waits.append(self.tasks.pop())
+            if self.rank.weights.issuperset(wholes):
+                self.last_reductions[self.tasks[-1].nodes[0].op] = Replicas(wholes, paths[0][-1].axes)

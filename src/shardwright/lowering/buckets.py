@@ -1,0 +1,40 @@
+"""Which weights, or gradients, travel together."""
+
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
+
+from shardwright.graph.ir import Value
+from shardwright.layout.layout import largest_share
+from shardwright.layout.reshard import Step
+from shardwright.lowering.solution import Solution
+
+Item = TypeVar("Item")
+
+
+class Buckets(Generic[Item]):
+    """Small tensors share a collective's latency. Large ones go alone, which saves copying them."""
+
+    def __init__(self, solution: Solution) -> None:
+        self.solution = solution
+        self._open: dict[Hashable, tuple[list[Item], float]] = {}
+
+    def add(self, item: Item, value: Value, steps: Sequence[Step]) -> list[Item]:
+        """Returns the bucket that this item has filled, if any."""
+        first = next((step for step in steps if step.communicates), None)
+        if first is None:
+            return [item]
+        size = value.bytes * max(largest_share(layout, self.solution.mesh) for layout in (first.source, first.target))
+        full = self.solution.prices.bucket_bytes(first)
+        if self.solution.regather:
+            full = min(full, self.solution.layer_bytes / 2)
+        if size >= full / 2:
+            return [item]
+        key = value.dtype, tuple((step.kind, step.axes) for step in steps)
+        items, total = self._open.pop(key, ([], 0.0))
+        if total + size < full:
+            self._open[key] = [*items, item], total + size
+            return []
+        return [*items, item]
+
+    def rest(self) -> list[list[Item]]:
+        return [items for items, _ in self._open.values()]

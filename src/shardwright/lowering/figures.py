@@ -1,0 +1,120 @@
+"""Predictions for one step, read off the busiest rank's scheduled program."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shardwright.comm.pending import Kind
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.model import parameter
+from shardwright.lowering.memory import liveness
+from shardwright.lowering.program import Program
+from shardwright.lowering.reuse import reuse_buffers
+from shardwright.lowering.tasks import Task
+
+Phase = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Collective:
+    phase: Phase
+    kind: Kind
+    axes: tuple[str, ...]
+    bytes: int  # that the busiest rank sends
+    module: str
+    seconds: float
+
+
+class Figures(NamedTuple):
+    seconds: dict[str, float]  # by kind; they add up to the step
+    memory: dict[str, int]  # by kind, at the peak
+    collectives: list[Collective]
+
+
+class Span(NamedTuple):
+    phase: Phase
+    task: Task
+    axes: tuple[str, ...]  # whose links are busy; none for the device itself, which idles in a wait
+    start: float
+    end: float
+
+
+def figures(program: Program) -> Figures:
+    prices = program.solution.prices
+    phases = _phases(program)
+    collectives = [
+        Collective(phase, traffic.kind, traffic.group.axes, traffic.bytes, task.module, prices.transfer(traffic))
+        for phase, tasks in phases.items()
+        for task in tasks
+        for traffic in task.traffic
+    ]
+    tasks = [*phases["forward"], *phases["backward"]]
+    computing = sum(task.seconds for task in tasks)
+    stored = [(node, strategy) for node, strategy in program.solution.strategies.items() if node.op is parameter]
+    seconds = {
+        "compute": computing,
+        "exposed communication": max(0.0, max((span.end for span in timeline(program)), default=0.0) - computing),
+        "optimizer": sum(program.rank.work(node, strategy).backward for node, strategy in stored),
+    }
+    return Figures(seconds, _memory(program), collectives)
+
+
+def timeline(program: Program) -> list[Span]:
+    """Each axis carries one transfer at a time. What its link can't overlap is taken from the device."""
+    prices, clock, spans = program.solution.prices, 0.0, []
+    free, arrival = [0.0] * len(prices.mesh.shape), {}
+    for phase, tasks in _phases(program).items():
+        for task in tasks:
+            start, clock = clock, clock + task.seconds
+            if task.role == "start":
+                axes = prices.axes(task.traffic[0])
+                leaves = max(clock, *(free[axis] for axis in axes))
+                arrival[task] = leaves + task.sending
+                spans.append(Span(phase, task, task.traffic[0].group.axes, leaves, arrival[task]))
+                for axis in axes:
+                    free[axis] = arrival[task]
+                clock += task.sending * (1 - prices.link(axes).overlap)
+            elif task.role == "wait":
+                clock = max(clock, arrival[task.needs[0]])
+            spans.append(Span(phase, task, (), start, clock))
+    return spans
+
+
+def memory_curve(program: Program) -> list[tuple[float, int]]:
+    """Seconds into the step, and the bytes held then."""
+    resting = sum(_resting(program).values())
+    totals = dict(zip(*_liveness(program)[:2], strict=True))
+    spans = (span for span in timeline(program) if not span.axes and span.task.nodes)
+    return [(span.start, resting + max(totals[node] for node in span.task.nodes)) for span in spans]
+
+
+def _phases(program: Program) -> dict[Phase, list[Task]]:
+    return {"forward": program.tasks, "backward": program.backward(program.usual).tasks}
+
+
+def _liveness(program: Program) -> tuple[list[Node], list[int], list[Value]]:
+    forward, backward = program.forward(program.usual), program.backward(program.usual).routine
+    # A caller keeps only the loss until backward, where there is one.
+    outputs = [forward.outputs[index] for index in program.usual or range(len(program.solution.graph.outputs))]
+    as_run = [*reuse_buffers(forward).nodes, *reuse_buffers(backward).nodes]
+    return [*forward.nodes, *backward.nodes], *liveness(as_run, [*outputs, *backward.outputs])
+
+
+def _resting(program: Program) -> dict[str, int]:
+    given = program.rank.given
+    stored = sum(given[value].bytes for value in set(program.solution.graph.parameters.values()))
+    trained = sum(given[leaf].bytes for leaf in program.backward(program.usual).leaves if leaf in program.rank.weights)
+    others = sum(value.bytes for value in given.values()) - stored
+    return {"parameters": stored, "optimizer state": 2 * trained, "buffers and inputs": others}
+
+
+def _memory(program: Program) -> dict[str, int]:
+    memory = _resting(program) | {"gradients": 0, "activations": 0, "gathered weights": 0}
+    owners = {node: (phase, task) for phase, tasks in _phases(program).items() for task in tasks for node in task.nodes}
+    for value in _liveness(program)[2]:
+        phase, task = owners.get(value.node) or ("backward", None)  # type: ignore[arg-type]
+        is_gather = task and any(traffic.kind == "all_gather" for traffic in task.traffic)
+        if task and task.for_weights and (is_gather or phase == "forward"):
+            memory["gathered weights"] += value.bytes
+        else:
+            memory["gradients" if not task or task.for_weights else "activations"] += value.bytes
+    return memory

@@ -1,0 +1,125 @@
+"""A rank's forward, made on demand. The same code makes backward's recomputations."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from shardwright.graph.ir import Node, Value, inline
+from shardwright.layout.layout import REPLICATED, Layout, Shape, Split, data_layout, replicated
+from shardwright.layout.reshard import forward_path
+from shardwright.lowering.instructions import Eager, Seeded
+from shardwright.lowering.rank import Job, Rank
+from shardwright.lowering.tasks import Local, Task, after
+from shardwright.rules.registry import is_random, rules_for
+from shardwright.rules.strategy import Choice, Cut, Strategy, cut_for, make_strategy
+
+
+class Run(NamedTuple):
+    job: Job
+    values: dict[Value, Value]  # from those of the job's code to those of the program
+    task: Task
+
+
+class Forward:
+    def __init__(self, rank: Rank, tasks: list[Task]) -> None:
+        self.rank, self.solution, self.tasks = rank, rank.solution, tasks
+        self._parts: dict[tuple[Value, Layout], Local] = {}
+        self._runs: dict[Hashable, Run] = {}
+
+    def fetch(self, value: Value, layout: Layout, module: str) -> Local:
+        """This rank's part of a value. Users that want the same layout share it."""
+        use = value, data_layout(layout)
+        if use not in self._parts:
+            if value.node and value.node not in self.solution.strategies and value not in self.rank.given:
+                self._parts[use] = self._make(value.node, *use, module)
+            else:
+                uses = self.rank.gathered_with.get(use, [use])
+                wholes, paths = [v for v, _ in uses], [forward_path(self.solution.layout(v), to) for v, to in uses]
+                parts, for_weights = [self.result(whole) for whole in wholes], value in self.rank.weights
+                cause = self.solution.cause(value, module)
+                moved = self.rank.transfers.emit(wholes, parts, paths, cause, self.tasks, for_weights)
+                self._parts.update(zip(uses, moved, strict=True))
+        return self._parts[use]
+
+    def layouts(self, value: Value) -> list[Layout]:
+        """Those in which the value has been fetched."""
+        return [layout for fetched, layout in self._parts if fetched is value]
+
+    def placements(self) -> tuple[tuple[Shape, Layout], ...]:
+        """The whole shape and the layout of every tensor that has been made or fetched."""
+        shares = (run.job.share for run in self._runs.values())
+        made = (use for share in shares for use in zip(share.node.results, share.strategy.results, strict=True))
+        return tuple((value.shape, layout) for value, layout in (*self._parts, *made))
+
+    def result(self, value: Value) -> Local:
+        """The value as its node leaves it."""
+        if value in self.rank.given:
+            module = value.node.module if value.node else ""
+            return self.rank.transfers.cast(Local(self.rank.given[value], None), value.dtype, module, self.tasks)
+        assert value.node
+        return _result(self.run(value.node, self.solution.strategies[value.node]), value.node, value)
+
+    def run(self, node: Node, strategy: Strategy) -> Run:
+        key = node, strategy.choices
+        if key not in self._runs:
+            job = self.rank.job(node, strategy)
+            operands = [self.fetch(*use, node.module) for use in zip(node.operands, strategy.operands, strict=True)]
+            values = dict(zip(job.code.operands, [operand.value for operand in operands], strict=True))
+            nodes = inline(job.code.forward, values, node.module)
+            if is_random(node) or strategy.rule.opaque:
+                self._seed(nodes, node, strategy)
+            seconds = job.work.forward + job.work.exchanging / (2 if job.work.backward else 1)
+            task = Task("heavy" if strategy.rule.heavy else "light", nodes, after(*operands), node.module, seconds)
+            task.traffic = list(job.share.exchanges[0])
+            self.tasks.append(task)
+            self._runs[key] = Run(job, values, task)
+        return self._runs[key]
+
+    def _make(self, node: Node, value: Value, layout: Layout, module: str) -> Local:
+        """Compute only this rank's part of a value that needs no parameter, or failing that, all of it."""
+        rule, index, mesh = rules_for(node)[0], node.results.index(value), self.solution.mesh
+        choices: list[Choice] = [
+            (isinstance(placement, Split) and cut_for(rule, len(node.operands) + index, placement)) or REPLICATED
+            for placement in layout
+        ]
+        strategy = make_strategy(node, rule, tuple(choices), mesh)
+        if strategy and strategy.results[index] == layout:
+            return _result(self.run(node, strategy), node, value)
+        whole, steps = self.fetch(value, replicated(mesh), module), forward_path(replicated(mesh), layout)
+        return self.rank.transfers.emit([value], [whole], [steps], module, self.tasks)[0]
+
+    def _seed(self, nodes: list[Node], source: Node, strategy: Strategy) -> None:
+        shard = [
+            index for index, choice in zip(self.rank.here, strategy.choices, strict=True) if isinstance(choice, Cut)
+        ]
+        for number, node in enumerate(nodes):
+            if isinstance(node.op, Eager) or torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()):
+                node.op = Seeded(node.op, hash((self.rank.positions[source], number, *shard)))
+                node.set_arguments((self.rank.seed, *node.args), node.kwargs)
+
+
+def _result(run: Run, node: Node, value: Value) -> Local:
+    return Local(run.values[run.job.code.results[node.results.index(value)]], run.task)
+
+
+class Replay(Forward):
+    """Makes again what the first pass dropped: the insides of recomputed blocks, and gathered weights."""
+
+    def __init__(self, first: Forward, tasks: list[Task]) -> None:
+        super().__init__(first.rank, tasks)
+        self.first = first
+        self._leaving = first.rank.graph.leaving_blocks() if first.solution.recomputed else set()
+
+    def regathers(self, value: Value) -> bool:
+        return self.solution.regather and value in self.rank.weights
+
+    def fetch(self, value: Value, layout: Layout, module: str) -> Local:
+        planned = value.node in self.solution.strategies
+        return super().fetch(value, layout, module) if planned else self.first.fetch(value, layout, module)
+
+    def result(self, value: Value) -> Local:
+        assert value.node
+        inside = self.solution.recomputes(value.node) and value not in self._leaving
+        dropped = inside or self.regathers(value) or value in self.rank.given
+        return super().result(value) if dropped else self.first.result(value)

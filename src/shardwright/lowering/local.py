@@ -1,0 +1,148 @@
+"""One node's work on one rank, forward and backward. Backward is PyTorch's own, traced from autograd."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardwright.graph.ir import DEVICE, Node, Value, needed
+from shardwright.graph.tracer import Tracer, Untraceable
+from shardwright.layout.layout import Shape
+from shardwright.lowering.instructions import Eager, differentiate, run_share
+from shardwright.rules.strategy import Share
+
+aten = torch.ops.aten
+# A trace sees contiguous tensors, and a step may not.
+VIEWS_OF_STRIDES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+
+
+@dataclass(frozen=True)
+class LocalCode:
+    operands: list[Value]
+    forward: list[Node]
+    results: list[Value]
+    seeds: list[Value | None]  # the results' gradients
+    backward: list[Node]
+    gradients: list[Value | None]  # the operands'
+    reads: list[int]  # the operands that backward needs
+    kept: list[Value]  # what else it needs from forward
+
+
+def local_code(share: Share) -> LocalCode:
+    if not share.strategy.rule.eager:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                return _traced(share)
+        except Untraceable:
+            pass  # the same kernels run either way; only the fusion and the scheduling inside the node are lost
+    return _eager(share)
+
+
+def _values(wholes: Sequence[Value], shapes: Sequence[Shape]) -> list[Value]:
+    return [Value(shape, whole.dtype) for whole, shape in zip(wholes, shapes, strict=True)]
+
+
+def _traced(share: Share) -> LocalCode:
+    node, tracer = share.node, Tracer()
+    shards = _values(node.operands, share.operand_shapes)
+    tensors = [shard.meta().requires_grad_(v.requires_grad) for shard, v in zip(shards, node.operands, strict=True)]
+    operands = tracer.inputs(tensors)
+    with tracer:
+        outputs = run_share(share, tensors, DEVICE)
+    results = list(tracer.value(outputs))
+    assert [result.shape for result in results] == share.result_shapes, f"the rule of {node} gives wrong shapes"
+
+    flowing = [i for i, x in enumerate(outputs) if x.requires_grad and node.results[i].requires_grad]
+    seed_tensors = [results[i].meta() for i in flowing]
+    seeds = dict(zip(flowing, tracer.inputs(seed_tensors), strict=True))
+    leaves = [i for i, x in enumerate(tensors) if x.requires_grad and flowing]
+    ends, wanted = [outputs[i] for i in flowing], [tensors[i] for i in leaves]
+    try:
+        with tracer:
+            found = torch.autograd.grad(ends, wanted, seed_tensors, allow_unused=True) if leaves else ()
+    except RuntimeError as error:  # such as a missing derivative, which matters only if a gradient gets here
+        raise Untraceable(str(error)) from error
+    gradients = {i: tracer.value(grad) for i, grad in zip(leaves, found, strict=True) if grad is not None}
+
+    nodes, same = _for_any_strides(tracer.nodes)
+    results, gradients = [same.get(v, v) for v in results], {i: same.get(v, v) for i, v in gradients.items()}
+    forward = needed(nodes, results)
+    # Views of operands are made again in backward, so that a weight can be gathered again in place of being kept.
+    views = set(operands)
+    for step in forward:
+        if getattr(step.op, "is_view", False) and step.operands[0] in views:
+            views.update(step.results)
+    made = {result for step in forward for result in step.results} - views
+    backward = needed([step for step in nodes if made.isdisjoint(step.results)], gradients.values())
+    read = {operand for step in backward for operand in step.operands}
+    return LocalCode(
+        operands,
+        forward,
+        results,
+        [seeds.get(i) for i in range(len(results))],
+        backward,
+        [gradients.get(i) for i in range(len(operands))],
+        [i for i, operand in enumerate(operands) if operand in read],
+        [result for step in forward for result in step.results if result in made & read],
+    )
+
+
+def _for_any_strides(traced: list[Node]) -> tuple[list[Node], dict[Value, Value]]:
+    """Also drops detach, which means nothing outside autograd, and says what stands for its results."""
+    nodes, same = [], dict[Value, Value]()
+    for node in traced:
+        node.set_arguments(*node.arguments(lambda value: same.get(value, value)))
+        if node.op in VIEWS_OF_STRIDES:
+            node.op, node.args = aten.reshape.default, (node.args[0], node.result.shape)
+        if node.op in (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype):
+            raise Untraceable(f"{node.op} depends on strides")
+        unchanged = node.op is aten.reshape.default and node.result.shape == node.operands[0].shape
+        if unchanged or node.op in (aten.detach.default, aten.alias.default):
+            same[node.result] = node.operands[0]
+        else:
+            nodes.append(node)
+    return nodes, same
+
+
+def _eager(share: Share) -> LocalCode:
+    node, tape = share.node, Value((0,), torch.uint8, name="tape")
+    operands, results = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
+    forward = [Node(Eager(share), operands, {"device": DEVICE}, [*results, tape], packed=True)]
+    seeds = [Value.like(v) if whole.requires_grad else None for v, whole in zip(results, node.results, strict=True)]
+    gradients = [
+        Value.like(v) if w.requires_grad and any(seeds) else None for v, w in zip(operands, node.operands, strict=True)
+    ]
+    made = [*filter(None, gradients), Value((_panel_bytes(share),), torch.uint8, name="panels")]
+    backward = [Node(differentiate, [tape, *filter(None, seeds)], {}, made, packed=True)]
+    return LocalCode(operands, forward, results, seeds, backward * any(seeds), gradients, [], [tape] * any(seeds))
+
+
+def _panel_bytes(share: Share) -> int:
+    """A pipeline holds the message that it works on and the next, for each of its groups."""
+    largest: dict[tuple[str, ...], int] = {}
+    for kind, group, sent in share.exchanges[1] if share.strategy.rule.pipelined else ():
+        held = sent if kind == "permute" else sent * group.size // (group.size - 1)
+        largest[group.axes] = max(largest.get(group.axes, 0), held)
+    return 2 * sum(largest.values())
+
+
+def zeros(like: Value) -> Node:
+    return Node(aten.zeros.default, (like.shape,), {"dtype": like.dtype, "device": DEVICE}, [like])
+
+
+def empty_code(share: Share, usual: LocalCode) -> LocalCode:
+    """For a rank whose shard is empty, which many kernels refuse. All it adds to any sum is zero."""
+    operands, results = (
+        _values(share.node.operands, share.operand_shapes),
+        _values(share.node.results, share.result_shapes),
+    )
+    gradients = [grad and Value.like(operand) for operand, grad in zip(operands, usual.gradients, strict=True)]
+    return replace(
+        usual,
+        operands=operands,
+        forward=[zeros(result) for result in results],
+        results=results,
+        seeds=[seed and Value.like(result) for result, seed in zip(results, usual.seeds, strict=True)],
+        backward=[zeros(gradient) for gradient in gradients if gradient],
+        gradients=gradients,
+    )

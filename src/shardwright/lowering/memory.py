@@ -1,0 +1,71 @@
+"""Which values share memory, and the peak of what is alive."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from shardwright import torch_private
+from shardwright.graph.ir import Node, Value
+from shardwright.lowering.instructions import Eager, Seeded, Start, differentiate, wait
+
+aten = torch.ops.aten
+
+
+def is_eager(node: Node) -> bool:
+    return isinstance(node.op.op if isinstance(node.op, Seeded) else node.op, Eager)
+
+
+def shares_memory(node: Node) -> bool:
+    """Whether the results lie in the first operand's memory."""
+    in_place = getattr(node.op, "in_place", False) or torch_private.mutates(node.op)
+    arrives_in_place = node.op is wait and node.operands[0].bytes > 0
+    return in_place or getattr(node.op, "is_view", False) or arrives_in_place
+
+
+class Ownership:
+    """Says which values nothing else can see, so that they may be overwritten or given away."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Value]) -> None:
+        self._nodes = set(nodes)
+        self._uses = Counter([*(operand for node in nodes for operand in node.operands), *outputs])
+
+    def is_exclusive(self, value: Value) -> bool:
+        node = value.node
+        if node not in self._nodes or self._uses[value] != 1 or is_eager(node) or node.op is differentiate:
+            return False
+        if getattr(node.op, "is_view", False):
+            return node.op is not aten.expand.default and not node.packed and self.is_exclusive(node.operands[0])
+        return True
+
+
+def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int], list[Value]]:
+    """The bytes that the nodes' results hold while each node runs, and the results that are alive at the peak."""
+    roots: dict[Value, list[Value]] = {}
+    last_use: dict[Value, int] = {}
+    born: list[list[Value]] = []
+    for position, node in enumerate(nodes):
+        read = [root for operand in node.operands for root in roots.get(operand, ())]
+        fresh = [] if shares_memory(node) else list(node.results)
+        if node.op is wait and not fresh:  # the buffers that were sent are let go
+            roots.update(dict.fromkeys(node.results, roots[node.operands[0]][:1]))
+        elif shares_memory(node):
+            roots.update(dict.fromkeys(node.results, roots.get(node.operands[0], [])))
+        else:
+            roots.update({result: [result] for result in fresh})
+            if isinstance(node.op, Start) or is_eager(node):  # a handle or a tape holds on to what it was given
+                is_packed = isinstance(node.op, Start) and (len(node.operands) > 1 or node.op.kind == "all_reduce")
+                roots[node.results[-1]] = [*reversed(fresh), *([] if is_packed else read)]
+        born.append(fresh)
+        last_use.update(dict.fromkeys([*fresh, *read], position))
+    last_use.update({root: len(nodes) for output in outputs for root in roots.get(output, ())})
+
+    freed = [0] * (len(nodes) + 1)
+    for root, position in last_use.items():
+        freed[position] += root.bytes
+    alive, totals = 0, []
+    for fresh, released in zip(born, freed, strict=False):
+        totals.append(alive + sum(value.bytes for value in fresh))
+        alive = totals[-1] - released
+    moment = max(range(len(totals)), key=totals.__getitem__, default=0)
+    return totals, [value for fresh in born[: moment + 1] for value in fresh if last_use[value] >= moment]

@@ -1,0 +1,129 @@
+"""One rank's whole step: a forward routine, and a backward for each set of outputs that get gradients."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardwright.graph.ir import Node, Op, Routine, Value
+from shardwright.graph.model import is_loss, parameter
+from shardwright.layout.layout import Layout, largest_share, replicated
+from shardwright.lowering.backward import Backward, Replicas
+from shardwright.lowering.forward import Forward
+from shardwright.lowering.instructions import Start
+from shardwright.lowering.memory import Ownership
+from shardwright.lowering.rank import Rank
+from shardwright.lowering.schedule import schedule
+from shardwright.lowering.solution import Solution
+from shardwright.lowering.tasks import Task
+from shardwright.rules.strategy import Groups
+
+aten = torch.ops.aten
+Outputs = tuple[int, ...]  # those that get gradients
+
+
+class BackwardPhase(NamedTuple):
+    tasks: list[Task]
+    routine: Routine  # from what forward saved and the outputs' gradients, to the gradients of `leaves`
+    leaves: list[Value]
+    saved: list[Value]
+    unscheduled: list[Task]
+    last_reductions: dict[Op, Replicas]
+
+
+class Program:
+    """Forward takes a Seed and the graph's sources. It returns the outputs, the buffers' updates and `saved`."""
+
+    def __init__(self, solution: Solution, rank: int, groups: Groups | None = None) -> None:
+        self.solution, self.rank, graph = solution, Rank(solution, rank, groups), solution.graph
+        self._forward = Forward(self.rank, [])
+        with _deep_recursion():
+            for node, strategy in solution.strategies.items():
+                if node.op is not parameter:
+                    self._forward.run(node, strategy)
+            ends = [*graph.outputs, *graph.updates.values()]
+            self._ends = [self._forward.fetch(value, solution.layout(value), "").value for value in ends]
+        self.placements = self._forward.placements()
+        self._backwards: dict[Outputs, BackwardPhase] = {}
+        self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
+        self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
+        self._in_flight = solution.layer_bytes / 2 if solution.regather else math.inf
+        self.tasks = schedule(self._forward.tasks, self._in_flight)
+
+    def forward(self, outputs: Outputs) -> Routine:
+        """The forward that saves what the gradients of these outputs, or of any fewer, need."""
+        nodes, saved = [node for task in self.tasks for node in task.nodes], self.backward(outputs).saved
+        inputs = [self.rank.seed, *self.rank.given.values()]
+        taken: set[Value] = set()
+        ends = [self._unshared(end, nodes, taken) for end in self._ends]
+        _reduce_in_place(nodes, [*ends, *saved])
+        return Routine(inputs, nodes, [*ends, *saved])
+
+    def backward(self, outputs: Outputs) -> BackwardPhase:
+        if outputs not in self._backwards:
+            seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
+            with _deep_recursion():
+                backward = Backward(self._forward, seeds)
+            tasks = schedule(backward.tasks, self._in_flight)
+            nodes = [node for task in tasks for node in task.nodes]
+            made = {*seeds.values(), *(result for node in nodes for result in node.results)}
+            saved = list(dict.fromkeys(v for node in nodes for v in node.operands if v not in made))
+            gradients = [gradient.value for gradient in backward.gradients.values()]
+            ownership = _reduce_in_place(nodes, gradients)
+            # Optimizers and clipping write into gradients, so no two may share memory.
+            finishing = [
+                Node(aten.contiguous.default if ownership.is_exclusive(v) else copy, (v,), {}, [Value.like(v)])
+                for v in gradients
+            ]
+            routine = Routine([*saved, *seeds.values()], [*nodes, *finishing], [node.result for node in finishing])
+            self._backwards[outputs] = BackwardPhase(
+                tasks, routine, list(backward.gradients), saved, backward.tasks, backward.last_reductions
+            )
+        return self._backwards[outputs]
+
+    def as_made(self, phase: Outputs | None) -> list[Node]:
+        """Forward's nodes or a backward's, in an order that doesn't depend on the time that they take."""
+        tasks = self._forward.tasks if phase is None else self.backward(phase).unscheduled
+        return [node for task in tasks for node in task.nodes]
+
+    def input_layout(self, value: Value) -> Layout:
+        """Every rank is given a whole input. This is the smallest part of it that a rank reads."""
+        mesh = self.solution.mesh
+        return min(self._forward.layouts(value), key=lambda x: largest_share(x, mesh), default=replicated(mesh))
+
+    def _unshared(self, end: Value, nodes: list[Node], taken: set[Value]) -> Value:
+        """Copies were dropped from the graph, so an output may be a view of a parameter or an input."""
+        root = end
+        while root.node and getattr(root.node.op, "is_view", False):
+            root = root.node.operands[0]
+        if root.node and root not in taken:
+            taken.add(root)
+            return end
+        nodes.append(Node(copy, (end,), {}, [Value.like(end)]))
+        return nodes[-1].result
+
+
+def copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _reduce_in_place(nodes: Sequence[Node], outputs: Sequence[Value]) -> Ownership:
+    ownership = Ownership(nodes, outputs)
+    for node in nodes:
+        if isinstance(node.op, Start) and node.op.kind == "all_reduce" and len(node.operands) == 1:
+            node.op.in_place = ownership.is_exclusive(node.operands[0])
+    return ownership
+
+
+@contextlib.contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """Values are made on demand, so the depth follows the longest chain of nodes in a block."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 20_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,76 @@
+"""What forward and backward both need to know about one rank."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from shardwright.cost.time import Work
+from shardwright.graph.ir import Node, Value, signature
+from shardwright.graph.model import as_stored, parameter
+from shardwright.layout.layout import Layout, data_layout, local_shape
+from shardwright.layout.mesh import coordinates
+from shardwright.layout.reshard import forward_path
+from shardwright.lowering.buckets import Buckets
+from shardwright.lowering.local import LocalCode, empty_code, local_code
+from shardwright.lowering.solution import Solution
+from shardwright.lowering.transfers import Transfers
+from shardwright.rules.strategy import Groups, Share, Strategy, unconnected_groups
+
+Use = tuple[Value, Layout]
+
+
+class Job(NamedTuple):
+    """A node under a strategy. Tasks take their shape from the first rank's code, so that all ranks agree on it."""
+
+    share: Share
+    code: LocalCode
+    usual: LocalCode
+    work: Work
+
+
+class Rank:
+    def __init__(self, solution: Solution, rank: int, groups: Groups | None = None) -> None:
+        self.solution, self.graph, self.mesh = solution, solution.graph, solution.mesh
+        self.here, self._first = coordinates(self.mesh, rank), coordinates(self.mesh, 0)
+        self._first_groups = unconnected_groups(self.mesh, self._first)
+        self._groups = groups or (unconnected_groups(self.mesh, self.here) if rank else self._first_groups)
+        self._jobs: dict[Hashable, Job] = {}
+        self.transfers = Transfers(solution.prices, self.here, self._groups)
+        self.weights = self.graph.weights()
+        self.positions = {node: position for position, node in enumerate(self.graph.nodes)}
+        self.seed = Value((0,), torch.uint8, name="seed")
+        self.given = {
+            value: Value(
+                local_shape(value.shape, solution.layout(value), self.mesh, self.here),
+                as_stored(value).dtype,
+                name=value.name,
+            )
+            for value in self.graph.sources()
+        }
+        self.is_mixed = any(part.dtype != value.dtype for value, part in self.given.items())
+        self.gathered_with = self._bucket_parameters()
+
+    def job(self, node: Node, strategy: Strategy) -> Job:
+        key = signature(node), strategy.rule.name, strategy.choices
+        if key not in self._jobs:
+            first = Share(node, strategy, self.mesh, self._first, self._first_groups)
+            share, usual = Share(node, strategy, self.mesh, self.here, self._groups), local_code(first)
+            if share.is_empty and not any(share.exchanges):
+                code = empty_code(share, usual)
+            else:
+                code = usual if share == first else local_code(share)
+            self._jobs[key] = Job(share, code, usual, self.work(node, strategy))
+        return self._jobs[key]
+
+    def work(self, node: Node, strategy: Strategy) -> Work:
+        return self.solution.prices.work(Share(node, strategy, self.mesh, self._first, self._first_groups))
+
+    def _bucket_parameters(self) -> dict[Use, list[Use]]:
+        buckets, filled = Buckets[Use](self.solution), []
+        for node, strategy in self.solution.strategies.items():
+            for value, layout in zip(node.operands, strategy.operands, strict=True):
+                if value in self.weights and value.node and value.node.op is parameter:
+                    steps = forward_path(self.solution.layout(value), layout)
+                    filled.append(buckets.add((value, data_layout(layout)), value, steps))
+        return {use: bucket for bucket in (*filled, *buckets.rest()) for use in bucket}

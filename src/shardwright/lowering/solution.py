@@ -1,0 +1,47 @@
+"""What the search decides and the lowering carries out."""
+
+import functools
+from dataclasses import dataclass
+
+from shardwright.cost.time import Prices
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.model import Graph, block_of, parameter
+from shardwright.layout.layout import PARTIAL, Layout, replicated
+from shardwright.layout.mesh import Mesh
+from shardwright.rules.strategy import Strategy
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    graph: Graph
+    prices: Prices
+    # Nodes without a strategy depend on no parameter. Each rank makes them in whatever layout a user wants.
+    strategies: dict[Node, Strategy]
+    regather: bool = False  # drop gathered weights after forward, and gather them again for backward
+    recomputed: frozenset[str] = frozenset()  # blocks that run again in backward
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.prices.mesh
+
+    def layout(self, value: Value) -> Layout:
+        if value.node not in self.strategies:
+            return replicated(self.mesh)
+        return self.strategies[value.node].results[value.node.results.index(value)]
+
+    def cause(self, value: Value, user: str) -> str:
+        """The module that a value's reshard is put down to: the one that left a sum open, or else its user."""
+        return value.node.module if value.node and PARTIAL in self.layout(value) else user
+
+    def recomputes(self, node: Node) -> bool:
+        return bool(self.recomputed) and node.op is not parameter and block_of(node.module) in self.recomputed
+
+    @functools.cached_property
+    def layer_bytes(self) -> int:
+        """The weights of the largest block, before any gathering is undone: the unit of weights in flight."""
+        totals: dict[str, int] = {}
+        for value in set(self.graph.parameters.values()):
+            block = block_of(value.name)
+            totals[block] = totals.get(block, 0) + value.bytes
+        outside = totals.pop("", 0)
+        return max(totals.values(), default=outside // 4)

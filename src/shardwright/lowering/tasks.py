@@ -1,0 +1,34 @@
+"""Tasks, the units that are scheduled. All ranks have the same tasks, though not the same instructions in them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shardwright.comm.pending import Traffic
+from shardwright.graph.ir import Node, Value
+
+Role = Literal["light", "heavy", "start", "wait"]
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    role: Role
+    nodes: list[Node]
+    needs: list["Task"]
+    module: str
+    seconds: float = 0.0  # on the busiest rank's device
+    for_weights: bool = False  # computes or moves a weight or its gradient, which no activation waits for
+    traffic: list[Traffic] = field(default_factory=list)  # this rank's
+    # For a start, on the busiest rank:
+    sending: float = 0.0
+    buffer_bytes: float = 0.0
+
+
+class Local(NamedTuple):
+    """A rank's part of a value, and the task after which it exists."""
+
+    value: Value
+    task: Task | None
+
+
+def after(*locals_: Local | None) -> list[Task]:
+    return [local.task for local in locals_ if local and local.task]

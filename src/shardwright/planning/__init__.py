@@ -1,0 +1,1 @@
+"""Plans: making them in one process, and keeping them in files."""

@@ -1,0 +1,179 @@
+"""Plans as JSON, one entry to a line so that they diff well. Reading one only ever builds plain data."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from shardwright.comm.pending import Kind
+from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
+from shardwright.errors import ShardwrightError
+from shardwright.graph.model import block_of
+from shardwright.layout.layout import REPLICATED, Split, canonical
+from shardwright.layout.mesh import Mesh, axis_index
+from shardwright.lowering.figures import Collective, Figures, Phase
+from shardwright.search.request import Decision, Request, checked_options
+from shardwright.search.summary import Placed, Summary
+
+FORMAT, VERSION = "shardwright plan", 1
+OPTIONS = ("pins", "search", "recipe", "memory", "recompute", "precision")
+Item = TypeVar("Item")
+
+
+def write_plan(summary: Summary, path: str | os.PathLike[str]) -> None:
+    path = Path(path)
+    unfinished = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        unfinished.write_text(_one_entry_a_line(to_json(summary)), encoding="utf-8")
+        unfinished.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+        raise ShardwrightError(f"Can't write the plan to {path}: {error.strerror}. Choose another path.") from error
+
+
+def read_plan(path: str | os.PathLike[str]) -> Summary:
+    try:
+        document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ShardwrightError(f"Can't read the plan {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise ShardwrightError(f"The plan {path} is damaged: {error}. Save it again from sw.plan.") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ShardwrightError(f"{path} is not a Shardwright plan. Pass a file written by Plan.save.")
+    if type(document.get("version")) is int and document["version"] > VERSION:
+        raise ShardwrightError(
+            f"The plan {path} has version {document['version']}, and this Shardwright reads up to {VERSION}. "
+            "Upgrade Shardwright, or make the plan again with this one."
+        )
+    try:
+        summary = from_json(document)
+        unknown = document.keys() - to_json(summary).keys()
+        _require(not unknown, f"it has the unknown keys {sorted(unknown)}")
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, ShardwrightError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ShardwrightError(f"The plan {path} is damaged: {fault}. Save it again from sw.plan.") from error
+    return summary
+
+
+def to_json(summary: Summary) -> dict[str, Any]:
+    names = summary.mesh.names
+
+    def placed(tensors: dict[str, Placed]) -> dict[str, Any]:
+        return {
+            name: {
+                "shape": shape,
+                "split": {a: p._asdict() for a, p in zip(names, layout, strict=True) if isinstance(p, Split)},
+            }
+            for name, (shape, layout) in tensors.items()
+        }
+
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "mesh": list(zip(names, summary.mesh.shape, strict=True)),
+        "cluster": cluster_to_dict(summary.request.cluster),
+        "options": {name: getattr(summary.request, name) for name in OPTIONS},
+        "regather": summary.regather,
+        "recomputed": summary.recomputed,
+        "inputs": placed(summary.inputs),
+        "parameters": placed(summary.parameters),
+        "operators": {
+            label: {"split": {axis: factor for axis, factor in zip(names, factors, strict=True) if factor}}
+            | ({"implementation": implementation} if implementation else {})
+            for label, (implementation, factors) in summary.decisions.items()
+        },
+        "replicated": summary.replicated,
+        "predicted_seconds": summary.figures.seconds,
+        "predicted_bytes": summary.figures.memory,
+        "collectives": [dataclasses.asdict(collective) for collective in summary.figures.collectives],
+    }
+
+
+def from_json(document: dict[str, Any]) -> Summary:
+    _require(document["version"] == VERSION, f"it has the version {document['version']!r}")
+    mesh, cluster = Mesh(**dict(document["mesh"])), cluster_from_dict(document["cluster"], "its cluster")
+    _require(mesh.size <= cluster.size, f"{mesh} has more ranks than its cluster")
+    request = Request(**checked_options({"mesh": mesh, "cluster": cluster} | document["options"]))
+
+    def by_axis(entry: dict[str, Any], read: Callable[[Any], Item], default: Any) -> tuple[Item, ...]:
+        found = {axis_index(mesh, axis, "it"): read(value) for axis, value in entry["split"].items()}
+        return tuple(found.get(axis, default) for axis in range(len(mesh.shape)))
+
+    def placed(name: str, entry: dict[str, Any]) -> Placed:
+        shape = tuple(_typed(extent, int) for extent in entry["shape"])
+        layout = by_axis(entry, lambda split: Split(**{key: _typed(n, int) for key, n in split.items()}), REPLICATED)
+        fits = all(
+            p.dim < len(shape) and p.outer * p.size > 0 and shape[p.dim] % (p.outer * p.size) == 0 and ranks > 1
+            for p, ranks in zip(layout, mesh.shape, strict=True)
+            if isinstance(p, Split)
+        )
+        _require(fits and canonical(layout, mesh) == layout, f"the split of {name} doesn't fit its shape and the mesh")
+        return Placed(shape, layout)
+
+    def collective(entry: dict[str, Any]) -> Collective:
+        _require(entry["phase"] in get_args(Phase) and entry["kind"] in get_args(Kind), f"{entry} is no collective")
+        axes = tuple(mesh.names[axis_index(mesh, axis, "it")] for axis in entry["axes"])
+        figures = _typed(entry["bytes"], int), _typed(entry["module"], str), _typed(entry["seconds"], float)
+        return Collective(entry["phase"], entry["kind"], axes, *figures)
+
+    blocks = {block_of(label.rpartition(": ")[0]) for label in document["operators"]} - {""}
+    for block in _typed(document["recomputed"], list):
+        _require(block in blocks, f"it recomputes {block!r}, which is no block of its model")
+
+    return Summary(
+        mesh,
+        request,
+        {name: placed(name, entry) for name, entry in document["parameters"].items()},
+        {name: placed(name, entry) for name, entry in document["inputs"].items()},
+        {
+            label: Decision(
+                _typed(entry.get("implementation", ""), str), by_axis(entry, lambda name: _typed(name, str), None)
+            )
+            for label, entry in document["operators"].items()
+        },
+        _typed(document["regather"], bool),
+        tuple(document["recomputed"]),
+        Figures(
+            {kind: _typed(seconds, float) for kind, seconds in document["predicted_seconds"].items()},
+            {kind: _typed(count, int) for kind, count in document["predicted_bytes"].items()},
+            [collective(entry) for entry in _typed(document["collectives"], list)],
+        ),
+        {label: _typed(reason, str) for label, reason in document["replicated"].items()},
+    )
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A bad merge can leave a key twice, and JSON would quietly take the second."""
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        _require(key not in entries, f"it has {key!r} twice")
+        entries[key] = value
+    return entries
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def _typed(value: Any, kind: type[Item]) -> Item:
+    is_number = type(value) in (int, float)
+    fits = (type(value) is kind or (is_number and kind is float)) and (not is_number or 0 <= value < math.inf)
+    _require(fits, f"it has {value!r} in place of a valid {kind.__name__}")
+    return value
+
+
+def _one_entry_a_line(document: dict[str, Any]) -> str:
+    def section(value: Any) -> str:
+        if isinstance(value, dict) and value:
+            return "{\n" + ",\n".join(f"    {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n  }"
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f"  {json.dumps(key)}: {section(value)}" for key, value in document.items()) + "\n}\n"

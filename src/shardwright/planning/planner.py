@@ -1,0 +1,105 @@
+"""From a model and options to a plan, in one process."""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwright.capture import Call, capture
+from shardwright.capture.state import original_shape
+from shardwright.cost.cluster import Cluster
+from shardwright.cost.measure import measure_alone
+from shardwright.errors import ShardwrightError
+from shardwright.layout.mesh import Mesh
+from shardwright.planning.plan import Plan, summary_of
+from shardwright.search.forks import Prepared, prepare
+from shardwright.search.request import Request, checked_options
+from shardwright.search.search import Outcome, search
+from shardwright.search.summary import Summary, summarise
+
+log = logging.getLogger("shardwright")
+
+
+def plan(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Plan:
+    """Find the plan that `parallelize` would, without ranks or a GPU. The model and the inputs may be on `meta`."""
+    request = make_request(model, options)
+    with torch.enable_grad():
+        graph = capture(model, Call(checked_model(model).forward, args, kwargs), request.precision)
+    summary, outcome = solve(prepare(graph, request), request)
+    return Plan(summary, lambda: outcome)
+
+
+def solve(prepared: Prepared, request: Request) -> tuple[Summary, Outcome]:
+    start = time.perf_counter()
+    outcome = search(prepared, request)
+    log.info(
+        "Planned %d operators on %s in %.1f s", len(prepared.planned), outcome.problem.mesh, time.perf_counter() - start
+    )
+    return summarise(outcome, request), outcome
+
+
+def checked_model(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ShardwrightError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if isinstance(getattr(model, "plan", None), Plan):
+        raise ShardwrightError("The model is already parallelized, and its plan is model.plan. Pass a plain model.")
+    return model
+
+
+def as_mesh(mesh: Any) -> Any:
+    if not isinstance(mesh, DeviceMesh):
+        return mesh
+    names = mesh.mesh_dim_names or [f"dim{index}" for index in range(mesh.ndim)]
+    return Mesh(**dict(zip(names, mesh.shape, strict=True)))
+
+
+def make_request(model: nn.Module, options: Mapping[str, Any]) -> Request:
+    options = dict(options)
+    given, is_part = options.pop("plan", None), isinstance(options.get("mesh"), DeviceMesh)
+    fields = checked_options(options | {"mesh": as_mesh(options.get("mesh"))})
+    if given is not None:
+        return _following(given, checked_model(model), fields)
+    mesh: Mesh | None = fields.get("mesh")
+    cluster = fields["cluster"] = fields.get("cluster") or _assumed_cluster(mesh)
+    if mesh and (mesh.size > cluster.size if is_part else mesh.size != cluster.size):
+        raise ShardwrightError(
+            f"{mesh} has {mesh.size} ranks, and the cluster has {cluster.size} devices. Make the axes' sizes multiply "
+            f"to {cluster.size}, or describe a cluster of {mesh.size}."
+        )
+    return Request(**fields)
+
+
+def _following(given: Any, model: nn.Module, fields: dict[str, Any]) -> Request:
+    if not isinstance(given, Plan | str | os.PathLike):
+        raise ShardwrightError(f"plan is {given!r}. Pass a Plan, or the path of a file written by Plan.save.")
+    summary = summary_of(given if isinstance(given, Plan) else Plan.load(given))
+    for name, value in fields.items():
+        if value != getattr(summary.request, name):
+            raise ShardwrightError(
+                f"{name}={value!r} differs from the plan's {getattr(summary.request, name)!r}. "
+                "Drop the option, or make the plan again with it."
+            )
+    shapes = {name: original_shape(tensor) for name, tensor in model.named_parameters(remove_duplicate=False)}
+    planned = {name: placed.shape for name, placed in summary.parameters.items()}
+    for name in shapes | planned:
+        if shapes.get(name) != planned.get(name):
+            here, there = (
+                list(shape) if shape is not None else "missing" for shape in (shapes.get(name), planned.get(name))
+            )
+            raise ShardwrightError(
+                f"The plan is for another model: {name} is {there} in the plan and {here} in this model. "
+                "Make a plan for this one with sw.plan."
+            )
+    return summary.as_precedent()
+
+
+def _assumed_cluster(mesh: Mesh | None) -> Cluster:
+    """With no other rank to talk to, the mesh is taken to be copies of this machine's device on one host."""
+    alone = measure_alone()
+    return dataclasses.replace(alone, devices_per_host=mesh.size if mesh else 1)

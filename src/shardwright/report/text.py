@@ -1,0 +1,148 @@
+"""A plan as text. Repeated blocks appear once, so its length doesn't grow with the model's depth."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from shardwright.layout.layout import as_chunked, as_pin, splits
+from shardwright.layout.mesh import Mesh
+from shardwright.lowering.figures import Collective
+from shardwright.report.names import condensed, elided, grouped, merged, pattern
+from shardwright.report.units import counted, duration, size
+from shardwright.search.summary import Placed, Summary
+
+WIDTH = 110
+MAX_ROWS = 14  # of collectives
+MAX_NAMES = 20  # lines of them, in one section
+THE_MODEL = "(the model)"
+
+
+def headline(summary: Summary) -> list[str]:
+    figures = summary.figures
+    seconds, memory, collectives = figures.seconds, figures.memory, figures.collectives
+    savings = ["weights are gathered again for backward"] * summary.regather
+    savings += [f"recomputes {counted(len(summary.recomputed), 'block')}"] * bool(summary.recomputed)
+    return [
+        f"Plan for {summary.mesh}. Predicted for the busiest rank:",
+        *_wrapped(
+            f"  step    {duration(sum(seconds.values()))}: ",
+            [f"{duration(part)} {kind}" for kind, part in seconds.items() if part],
+        ),
+        *_wrapped(
+            f"  memory  {size(sum(memory.values()))} of {size(summary.request.limit)}: ",
+            [f"{size(part)} {kind}" for kind, part in memory.items() if part],
+        ),
+        f"  sends   {size(sum(c.bytes for c in collectives))} in {counted(len(collectives), 'collective')}",
+        *_wrapped("  saves   ", savings),
+    ]
+
+
+def brief(summary: Summary) -> str:
+    lines = [*headline(summary), *_layouts("Inputs", summary.inputs, summary.mesh)]
+    lines += _layouts("Parameters", summary.parameters, summary.mesh)
+    return "\n".join([*lines, *_replicated(summary)])
+
+
+def explain(summary: Summary) -> str:
+    sections = [
+        headline(summary),
+        _layouts("Inputs", summary.inputs, summary.mesh),
+        _layouts("Parameters", summary.parameters, summary.mesh),
+        _collectives(summary),
+        _replicated(summary),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def in_words(placed: Placed, mesh: Mesh) -> str:
+    ndim = len(placed.shape)
+    nouns = ["rows", "columns"] if ndim == 2 else ["elements"] if ndim == 1 else [f"dim {d}" for d in range(ndim)]
+    pin = as_pin(ndim, placed.layout, mesh)
+    parts = [f"{noun} over {a if isinstance(a, str) else '+'.join(a)}" for noun, a in zip(nouns, pin, strict=True) if a]
+    view, _ = as_chunked(placed.shape, placed.layout, mesh)
+    return (", ".join(parts) or "replicated") + (f", seen as {list(view)}" if view != placed.shape else "")
+
+
+def table(rows: Sequence[Sequence[str]], numeric: Iterable[int] = ()) -> list[str]:
+    widths, right = [max(map(len, column)) for column in zip(*rows, strict=True)], set(numeric)
+    cells = ([c.rjust(widths[i]) if i in right else c.ljust(widths[i]) for i, c in enumerate(row)] for row in rows)
+    return ["  " + "  ".join(row).rstrip() for row in cells]
+
+
+def _layouts(title: str, tensors: dict[str, Placed], mesh: Mesh) -> list[str]:
+    def heading(placed: Placed) -> str:
+        pin = as_pin(len(placed.shape), placed.layout, mesh) if splits(placed.layout) else "(None, ...)"
+        return f"{in_words(placed, mesh)}, as a pin {pin}"
+
+    split_first = sorted(tensors, key=lambda name: not splits(tensors[name].layout))
+    groups = grouped((heading(tensors[name]), name) for name in split_first)
+    return _section(title, {heading: condensed(names, tensors) for heading, names in groups.items()})
+
+
+def _replicated(summary: Summary) -> list[str]:
+    def module(label: str) -> str:
+        return label.rpartition(": ")[0] or THE_MODEL
+
+    groups = grouped((reason, module(label)) for label, reason in summary.replicated.items())
+    modules = {module(label) for label in (*summary.decisions, *summary.replicated)}
+    return _section("Runs replicated", {reason: condensed(names, modules) for reason, names in groups.items()})
+
+
+def _section(title: str, groups: dict[str, list[str]]) -> list[str]:
+    """A name to a line while there is room, then several, and at last only the first few under each heading."""
+    bodies = {
+        heading: [f"    {elided(name, WIDTH - 5)}" for name in merged(names, WIDTH - 5)]
+        for heading, names in groups.items()
+    }
+    if sum(map(len, bodies.values())) > MAX_NAMES:
+        bodies = {heading: _wrapped("    ", [line.strip() for line in body]) for heading, body in bodies.items()}
+    most = max(map(len, bodies.values()), default=0)
+    while most > 2 and sum(min(len(body), most) for body in bodies.values()) > MAX_NAMES:
+        most -= 1
+    lines = [title] * bool(groups)
+    for heading, body in bodies.items():
+        lines += textwrap.wrap(heading, WIDTH, initial_indent="  ", subsequent_indent="   ")
+        lines += body if len(body) <= most else [*body[: most - 1], "    and more: a saved plan lists them all"]
+    return lines
+
+
+def _collectives(summary: Summary) -> list[str]:
+    """The modules of one parent share a row, and the rows that take the least time share the last."""
+    collectives = summary.figures.collectives
+    groups = grouped(((c.phase, c.kind, "+".join(c.axes), _parent(c.module)), c) for c in collectives)
+    kept = sorted(groups, key=lambda key: -sum(c.seconds for c in groups[key]))[:MAX_ROWS]
+    rows: list[tuple[str, ...]] = [(*key[:3], *_totals(group)) for key, group in groups.items() if key in kept]
+    names = [[c.module or THE_MODEL for c in group] for key, group in groups.items() if key in kept]
+    if rest := [c for key, group in groups.items() if key not in kept for c in group]:
+        rows.append(("", "", "", *_totals(rest)))
+        names.append(["(all others)"])
+    rows.insert(0, ("phase", "kind", "axes", "count", "sent", "time"))
+    room = max(WIDTH - len(table(rows, numeric=(3, 4, 5))[0]) - 2, 24)
+    every = {c.module for c in collectives} | {name for group in names for name in group}
+    modules = ["module", *(_in_one_cell(condensed(group, every), room) for group in names)]
+    lines = table([(*row, module) for row, module in zip(rows, modules, strict=True)], numeric=(3, 4, 5))
+    return ["Collectives", *lines] if collectives else []
+
+
+def _parent(module: str) -> str:
+    parent = pattern(module).rpartition(".")[0]
+    return parent if "*" in parent else pattern(module)
+
+
+def _totals(group: list[Collective]) -> tuple[str, str, str]:
+    return str(len(group)), size(sum(c.bytes for c in group)), duration(sum(c.seconds for c in group))
+
+
+def _in_one_cell(names: list[str], width: int) -> str:
+    first, *others = merged(names, width)
+    return elided(f"{len(names)} modules of {_parent(names[0])}" if others else first, width)
+
+
+def _wrapped(lead: str, items: list[str]) -> list[str]:
+    lines = [lead + item for item in items[:1]]
+    for item in items[1:]:
+        if len(lines[-1]) + len(item) + 3 <= WIDTH:
+            lines[-1] += f", {item}"
+        else:
+            lines[-1] += ","
+            lines.append(" " * len(lead) + item)
+    return lines

@@ -1,0 +1,1 @@
+"""From a graph and a request to the cheapest strategies that fit."""

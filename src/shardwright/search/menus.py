@@ -1,0 +1,135 @@
+"""The strategies that are open to each kind of node on one mesh."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from shardwright.graph.ir import Node
+from shardwright.graph.model import parameter
+from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Split, as_pin, is_chunked, split_dims
+from shardwright.layout.mesh import Mesh
+from shardwright.rules.strategy import Choice, Cut, Strategy, make_strategy
+from shardwright.search import recipes
+from shardwright.search.megatron import wanted_splits
+from shardwright.search.recipes import Candidate, Test
+from shardwright.search.request import Decision, Request
+from shardwright.search.survey import Kind, Survey
+
+
+class Menus:
+    def __init__(self, survey: Survey, request: Request, mesh: Mesh) -> None:
+        self.survey, self.request, self.mesh = survey, request, mesh
+        self.uses = recipes.axis_uses(request, mesh)
+        self.honoured: set[int] = set()  # the axes whose style the model can use
+        self._wanted = wanted_splits(survey) if "tensor" in request.recipe else {}
+        # In another mode labels shift, and only those of products can be trusted.
+        labels = {survey.labels[node] for node in survey.prepared.planned if node.op is not parameter}
+        self._is_same_graph = request.precedent is not None and request.precedent.decisions.keys() == labels
+
+    def strategies(self, kind: Kind) -> list[Strategy]:
+        node = self.survey.examples[kind.shape]
+        if kind.storage:
+            return [Strategy(self.survey.rules[kind.shape][0], _choices(kind.storage), (), (kind.storage,))]
+        candidates = self._candidates(kind, node)
+        ranks = [self._ranks(kind, candidates, axis) for axis in range(len(self.mesh.shape))]
+        # Nearly always the axes' first preferences go together. Where they don't, the least is given up.
+        best = [{c: 0 for c, rank in ranked.items() if rank == min(ranked.values())} for ranked in ranks]
+        found = self._combine(kind, node, best) or self._combine(kind, node, ranks)
+        least = min(rank for rank, _ in found)
+        return [strategy for rank, strategy in found if rank == least]
+
+    def allowed(self, kind: Kind) -> list[Strategy]:
+        """By the pins and the recipe, whatever an earlier plan decided."""
+        return self.strategies(kind._replace(decision=None))
+
+    def unconstrained(self, kind: Kind) -> list[Strategy]:
+        """What the node could do if no pin, recipe or earlier plan had a say."""
+        node, kind = self.survey.examples[kind.shape], kind._replace(pin=None)
+        everything = dict.fromkeys(self._candidates(kind, node), 0)
+        ranks = [{c: 0 for c in everything if size > 1 or c.choice == REPLICATED} for size in self.mesh.shape]
+        return [strategy for _, strategy in self._combine(kind, node, ranks)]
+
+    def _candidates(self, kind: Kind, node: Node) -> list[Candidate]:
+        idle: list[Choice] = [REPLICATED]
+        # Passing partial gradients on pays only where they meet, or on the way to a parameter's bucket.
+        if node.result.requires_grad and (kind.role == "fork" or (kind.role == "operator" and kind.weights[-1])):
+            idle.append(PARTIAL_GRAD)
+        found = [
+            Candidate(kind, rule, choice, frozenset()) for rule in self.survey.rules[kind.shape] for choice in idle
+        ]
+        if kind.role != "whole":
+            found += [Candidate(kind, *option, self._wanted.get(kind)) for option in self.survey.options(kind)]
+        return found
+
+    def _ranks(self, kind: Kind, candidates: list[Candidate], axis: int) -> dict[Candidate, int]:
+        """Lower is better. A pin or a style comes first, and an earlier plan's decision breaks its ties."""
+        if self.mesh.shape[axis] == 1:
+            return {c: 0 for c in candidates if c.choice == REPLICATED}
+        if axis not in self.honoured and any(map(self.uses[axis].proof, candidates)):
+            self.honoured.add(axis)
+        if kind.pin:
+            dim = split_dims(kind.pin)[axis]
+            ranks = {c: 0 for c in candidates if c.name == ("" if dim is None else f"d{dim}")}
+        else:
+            ranks = self._style_ranks(kind, candidates, axis)
+        if kind.decision and (self._is_same_graph or candidates[0].rule.heavy):
+            return {c: 3 * rank + _departure(c, kind.decision, axis) for c, rank in ranks.items()}
+        return {c: 3 * rank for c, rank in ranks.items()}
+
+    def _style_ranks(self, kind: Kind, candidates: list[Candidate], axis: int) -> dict[Candidate, int]:
+        tests = self._preferences(kind, axis)
+        # Two KV heads would leave two of four ranks idle, so the query heads are split one by one instead.
+        least = self.mesh.shape[axis] if self.uses[axis].name == "tensor" and candidates[0].rule.heavy else 0
+        return {
+            c: 2 * next((rank for rank, test in enumerate(tests) if test(c)), len(tests)) + (c.pieces < least)
+            for c in candidates
+        }
+
+    def _preferences(self, kind: Kind, axis: int) -> list[Test]:
+        use, node = self.uses[axis], self.survey.examples[kind.shape]
+        if kind.role == "parameter" and use.shards_storage:
+            # A vector that another style splits has no second dimension to give, and little memory to save.
+            shared = node.result.ndim == 1 and not {"tensor", "2.5d"}.isdisjoint(self.request.recipe)
+            return [recipes.anything if shared else recipes.split]
+        style = recipes.completion(axis) if kind.following else use.style
+        return style(kind, self.survey.rules[kind.shape][0])
+
+    def _combine(self, kind: Kind, node: Node, ranks: Sequence[dict[Candidate, int]]) -> list[tuple[int, Strategy]]:
+        admits, found = self._requirement(kind, node), dict[object, tuple[int, Strategy]]()
+        for rule in self.survey.rules[kind.shape]:
+            per_axis = [[(c.choice, rank) for c, rank in ranked.items() if c.rule is rule] for ranked in ranks]
+            for combination in itertools.product(*per_axis):
+                choices, costs = zip(*combination, strict=True)
+                strategy = make_strategy(node, rule, choices, self.mesh)
+                if strategy and admits(strategy.results[0]):
+                    key = rule.name, strategy.operands, strategy.results
+                    if key not in found or sum(costs) < found[key][0]:
+                        found[key] = sum(costs), strategy
+        return list(found.values())
+
+    def _requirement(self, kind: Kind, node: Node) -> Callable[[Layout], bool]:
+        value, mesh, pin = node.result, self.mesh, kind.pin
+        if pin:  # any factor of the dimension will do, so that a pin on a fused projection splits its heads
+            return lambda layout: as_pin(value.ndim, layout, mesh) == as_pin(value.ndim, pin, mesh)
+        return lambda layout: kind.role != "beside loss" or is_chunked(value.shape, layout, mesh)
+
+
+def decision_of(strategy: Strategy) -> Decision:
+    return Decision(strategy.rule.name, tuple(map(_spelled, strategy.choices)))
+
+
+def _spelled(choice: Choice) -> str | None:
+    if not isinstance(choice, Cut):
+        return None if choice == REPLICATED else choice
+    return f"{choice.name}[{choice.outer},{choice.size}]" if choice.size else choice.name
+
+
+def _departure(candidate: Candidate, decision: Decision, axis: int) -> int:
+    """0 for the very choice, 1 for another cut of its factor, as in a batch of another size, and 2 for any other."""
+    if candidate.rule.name != decision.implementation:
+        return 2
+    wanted = decision.factors[axis]
+    return 0 if _spelled(candidate.choice) == wanted else 1 if candidate.name == (wanted or "").partition("[")[0] else 2
+
+
+def _choices(layout: Layout) -> tuple[Choice, ...]:
+    return tuple(Cut(f"d{p.dim}", p.outer, p.size) if isinstance(p, Split) else REPLICATED for p in layout)

@@ -1,0 +1,61 @@
+"""The meshes and recipes worth trying for a request."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from shardwright.errors import ShardwrightError
+from shardwright.layout.mesh import Mesh
+from shardwright.search.request import MAX_AXES, Request
+
+Narrowed = tuple[dict[str, tuple[str, ...]], Mesh]  # a recipe, and its mesh
+
+
+def candidate_meshes(request: Request, rows: int) -> list[Mesh]:
+    ranks, named = request.cluster.size, request.named_axes()
+    if request.mesh:
+        return [request.mesh]
+    if named:
+        shapes = list(_factorisations(ranks, len(named)))[:64] or [(1,) * len(named)] * (ranks == 1)
+        if not shapes or len(named) > MAX_AXES:
+            raise ShardwrightError(
+                f"{ranks} ranks can't be laid out on the axes {', '.join(named)}. Pass a mesh, or name fewer axes."
+            )
+        return [Mesh(**dict(zip(named, shape, strict=True))) for shape in shapes]
+    # An inner axis is worth taking far across hosts only where the batch is too small to fill the outer one.
+    host, filled = request.cluster.devices_per_host, math.gcd(rows, ranks)
+    pairs = [(outer, inner) for outer, inner in _factorisations(ranks, 2) if inner <= host or outer == filled]
+    return [Mesh(x=ranks), *(Mesh(x=outer, y=inner) for outer, inner in pairs if request.search)]
+
+
+def three_axes(request: Request, rows: int) -> Iterator[Narrowed]:
+    """A host innermost, and two axes across hosts. The outermost splits the batch, which keeps the search small."""
+    hosts, host = request.cluster.hosts, request.cluster.devices_per_host
+    splits = [(outer, middle) for outer, middle in _factorisations(hosts, 2) if rows % outer == 0 and host > 1]
+    if splits:
+        # Replicas of sharded groups of hosts; and where rows run out, all of them on one axis.
+        outer, middle = min(splits, key=lambda pair: abs(pair[0] - pair[1]))
+        yield {"data": ("x",)}, Mesh(x=outer, y=middle, z=host)
+        if rows < hosts:
+            outer, middle = max(splits)
+            yield {"fsdp": ("x",)}, Mesh(x=outer, y=middle, z=host)
+
+
+def usual_recipes(meshes: list[Mesh]) -> Iterator[Narrowed]:
+    """What an expert would write for these meshes."""
+    for mesh in meshes:
+        *outer, inner = mesh.names
+        for style in ("fsdp", "data") if mesh.size > 1 else ():
+            if not outer or len(meshes) == 1:
+                yield {style: mesh.names}, mesh
+            for within in ("tensor", "ulysses", "ring") if outer or style == "fsdp" else ():
+                shared = (inner,) * (style == "fsdp" and within != "tensor")
+                yield {name: axes for name, axes in ((style, (*outer, *shared)), (within, (inner,))) if axes}, mesh
+
+
+def _factorisations(ranks: int, count: int) -> Iterator[tuple[int, ...]]:
+    divisors = [size for size in range(2, ranks + 1) if ranks % size == 0]
+    for inner in itertools.product(divisors, repeat=count - 1):
+        outer, rest = divmod(ranks, math.prod(inner))
+        if outer > 1 and not rest:
+            yield outer, *inner

@@ -1,0 +1,160 @@
+"""The search on one mesh as a sum of tables: one for each node's strategy, and one for each edge's reshard."""
+
+import enum
+import functools
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.cost.time import BUCKET_LATENCIES, Prices
+from shardwright.graph.ir import Value
+from shardwright.graph.model import as_stored, block_of, parameter
+from shardwright.layout.layout import Layout, is_chunked, largest_share
+from shardwright.layout.mesh import Mesh, coordinates
+from shardwright.layout.reshard import backward_path, forward_path
+from shardwright.rules.strategy import Share, Strategy, unconnected_groups
+from shardwright.search.elimination import Elimination, Table
+from shardwright.search.integer_program import Term
+from shardwright.search.menus import Menus
+from shardwright.search.request import Request
+from shardwright.search.saved import Saved
+from shardwright.search.survey import Kind, Survey
+
+FORBIDDEN = 1e6  # seconds
+STATE_COPIES = 4  # a weight, its gradient and AdamW's two moments
+
+
+class Cost(enum.IntEnum):
+    """The rows of every table. The search weighs them differently as it looks for a plan that fits."""
+
+    COMPUTE = 0
+    EXPOSED = 1  # communication that nothing hides
+    HIDEABLE = 2  # weights and their gradients travel under computation, if there is enough of it
+    REGATHER_EXPOSED = 3
+    REGATHER_HIDEABLE = 4
+    REPLAY = 5  # running the blocks' forward again
+    STATE_BYTES = 6  # parameters, gradients and the optimizer's state
+    GATHERED_BYTES = 7  # weights kept from forward for backward
+    BLOCK_BYTES = 8  # activations that recomputation drops
+    BOUNDARY_BYTES = 9  # those that it keeps in their place
+    OTHER_BYTES = 10
+
+
+class Edge(NamedTuple):
+    source: int  # kinds
+    result: int
+    target: int
+    operand: int
+    in_block: bool
+
+
+class Problem:
+    def __init__(self, survey: Survey, saved: Saved, request: Request, mesh: Mesh) -> None:
+        self.survey, self.saved, self.mesh, self.nodes = survey, saved, mesh, survey.prepared.planned
+        self.request = request
+        self.prices, self.menus = Prices(request.cluster, mesh), Menus(survey, request, mesh)
+        self._groups = unconnected_groups(mesh, coordinates(mesh, 0))
+        self._reshard = functools.cache(self._price_reshard)
+        self._options = [self.menus.strategies(kind) for kind in survey.kinds]
+        self.tables: list[Table] = []
+        self.terms: list[Term] = []
+        numbers: dict[Hashable, int] = {}
+        variables = {node: variable for variable, node in enumerate(self.nodes)}
+        for variable, (node, kind) in enumerate(zip(self.nodes, survey.kind_of, strict=True)):
+            keys: list[tuple[tuple[int, ...], Hashable]] = [((variable,), (kind, saved.of(node)))]
+            for index, operand in enumerate(node.operands):
+                if operand.node in variables:
+                    source, result = variables[operand.node], operand.node.results.index(operand)
+                    edge = Edge(survey.kind_of[source], result, kind, index, bool(block_of(node.module)))
+                    keys.append(((source, variable), edge))
+            for scope, key in keys:
+                if key not in numbers:
+                    numbers[key] = len(self.tables)
+                    own = self._options[kind]
+                    self.tables.append(
+                        self._edge_table(key) if isinstance(key, Edge) else self.node_table(variable, own)
+                    )
+                self.terms.append((scope, numbers[key]))
+        self.sizes = [len(self._options[kind]) for kind in survey.kind_of]
+        self.elimination = Elimination(self.sizes, self.terms, len(self.tables))
+
+    def weighed(self, weights: Table) -> list[Table]:
+        return [np.tensordot(weights, table, 1) for table in self.tables]
+
+    def solve(self, weights: Table) -> list[int]:
+        return self.elimination.solve(self.weighed(weights))
+
+    def totals(self, chosen: list[int]) -> Table:
+        counts = Counter((table, *[chosen[variable] for variable in scope]) for scope, table in self.terms)
+        return sum(
+            (n * self.tables[table].T[tuple(at[::-1])] for (table, *at), n in counts.items()), np.zeros(len(Cost))
+        )
+
+    def strategy(self, variable: int, choice: int) -> Strategy:
+        return self._options[self.survey.kind_of[variable]][choice]
+
+    def node_table(self, variable: int, strategies: list[Strategy]) -> Table:
+        node, mesh = self.nodes[variable], self.mesh
+        table, saved = np.zeros((len(Cost), len(strategies))), self.saved.of(node)
+        for column, strategy in zip(table.T, strategies, strict=True):
+            work = self.prices.work(Share(node, strategy, mesh, coordinates(mesh, 0), self._groups))
+            shares = [largest_share(layout, mesh) for layout in (*strategy.operands, *strategy.results)]
+            column[Cost.COMPUTE], column[Cost.EXPOSED] = work.forward + work.backward, work.exchanging
+            column[Cost.BLOCK_BYTES if saved.in_block else Cost.OTHER_BYTES] = np.dot(saved.bytes, shares)
+            if saved.in_block:
+                column[Cost.REPLAY] = work.forward + work.exchanging / 2
+                column[Cost.BOUNDARY_BYTES] = saved.leaving_bytes * shares[-1]
+            if node.op is parameter:
+                value = node.result
+                column[Cost.STATE_BYTES] = (
+                    as_stored(value).bytes * shares[0] * (STATE_COPIES if value.requires_grad else 1)
+                )
+                # Among equals, a parameter keeps its own shape.
+                column[Cost.COMPUTE] += 1e-9 * (not is_chunked(value.shape, strategy.results[0], mesh))
+        return table
+
+    def _edge_table(self, edge: Edge) -> Table:
+        source, target = self.survey.kinds[edge.source], self.survey.kinds[edge.target]
+        value = self.survey.examples[target.shape].operands[edge.operand]
+        befores, rows = _distinct([strategy.results[edge.result] for strategy in self._options[edge.source]])
+        afters, columns = _distinct([strategy.operands[edge.operand] for strategy in self._options[edge.target]])
+        return self.reshard_table(source, value, befores, afters, edge.in_block)[:, rows][:, :, columns]
+
+    def reshard_table(
+        self, source: Kind, value: Value, befores: list[Layout], afters: list[Layout], in_block: bool
+    ) -> Table:
+        prices = np.array([[self._reshard(before, after) for after in afters] for before in befores])
+        latency, sending, copying, overlap, (gathered, barred) = prices.transpose(2, 3, 0, 1)
+        stored = as_stored(self.survey.examples[source.shape].result) if source.role == "parameter" else value
+        both_ways = np.array([value.bytes, stored.bytes]).reshape(2, 1, 1)
+        sending, copying = sending * both_ways, copying * both_ways
+        if source.role == "parameter":  # buckets share the latency
+            latency = np.minimum(latency, 2 * sending / BUCKET_LATENCIES)
+        hideable = (latency + sending) * overlap * source.weights[-1] * (1.0 if source.role == "parameter" else 0.9)
+        exposed, directions = latency + sending + copying - hideable, 1 + value.requires_grad
+        table = np.zeros((len(Cost), *prices.shape[:2]))
+        table[Cost.EXPOSED], table[Cost.HIDEABLE] = exposed[:directions].sum(0), hideable[:directions].sum(0)
+        if source.weights[-1]:
+            table[Cost.REGATHER_EXPOSED], table[Cost.REGATHER_HIDEABLE] = exposed[0], hideable[0]
+            table[Cost.GATHERED_BYTES] = gathered * value.bytes
+        elif in_block:
+            table[Cost.REPLAY] = exposed[0]
+        if source.role == "parameter" and not source.pin:
+            table[Cost.EXPOSED] += FORBIDDEN * barred
+        return table
+
+    def _price_reshard(self, before: Layout, after: Layout) -> tuple[tuple[float, float], ...]:
+        """Each part of the price in both directions, the share that is gathered, and whether a weight may go so."""
+        forward = forward_path(before, after)
+        there, back = self.prices.path(forward), self.prices.path(backward_path(before, after))
+        moved = {axis for step in forward if step.communicates for axis in step.axes}
+        barred = any(not self.menus.uses[axis].gathers_weights for axis in moved)
+        return *zip(there, back, strict=True), (bool(moved) * largest_share(after, self.mesh), barred)
+
+
+def _distinct(layouts: list[Layout]) -> tuple[list[Layout], list[int]]:
+    numbers: dict[Layout, int] = {}
+    positions = [numbers.setdefault(layout, len(numbers)) for layout in layouts]
+    return list(numbers), positions

@@ -1,0 +1,201 @@
+"""Recipes, as preferences among a node's options. They speak of factors and never of modules.
+
+A style returns tests, best first. The first that any option passes narrows that axis, and cost decides the rest.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardwright.layout.mesh import Mesh, axis_index
+from shardwright.rules.rule import Rule
+from shardwright.rules.strategy import Choice, Cut
+from shardwright.search.megatron import Wanted
+from shardwright.search.request import Request
+from shardwright.search.survey import Kind, Tag, sends_panels
+
+
+class Candidate(NamedTuple):
+    """One use of one axis at one node."""
+
+    kind: Kind
+    rule: Rule
+    choice: Choice
+    tags: frozenset[Tag]
+    wanted: Wanted | None = None  # by Megatron's layout
+
+    @property
+    def name(self) -> str:
+        return self.choice.name if isinstance(self.choice, Cut) else ""
+
+    @property
+    def pieces(self) -> int:
+        """The most ranks that it can keep busy."""
+        return (self.choice.size or self.rule.sizes[self.name]) if isinstance(self.choice, Cut) else 1
+
+    def splits(self, tensor: int) -> bool:
+        return self.name in self.rule.places[tensor]
+
+
+Test = Callable[[Candidate], bool]
+Style = Callable[[Kind, Rule], list[Test]]
+
+
+def whole(c: Candidate) -> bool:
+    return not c.name
+
+
+def split(c: Candidate) -> bool:
+    return bool(c.name)
+
+
+def anything(c: Candidate) -> bool:
+    """But for the axes of a product sent in panels, which a style takes only by name."""
+    return not (sends_panels(c.rule) and c.name in c.rule.contiguous - {"heads"})
+
+
+def batch(c: Candidate) -> bool:
+    return "batch" in c.tags and anything(c)
+
+
+def features(c: Candidate) -> bool:
+    return anything(c) and any(c.splits(index) for index, is_weight in enumerate(c.kind.weights) if is_weight)
+
+
+def vocabulary(c: Candidate) -> bool:
+    return features(c) and not c.splits(-1)
+
+
+def megatron(c: Candidate) -> bool:
+    if not c.wanted or not c.splits(c.wanted.tensor):
+        return False
+    return c.rule.places[c.wanted.tensor][c.name].dim == c.wanted.dim and (anything(c) or c.name == "panels")
+
+
+def rows(c: Candidate) -> bool:
+    return split(c) and anything(c) and not features(c)
+
+
+def sequence(c: Candidate) -> bool:
+    return rows(c) and "sequence" in c.tags and c.splits(-1)
+
+
+def not_tokens(c: Candidate) -> bool:
+    return split(c) and c.tags.isdisjoint({"batch", "sequence"}) and anything(c)
+
+
+def heads(c: Candidate) -> bool:
+    return not_tokens(c) and c.splits(0) and c.splits(-1) and (c.splits(1) or c.name == "heads")
+
+
+def is_weight(kind: Kind) -> bool:
+    return kind.weights[-1]
+
+
+def is_projection(kind: Kind, rule: Rule) -> bool:
+    return rule.heavy and any(kind.weights[:2]) and not is_weight(kind)
+
+
+def is_attention(kind: Kind, rule: Rule) -> bool:
+    return bool(rule.flops) and not any(kind.weights[:2])
+
+
+def data(kind: Kind, rule: Rule) -> list[Test]:
+    if is_weight(kind):
+        return [whole]
+    return [batch, rows, whole] if is_projection(kind, rule) else [batch, anything]
+
+
+def tensor(kind: Kind, rule: Rule) -> list[Test]:
+    """How the norms between the pairs are split follows from the costs, and so does a projection with no pair."""
+    if is_projection(kind, rule):
+        return [megatron, vocabulary if rule.looks_up else lambda c: features(c) or c.name == "panels", whole]
+    return [heads, anything] if is_attention(kind, rule) else [megatron, anything]
+
+
+def ulysses(kind: Kind, rule: Rule) -> list[Test]:
+    if is_projection(kind, rule):
+        return [sequence, lambda c: rows(c) or whole(c)]
+    if is_attention(kind, rule):
+        return [heads, anything]
+    return [whole] if kind.role == "parameter" else [anything]
+
+
+def ring(kind: Kind, rule: Rule) -> list[Test]:
+    if is_attention(kind, rule):  # with a dense mask, or written out by hand, it gathers K and V instead
+        return [lambda c: sends_panels(c.rule) and c.name == "queries", sequence, anything]
+    return ulysses(kind, rule)
+
+
+def grid_row(kind: Kind, rule: Rule) -> list[Test]:
+    if is_weight(kind):
+        return [anything]
+    return [*[lambda c: c.name == "row"] * is_projection(kind, rule), *data(kind, rule)]
+
+
+def grid_column(kind: Kind, rule: Rule) -> list[Test]:
+    if is_projection(kind, rule):
+        return [lambda c: c.name == "col", lambda c: features(c) and c.splits(-1), anything]
+    if is_attention(kind, rule):
+        return [heads, anything]
+    if kind.role == "operator" and not is_weight(kind):
+        return [lambda c: not_tokens(c) and c.name in c.rule.combined, lambda c: not_tokens(c) or whole(c)]
+    return [anything]
+
+
+def free(kind: Kind, rule: Rule) -> list[Test]:
+    return [lambda c: True]
+
+
+def completion(axis: int) -> Style:
+    """With the search off, an axis goes where a pin has spread, and nowhere else."""
+
+    def implied(c: Candidate) -> bool:
+        return axis in c.tags and anything(c)
+
+    def style(kind: Kind, rule: Rule) -> list[Test]:
+        return [implied, whole] if kind.role == "operator" else [lambda c: implied(c) or whole(c)]
+
+    return style
+
+
+class AxisUse(NamedTuple):
+    name: str  # of the style, or nothing if the search is free
+    style: Style
+    proof: Test  # passed at some node if the model can use the style
+    shards_storage: bool
+    gathers_weights: bool  # whether a parameter may be stored otherwise than it is used
+
+
+def _in_projection(test: Test) -> Test:
+    return lambda c: is_projection(c.kind, c.rule) and test(c)
+
+
+def _has_batch(c: Candidate) -> bool:
+    return batch(c) and not is_weight(c.kind)
+
+
+STYLES: dict[str, tuple[Style, Test]] = {
+    "fsdp": (data, _has_batch),  # first, because it may share its axis with a later one
+    "data": (data, _has_batch),
+    "tensor": (tensor, _in_projection(features)),
+    "ulysses": (ulysses, _in_projection(sequence)),
+    "ring": (ring, _in_projection(sequence)),
+}
+GRID: list[tuple[Style, Test]] = [
+    (grid_row, _in_projection(lambda c: c.name == "row")),
+    (grid_column, _in_projection(lambda c: c.name == "col")),
+    STYLES["data"],
+]
+
+
+def axis_uses(request: Request, mesh: Mesh) -> list[AxisUse]:
+    uses = [
+        AxisUse("", free if request.search else completion(axis), anything, False, request.search)
+        for axis in range(len(mesh.shape))
+    ]
+    for name in (*STYLES, "2.5d"):
+        for position, axis_name in enumerate(request.recipe.get(name, ())):
+            style, proof = STYLES.get(name) or GRID[position]
+            sharded = axis_name in request.recipe.get("fsdp", ())
+            uses[axis_index(mesh, axis_name, f"The recipe's {name!r}")] = AxisUse(name, style, proof, sharded, sharded)
+    return uses

@@ -1,0 +1,149 @@
+"""The user's options, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from shardwright.cost.cluster import Cluster, parse_bytes
+from shardwright.errors import ShardwrightError, did_you_mean
+from shardwright.layout.layout import Layout
+from shardwright.layout.mesh import Mesh
+
+STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d")
+MAX_AXES = 4  # strategies multiply with each axis
+
+Axes = tuple[str, ...]
+
+
+class Decision(NamedTuple):
+    """A product's or a look-up's implementation, and the factor that each axis splits."""
+
+    implementation: str
+    factors: tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What an earlier plan for the same model settled. It holds for any batch and mode."""
+
+    storage: dict[str, Layout]
+    decisions: dict[str, Decision]
+    regather: bool
+    recomputed: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    cluster: Cluster
+    mesh: Mesh | None = None
+    pins: dict[str, tuple[Axes, ...]] = field(default_factory=dict)
+    search: bool = True
+    recipe: dict[str, Axes] = field(default_factory=dict)
+    memory: int | None = None
+    recompute: Literal["auto", "none", "full"] = "auto"
+    precision: Literal["bf16"] | None = None
+    precedent: Precedent | None = None
+
+    @property
+    def limit(self) -> int:
+        return self.memory or self.cluster.device.memory
+
+    def named_axes(self) -> Axes:
+        in_pins = (axis for pin in self.pins.values() for axes in pin for axis in axes)
+        in_recipe = (axis for style in (*STYLES[:2], *reversed(STYLES[2:])) for axis in self.recipe.get(style, ()))
+        return tuple(dict.fromkeys((*in_recipe, *in_pins)))
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a Request that these options set. None means the default."""
+    checks = {
+        "mesh": _mesh,
+        "cluster": _cluster,
+        "pins": _pins,
+        "search": _search,
+        "recipe": _recipe,
+        "memory": lambda value: parse_bytes(value, "memory"),
+        "recompute": _recompute,
+        "precision": _precision,
+    }
+    for name in options.keys() - checks.keys():
+        raise ShardwrightError(
+            f"Unknown option {name!r}.{did_you_mean(name, checks)} The options are {', '.join(checks)}. "
+            "The model's own inputs go in args= or kwargs=."
+        )
+    return {name: checks[name](value) for name, value in options.items() if value is not None}
+
+
+def _mesh(mesh: Any) -> Mesh:
+    if not isinstance(mesh, Mesh):
+        raise ShardwrightError(f"mesh is {mesh!r}. Pass a Mesh, such as sw.Mesh(dp=2, tp=4), or a torch DeviceMesh.")
+    if sum(size > 1 for size in mesh.shape) > MAX_AXES:
+        raise ShardwrightError(f"{mesh} has more than {MAX_AXES} axes longer than 1. Merge axes that have one use.")
+    return mesh
+
+
+def _cluster(cluster: Any) -> Cluster:
+    if not isinstance(cluster, Cluster):
+        raise ShardwrightError(f"cluster is {cluster!r}. Pass sw.Cluster.load(path), .preset(name) or .measure().")
+    return cluster
+
+
+def _search(search: Any) -> bool:
+    if not isinstance(search, bool):
+        raise ShardwrightError(f"search is {search!r}. Pass True or False.")
+    return search
+
+
+def _recompute(recompute: Any) -> str:
+    if recompute not in ("auto", "none", "full"):
+        raise ShardwrightError(f"recompute is {recompute!r}. Pass 'auto', 'none' or 'full'.")
+    return recompute
+
+
+def _precision(precision: Any) -> str:
+    if precision != "bf16":
+        raise ShardwrightError(f"precision is {precision!r}. Pass 'bf16', or leave it out to keep the model's own.")
+    return precision
+
+
+def _axes(axes: Any, user: str) -> Axes:
+    names = (axes,) if isinstance(axes, str) else () if axes is None else axes
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise ShardwrightError(f"{user} has {axes!r} where an axis belongs. Give an axis's name or a tuple of names.")
+    return tuple(names)
+
+
+def _distinct(axes: list[str], user: str) -> None:
+    for axis in axes:
+        if axes.count(axis) > 1:
+            raise ShardwrightError(f"{user} names the axis {axis!r} twice. An axis can have only one use there.")
+
+
+def _pins(pins: Any) -> dict[str, tuple[Axes, ...]]:
+    if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
+        raise ShardwrightError(f"pins is {pins!r}. Map names to layouts, as in {{'*.up.weight': ('tp', None)}}.")
+    checked = {}
+    for pattern, pin in pins.items():
+        if not isinstance(pin, tuple | list):
+            raise ShardwrightError(f"The pin {pattern!r} is {pin!r}. Give a tuple with an axis or None per dimension.")
+        checked[pattern] = tuple(_axes(axes, f"The pin {pattern!r}") for axes in pin)
+        _distinct([axis for axes in checked[pattern] for axis in axes], f"The pin {pattern!r}")
+    return checked
+
+
+def _recipe(recipe: Any) -> dict[str, Axes]:
+    if not isinstance(recipe, Mapping):
+        raise ShardwrightError(f"recipe is {recipe!r}. Map styles to axes, as in {{'fsdp': 'dp', 'tensor': 'tp'}}.")
+    checked = {style: _axes(axes, f"The recipe's {style!r}") for style, axes in recipe.items()}
+    for style, axes in checked.items():
+        if style not in STYLES:
+            raise ShardwrightError(
+                f"Unknown style {style!r} in the recipe.{did_you_mean(str(style), STYLES)} "
+                f"The styles are {', '.join(STYLES)}."
+            )
+        if not axes or (style == "2.5d" and len(axes) not in (2, 3)):
+            wanted = "a row axis, a column axis and optionally a depth axis" if style == "2.5d" else "an axis"
+            raise ShardwrightError(f"The recipe's {style!r} has the axes {axes}. Give it {wanted}.")
+    for may_share in (("fsdp",), ("ulysses", "ring")):
+        _distinct([axis for style, axes in checked.items() if style not in may_share for axis in axes], "The recipe")
+    return checked

@@ -1,0 +1,65 @@
+"""How many bytes each node keeps for backward, before anything is split."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.model import block_of, parameter
+from shardwright.layout.layout import REPLICATED
+from shardwright.layout.mesh import Mesh
+from shardwright.lowering.local import local_code
+from shardwright.rules.strategy import Share, make_strategy, unconnected_groups
+from shardwright.search.survey import Survey
+
+ALONE = Mesh(alone=1)
+
+
+class Kept(NamedTuple):
+    bytes: tuple[float, ...]  # that are split as each operand and result is
+    in_block: bool
+    leaving_bytes: int
+
+
+class Saved:
+    def __init__(self, survey: Survey) -> None:
+        traced = {}
+        reads: dict[Node, tuple[list[int], int]] = {}
+        for node in survey.prepared.planned:
+            rule = survey.rules_of(node)[0]
+            if rule not in traced:
+                traced[rule] = _trace(node, survey)
+            reads[node] = traced[rule]
+        # Q, K and V keep one input between them.
+        keepers = Counter(node.operands[index] for node, (indices, _) in reads.items() for index in indices)
+        leaving = survey.graph.leaving_blocks()
+
+        def kept(value: Value) -> float:
+            return 0.0 if value in survey.weights else value.bytes / keepers[value]
+
+        self._kept = {
+            node: Kept(
+                (
+                    *(kept(v) if i in indices else 0.0 for i, v in enumerate(node.operands)),
+                    inner,
+                    *[0.0] * len(node.results[1:]),
+                ),
+                node.op is not parameter and bool(block_of(node.module)),
+                sum(result.bytes for result in node.results if result in leaving),
+            )
+            for node, (indices, inner) in reads.items()
+        }
+
+    def of(self, node: Node) -> Kept:
+        return self._kept[node]
+
+
+def _trace(node: Node, survey: Survey) -> tuple[list[int], int]:
+    """The operands that backward reads, itself or through a view, and the bytes of what else it keeps."""
+    if node.op is parameter or not any(result.requires_grad for result in node.results):
+        return [], 0
+    strategy = make_strategy(node, survey.rules_of(node)[0], (REPLICATED,), ALONE)
+    assert strategy
+    if strategy.rule.eager:
+        return list(range(len(node.operands))), 0
+    code = local_code(Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))))
+    return code.reads, sum(value.bytes for value in code.kept)

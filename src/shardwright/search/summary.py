@@ -1,0 +1,71 @@
+"""All that is known of a plan without its model: what a plan file holds."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from shardwright.graph.ir import Node, op_name
+from shardwright.graph.model import parameter
+from shardwright.layout.layout import Layout, Shape
+from shardwright.layout.mesh import Mesh
+from shardwright.lowering.figures import Figures
+from shardwright.rules.strategy import Cut, Strategy
+from shardwright.search.menus import decision_of
+from shardwright.search.request import Decision, Precedent, Request
+from shardwright.search.search import Outcome
+
+
+class Placed(NamedTuple):
+    shape: Shape
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Summary:
+    mesh: Mesh
+    request: Request
+    parameters: dict[str, Placed]
+    inputs: dict[str, Placed]
+    decisions: dict[str, Decision]
+    regather: bool
+    recomputed: tuple[str, ...]
+    figures: Figures
+    replicated: dict[str, str]  # the operators that every rank repeats, and why
+
+    def as_precedent(self) -> Request:
+        """The request that gives this plan again, or its like for another batch or mode."""
+        storage = {name: placed.layout for name, placed in self.parameters.items()}
+        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed)
+        return replace(self.request, mesh=self.mesh, precedent=precedent)
+
+
+def summarise(outcome: Outcome, request: Request) -> Summary:
+    solution, survey = outcome.program.solution, outcome.problem.survey
+    graph, strategies = solution.graph, solution.strategies
+    reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
+    return Summary(
+        solution.mesh,
+        replace(request, mesh=solution.mesh, precedent=None),
+        {name: Placed(value.shape, solution.layout(value)) for name, value in graph.parameters.items()},
+        {name: Placed(value.shape, outcome.program.input_layout(value)) for name, value in graph.inputs.items()},
+        {
+            survey.labels[node]: decision_of(strategy)
+            for node, strategy in strategies.items()
+            if node.op is not parameter
+        },
+        solution.regather,
+        tuple(sorted(solution.recomputed, key=lambda block: (len(block), block))),
+        outcome.figures,
+        {survey.labels[node]: reason for node, reason in reasons.items() if reason and solution.mesh.size > 1},
+    )
+
+
+def _why_replicated(node: Node, strategy: Strategy, request: Request) -> str:
+    if node.op is parameter or any(isinstance(choice, Cut) for choice in strategy.choices):
+        return ""
+    if strategy.rule.name == "no rule":
+        return f"{op_name(node.op)} has no sharding rule"
+    if not strategy.rule.heavy:
+        return ""
+    if not request.search:
+        return "no pin reaches it"
+    return "the recipe doesn't split it" if request.recipe else "splitting it would cost more than it saves"

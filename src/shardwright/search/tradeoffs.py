@@ -1,0 +1,120 @@
+"""The fastest choices on one mesh whose estimated memory fits.
+
+Minimising `time + price * bytes` finds the corners of the trade-off between the two. What a corner still lacks is made
+up by recomputing some of the blocks.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.search.elimination import Table
+from shardwright.search.problem import Cost, Problem
+
+COVER = 0.8  # the share of computation that transfers can run under
+SLACK = 1.05
+CORNERS = 5  # solves on the way to the memory limit
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    bytes: float
+    problem: Problem
+    chosen: list[int]
+    regather: bool
+    recomputed: list[str]
+
+
+class Tradeoffs:
+    def __init__(self, problem: Problem, blocks: list[str]) -> None:
+        """Early blocks are recomputed first, as their activations are held the longest."""
+        self.problem, self.order, self.blocks, request = problem, blocks, len(blocks), problem.request
+        self.regathers: tuple[bool, ...] = (True,) if "fsdp" in request.recipe else (False, True)
+        self.recomputed = range(
+            self.blocks * (request.recompute == "full"), self.blocks * (request.recompute != "none") + 1
+        )
+        if precedent := request.precedent:
+            count = len(set(blocks) & set(precedent.recomputed))
+            self.order = sorted(blocks, key=lambda block: block not in precedent.recomputed)
+            self.regathers, self.recomputed = (precedent.regather,), range(count, count + 1)
+        self._found: dict[tuple[int, ...], Table] = {}
+        self._corner = functools.cache(self._solve_corner)
+        for exposure in (1.0, 0.1):
+            self._corner(self.regathers[0], self.recomputed[0], 0.0, exposure)
+
+    def fastest(self) -> Estimate:
+        return self.best(math.inf)
+
+    def best(self, limit: float) -> Estimate:
+        """Of the choices found so far, the fastest that fits, or else the smallest."""
+        options = (self._fit(chosen, regather, limit) for chosen in self._found for regather in self.regathers)
+        return min(options, key=lambda option: (max(option.bytes, limit), option.seconds))
+
+    def might_beat(self, seconds: float, limit: float) -> bool:
+        """Whether it would, if all that can overlap did, and its peak were somewhat below the estimate."""
+        if self._hidden(self.fastest()) >= seconds:
+            return False
+        roomy = limit * SLACK
+        if self.fastest().bytes > roomy:
+            self.explore(roomy)
+        return self.best(roomy).bytes <= roomy and self._hidden(self.best(roomy)) < seconds
+
+    def _hidden(self, estimate: Estimate) -> float:
+        totals = self._found[tuple(estimate.chosen)]
+        replay = totals[Cost.REPLAY] * len(estimate.recomputed) / max(self.blocks, 1)
+        return float(
+            totals[Cost.COMPUTE] + replay + totals[Cost.EXPOSED] * (1 - self.problem.request.cluster.link.overlap)
+        )
+
+    def explore(self, limit: float) -> None:
+        regather = self.regathers[-1]
+        for recomputed in dict.fromkeys((self.recomputed[0], self.recomputed[-1])):
+            fast = self._corner(regather, recomputed, price=0.0)
+            small = self._corner(regather, recomputed, price=1e3 * fast[0] / max(fast[1], 1.0))
+            for _ in range(CORNERS):
+                if fast[1] <= limit or small[1] > limit:
+                    break
+                middle = self._corner(regather, recomputed, price=(small[0] - fast[0]) / (fast[1] - small[1]))
+                if not small[1] < middle[1] < fast[1]:
+                    break
+                fast, small = (fast, middle) if middle[1] <= limit else (middle, small)
+
+    def _solve_corner(
+        self, regather: bool, recomputed: int, price: float, exposure: float = 0.3
+    ) -> tuple[float, float]:
+        seconds, memory = self.time_weights(regather, recomputed, exposure), self._memory_weights(regather, recomputed)
+        chosen = tuple(self.problem.solve(seconds + price * memory))
+        if chosen not in self._found:
+            self._found[chosen] = self.problem.totals(list(chosen))
+        return float(seconds @ self._found[chosen]), float(memory @ self._found[chosen])
+
+    def time_weights(self, regather: bool, recomputed: int, exposure: float) -> Table:
+        weights = np.zeros(len(Cost))
+        weights[[Cost.COMPUTE, Cost.EXPOSED]], weights[Cost.HIDEABLE] = 1.0, exposure
+        weights[Cost.REGATHER_EXPOSED], weights[Cost.REGATHER_HIDEABLE] = regather, regather * exposure
+        weights[Cost.REPLAY] = recomputed / max(self.blocks, 1)
+        return weights
+
+    def _memory_weights(self, regather: bool, recomputed: int) -> Table:
+        weights, blocks = np.zeros(len(Cost)), max(self.blocks, 1)
+        weights[[Cost.STATE_BYTES, Cost.OTHER_BYTES]] = 1.0
+        weights[Cost.GATHERED_BYTES] = min(1.0, 2 / blocks) if regather else 1.0
+        weights[Cost.BLOCK_BYTES] = min(1.0, (blocks - recomputed + 1) / blocks)
+        weights[Cost.BOUNDARY_BYTES] = recomputed / blocks
+        return weights
+
+    def _fit(self, chosen: tuple[int, ...], regather: bool, limit: float) -> Estimate:
+        """Recompute as few blocks as the limit allows."""
+        totals = self._found[chosen]
+        sizes = {}
+        for count in self.recomputed:
+            sizes[count] = float(self._memory_weights(regather, count) @ totals)
+            if sizes[count] <= limit:
+                break
+        count = min(sizes, key=sizes.__getitem__)
+        hidden, exposed = (float(self.time_weights(regather, count, exposure) @ totals) for exposure in (0.0, 1.0))
+        hideable = exposed - hidden
+        seconds = exposed - min(0.9 * hideable, COVER * totals[Cost.COMPUTE])
+        return Estimate(seconds, sizes[count], self.problem, list(chosen), regather, self.order[:count])

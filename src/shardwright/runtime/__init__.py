@@ -1,0 +1,1 @@
+"""Everything that runs on the ranks of a job."""

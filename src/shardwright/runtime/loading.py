@@ -1,0 +1,34 @@
+"""Each rank's first values for a model that it never holds whole."""
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.capture.state import named_buffers
+from shardwright.errors import ShardwrightError
+from shardwright.runtime.initialise import initial_values
+from shardwright.runtime.parameters import ties
+from shardwright.runtime.runner import Runner
+from shardwright.runtime.weights import Stored
+
+
+@torch.no_grad()
+def starting_values(model: nn.Module, runner: Runner, stored: dict[str, list[Stored]]) -> dict[str, Tensor]:
+    """By first name, shards of parameters and whole buffers: all that is stored or on `meta`. Needs no other rank."""
+    tensors = dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
+    device, values = runner.world.device, dict[str, Tensor]()
+
+    def own_part(name: str, whole: Tensor) -> Tensor:
+        if name in runner.shardings:
+            return runner.shardings[name].cut(whole, tensors[name].dtype, device)
+        return whole[...].to(device, tensors[name].dtype, copy=True)
+
+    for name, places in stored.items():
+        for place in places:
+            with place.opened() as whole:
+                part = own_part(name, whole)
+            if values.setdefault(name, part) is not part and not torch.equal(values[name], part):
+                raise ShardwrightError(
+                    f"The model ties {places[0].name} to {place.name}, but they differ in {place.file}. Untie them."
+                )
+    unset = [name for name, *_ in ties(tensors.items()) if tensors[name].is_meta and name not in values]
+    return values | {name: own_part(name, whole) for name, whole in initial_values(model, unset, runner.seed)}

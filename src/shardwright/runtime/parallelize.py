@@ -1,0 +1,143 @@
+"""The one new line of a training script."""
+
+import functools
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.capture import Call, capture
+from shardwright.capture.state import named_buffers
+from shardwright.cost.cluster import Cluster
+from shardwright.errors import ShardwrightError
+from shardwright.planning.plan import Plan
+from shardwright.planning.planner import as_mesh, checked_model, make_request
+from shardwright.runtime.agreement import require_equal
+from shardwright.runtime.loading import starting_values
+from shardwright.runtime.parameters import broadcast_buffers, check_tensors, shard_parameters
+from shardwright.runtime.runner import Runner, whole_call
+from shardwright.runtime.solving import solve_together
+from shardwright.runtime.state import translate_state_dicts
+from shardwright.runtime.weights import find_weights
+from shardwright.runtime.world import World
+from shardwright.search.request import Request
+from shardwright.search.search import search
+
+log = logging.getLogger("shardwright")
+
+
+def parallelize(
+    model: nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    compile: bool = False,
+    batch: Literal["global", "per-rank"] = "global",
+    weights: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> nn.Module:
+    """Shard a model over the job's ranks, in place, on a plan for calls like `model(*args, **kwargs)`.
+
+    The result computes what the original does on one device, given the whole batch. Every rank must call this, and
+    rank 0's weights and buffers win. If it refuses, it does so on every rank, and leaves the model as it was.
+
+    `weights` is a hub name or a path of safetensors, from which each rank reads only its shards. What is on `meta` and
+    not in them is initialised. `timeout` is how many seconds a rank then waits for another before it gives up.
+    """
+    world = World.of(options.get("mesh"))
+    with torch.enable_grad():
+        call = world.together(lambda: _checked_call(model, args, kwargs, compile, batch, weights, timeout))
+        request = _request(world, model, options | {"plan": plan})
+        require_equal(world, _facts(model, request, batch), "Give every rank the same model and the same options")
+        stored = world.together(lambda: {} if weights is None else find_weights(weights, model))
+        sources = {f"whether {name} is read or initialised": True for name in (*stored, *_on_meta(model))}
+        require_equal(world, sources, "Build the model on the same device, and pass the same weights, on every rank")
+        call = whole_call(world, call, batch == "per-rank")
+        shapes = {f"the shape of {name}": list(x.shape) for name, x in zip(call.names, call.tensors, strict=True)}
+        require_equal(world, shapes, "Give every rank the same whole batch, or pass batch='per-rank'")
+        summary, solution, prepared = solve_together(
+            world, world.together(lambda: capture(model, call, request.precision)), request
+        )
+
+    runner = Runner(model, world, summary, compile, batch == "per-rank")
+    bound = runner.build(solution)
+    values = world.together(lambda: starting_values(model, runner, stored))
+
+    def shard(name: str, whole: Tensor) -> Tensor:
+        return values[name] if name in values else runner.shardings[name].from_first(whole, runner.groups, world.device)
+
+    shard_parameters(model, runner.shardings, shard)
+    broadcast_buffers(model, world, values)
+    translate_state_dicts(model, runner.shardings)
+    runner.keep(call, bound)
+    if timeout is not None:
+        world.set_timeout(timeout)
+
+    @functools.wraps(runner.plain_forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return runner(*args, **kwargs)
+
+    details = functools.cache(lambda: search(prepared, summary.as_precedent()))
+    vars(model).update(forward=forward, plan=Plan(summary, details), shardwright_runner=runner)
+    vars(model).update(no_sync=runner.accumulation.no_sync)
+    if world.rank == 0:
+        log.info("%s", model.plan)
+    return model
+
+
+def _checked_call(
+    model: nn.Module, args: Any, kwargs: Any, compile: Any, batch: Any, weights: Any, timeout: Any
+) -> Call:
+    for name in ("plan", "no_sync"):
+        if hasattr(checked_model(model), name):
+            raise ShardwrightError(f"The model has an attribute named {name}, which parallelize sets. Rename it.")
+    if batch not in ("global", "per-rank"):
+        raise ShardwrightError(f"batch is {batch!r}. Pass 'global' or 'per-rank'; the example inputs go in kwargs=.")
+    if not isinstance(compile, bool):
+        raise ShardwrightError(f"compile is {compile!r}. Pass True or False.")
+    if not isinstance(weights, str | os.PathLike | None) or weights == "":
+        raise ShardwrightError(f"weights is {weights!r:.80}. Pass a hub name, or the path of safetensors.")
+    if timeout is not None and (type(timeout) not in (int, float) or not 0 < timeout < math.inf):
+        raise ShardwrightError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
+    check_tensors(model)
+    return Call(model.forward, args, kwargs)
+
+
+def _on_meta(model: nn.Module) -> list[str]:
+    return [name for name, tensor in (*model.named_parameters(), *named_buffers(model)) if tensor.is_meta]
+
+
+def _request(world: World, model: nn.Module, options: dict[str, Any]) -> Request:
+    def checked() -> Request:
+        mesh = as_mesh(options.get("mesh"))
+        if getattr(mesh, "size", world.size) != world.size:
+            raise ShardwrightError(
+                f"{mesh} has {mesh.size} ranks, and the job has {world.size}. Make the axes' sizes multiply to "
+                f"{world.size}, or start {mesh.size} ranks with torchrun."
+            )
+        request = make_request(model, options if is_given else options | {"cluster": measured})
+        ranks = request.mesh.size if request.mesh else request.cluster.size
+        if ranks != world.size:
+            raise ShardwrightError(
+                f"The {'plan' if request.precedent else 'cluster'} is for {ranks} ranks, and the job has {world.size}. "
+                f"Start {ranks} ranks, or make one for {world.size}."
+            )
+        return request
+
+    is_given = options.get("cluster") is not None or options["plan"] is not None
+    require_equal(world, {"whether a cluster or a plan is given": is_given}, "Give every rank the same options")
+    measured = None if is_given else Cluster.measure(world.everyone.process_group)
+    return world.together(checked)
+
+
+def _facts(model: nn.Module, request: Request, batch: str) -> dict[str, Any]:
+    tensors = (*model.named_parameters(remove_duplicate=False), *named_buffers(model))
+    facts: dict[str, Any] = {name: (list(x.shape), x.dtype, x.requires_grad) for name, x in tensors}
+    options = {f"the option {name}": value for name, value in vars(request).items() if name != "precedent"}
+    return facts | options | {"the option batch": batch}

@@ -1,0 +1,110 @@
+"""Put a model's parameters and buffers on the ranks, and get them back."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwright import torch_private
+from shardwright.capture.state import named_buffers, original_shape
+from shardwright.comm import collectives
+from shardwright.errors import ShardwrightError
+from shardwright.runtime.shards import Sharding
+from shardwright.runtime.world import World
+
+
+def holder(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def ties(named: Iterable[tuple[str, Tensor]]) -> list[list[str]]:
+    """The names of each distinct tensor."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in list(named):
+        names.setdefault(id(tensor), []).append(name)
+    return list(names.values())
+
+
+def whole_tensor(tensor: Tensor) -> Tensor:
+    """Plain, dense and in its original shape."""
+    shape = original_shape(tensor)
+    if not isinstance(tensor, DTensor):
+        return tensor.to_dense().reshape(shape)
+    # One axis at a time: on a mesh that the user has flattened, DTensor's merged gather misplaces ragged shards.
+    placements = list(tensor.placements)
+    for axis in reversed(range(len(placements))):
+        placements[axis] = Replicate()
+        tensor = tensor.redistribute(placements=tuple(placements))
+    return tensor.to_local().reshape(shape)
+
+
+def check_tensors(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *named_buffers(model)):
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            raise ShardwrightError(
+                f"{name} is a {type(tensor).__name__} with the layout {tensor.layout}. Pass a model of plain, dense "
+                "tensors: run a lazy one once first, and don't shard or quantise it beforehand."
+            )
+        if torch_private.has_backward_hooks(tensor):
+            raise ShardwrightError(f"{name} has a hook, and will be replaced. Register the hook after parallelize.")
+    spans = sorted((*_span(x), name) for name, x in model.named_parameters() if x.numel() and not x.is_meta)
+    for (_, end, first), (start, _, second) in itertools.pairwise(spans):
+        if start < end:
+            raise ShardwrightError(
+                f"{first} and {second} are different parameters in the same memory, and sharding would untie them. "
+                "Keep one Parameter, and take the view in forward."
+            )
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Callable[[str, Tensor], Tensor]) -> None:
+    """Replace each parameter, keeping ties, by a DTensor of what `shard` gives for its name and its old tensor."""
+    _refuse_stale_optimizers()
+    # One at a time, so that each old tensor is freed before the next is cut.
+    for first, *others in ties(model.named_parameters(remove_duplicate=False)):
+        old, sharding = model.get_parameter(first), shardings[first]
+        new = nn.Parameter(sharding.wrap(shard(first, old)), old.requires_grad)
+        vars(new).update(vars(old))
+        note_shape(new, sharding)
+        vars(old)["replaced_by_shardwright"] = first
+        for name in (first, *others):
+            setattr(*holder(model, name), new)
+
+
+def note_shape(parameter: Tensor, sharding: Sharding) -> None:
+    """Done again before each use, because Module.to drops a DTensor's attributes."""
+    vars(parameter)["original_shape"] = sharding.shape
+
+
+def broadcast_buffers(model: nn.Module, world: World, loaded: dict[str, Tensor] | None = None) -> None:
+    """`loaded` has new values for some, by their first names."""
+    copies: dict[int, Tensor] = {}
+    for name, tensor in list(named_buffers(model)):
+        if id(tensor) not in copies:
+            mine = (loaded or {}).get(name, tensor).detach().to(world.device, copy=True)
+            copies[id(tensor)] = collectives.broadcast(world.everyone, mine, mine.shape, 0).wait()
+        setattr(*holder(model, name), copies[id(tensor)])
+
+
+@functools.cache
+def _refuse_stale_optimizers() -> None:
+    def check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        for group in optimizer.param_groups:
+            for tensor in group["params"]:
+                if name := vars(tensor).get("replaced_by_shardwright"):
+                    raise ShardwrightError(
+                        f"This optimizer holds {name} as it was before parallelize, so it would train nothing. "
+                        "Build the optimizer after calling parallelize."
+                    )
+
+    register_optimizer_step_pre_hook(check)

@@ -1,0 +1,148 @@
+"""The ranks that run one model: joining them, their groups, and making them fail together."""
+
+import atexit
+import itertools
+import math
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwright import torch_private
+from shardwright.comm import collectives
+from shardwright.comm.group import Group
+from shardwright.comm.pending import explaining_failure, set_timeout
+from shardwright.errors import ShardwrightError
+from shardwright.layout.mesh import Mesh
+
+Result = TypeVar("Result")
+# Process groups hold sockets and threads, so models share them for as long as the default group lives.
+_shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+class World:
+    """All the ranks of the job, or those of a DeviceMesh."""
+
+    def __init__(self, part: DeviceMesh | None = None) -> None:
+        if not dist.is_initialized():
+            _start()
+        self._part, self._cache = part, _shared.setdefault(dist.group.WORLD, {})  # type: ignore[arg-type]
+        on_gpu = (
+            part.device_type == "cuda" if part else "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+        )
+        self.device = _own_gpu() if on_gpu else torch.device("cpu")
+        self.ranks: list[int] = part.mesh.flatten().tolist() if part else list(range(dist.get_world_size()))
+        if self.ranks != sorted(self.ranks) or dist.get_rank() not in self.ranks:
+            raise ShardwrightError(
+                f"The DeviceMesh has the ranks {self.ranks}. They must ascend, and include this one "
+                f"({dist.get_rank()}): slice it from init_device_mesh without reordering its dimensions."
+            )
+        self.is_whole_job = len(self.ranks) == dist.get_world_size()
+        self.everyone = Group.of(self._process_group([self.ranks]), ("all ranks",))
+        self.rank, self.size = self.everyone.index, self.everyone.size
+
+    @classmethod
+    def of(cls, mesh: object) -> "World":
+        """For the `mesh` option."""
+        return cls(mesh if isinstance(mesh, DeviceMesh) else None)
+
+    def set_timeout(self, seconds: float) -> None:
+        """Of every group that this rank has for a model so far, since models share them."""
+        meshes = [self._part] if self._part else [x for x in self._cache.values() if isinstance(x, DeviceMesh)]
+        groups = [self.everyone.process_group, *self._cache.values()]
+        for group in (*groups, *(group for mesh in meshes for group in mesh.get_all_groups())):
+            if isinstance(group, dist.ProcessGroup):
+                set_timeout(group, seconds)
+
+    def together(self, action: Callable[[], Result]) -> Result:
+        """Do something that needs no other rank. If it fails on any, it fails on all."""
+        try:
+            result, failure = action(), None
+        except Exception as error:
+            failure = error
+        reports = self.gather(failure and (str(failure) if isinstance(failure, ShardwrightError) else repr(failure)))
+        if isinstance(failure, ShardwrightError):
+            raise failure
+        for rank, report in enumerate(reports):
+            if report:
+                raise ShardwrightError(f"On rank {self.ranks[rank]}: {report}") from failure
+        return result
+
+    def from_first(self, action: Callable[[], Result]) -> Result:
+        """Do something on the first rank, and give all of them its result or its error."""
+        box = [self.together(lambda: None if self.rank else action())]
+        if self.size > 1:
+            with explaining_failure("broadcast", self.everyone):
+                dist.broadcast_object_list(box, group=self.everyone.process_group, group_src=0, device=self.device)
+        return box[0]  # type: ignore[return-value]
+
+    def gather(self, item: Result) -> list[Result]:
+        items = [item] * self.size
+        if self.size > 1:
+            with explaining_failure("all_gather", self.everyone):
+                dist.all_gather_object(items, item, group=self.everyone.process_group)
+        return items
+
+    def device_mesh(self, mesh: Mesh) -> DeviceMesh:
+        if not self._part and (mesh, self.device) not in self._cache:
+            ranks = torch.tensor(self.ranks, device="cpu").view(mesh.shape)
+            self._cache[mesh, self.device] = DeviceMesh(self.device.type, ranks, mesh_dim_names=mesh.names)
+            # Flattening it, as clip_grad_norm_'s warning advises, would make full_tensor() wrong for ragged shards.
+            torch_private.mute_advice_to_flatten()
+        return self._part or self._cache[mesh, self.device]
+
+    def groups(self, mesh: Mesh) -> Callable[[tuple[int, ...]], Group]:
+        """This rank's group for every set of axes, all made now and in one order."""
+        grid = torch.tensor(self.ranks, device="cpu").view(mesh.shape)
+        groups = {}
+        for count in range(len(mesh.shape) + 1):
+            for axes in itertools.combinations(range(len(mesh.shape)), count):
+                names, size = tuple(mesh.names[axis] for axis in axes), math.prod(mesh.shape[axis] for axis in axes)
+                family = grid.movedim(axes, tuple(range(-count, 0))).reshape(-1, size).tolist()
+                groups[axes] = Group.of(self._process_group(family), names) if size > 1 else Group(names, 1, 0)
+        return groups.__getitem__
+
+    def _process_group(self, family: list[list[int]]) -> dist.ProcessGroup:
+        """This rank's, among groups that hold each rank once."""
+        ranks = next(members for members in family if dist.get_rank() in members)
+        key = repr(family), self.device
+        if key not in self._cache:
+            is_default = len(ranks) == dist.get_world_size()
+            existing = [dist.group.WORLD, *(self._part.get_all_groups() if self._part else ())]
+            made = next((group for group in existing if dist.get_process_group_ranks(group) == ranks), None)
+            if made is None and self.is_whole_job:  # safe whatever groups the user has made on some ranks only
+                made = dist.new_subgroups_by_enumeration(family)[0]
+            made = made or dist.new_group(ranks, use_local_synchronization=True)
+            # NCCL needs all of a group's ranks in its first call, and an exchange may leave some out.
+            collectives.all_reduce(Group.of(made), torch.zeros(1, device=self.device)).wait()
+            self._cache[key] = None if is_default else made
+        return self._cache[key] or dist.group.WORLD  # type: ignore[return-value]
+
+
+def _own_gpu() -> torch.device:
+    if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _start() -> None:
+    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else 1
+    has_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= on_host
+    backend = "nccl" if has_gpus else "gloo"
+    if has_gpus:
+        _own_gpu()  # but no device_id: with one, making any NCCL group would need all the job's ranks
+    if launched:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if dist.get_rank() == 0:
+        count, gpus = dist.get_world_size(), torch.cuda.device_count()
+        where = "GPUs" if has_gpus else f"the CPU ({on_host} ranks a host, and {gpus} GPUs)" if gpus else "the CPU"
+        print(f"shardwright: {count} rank{'s' * (count > 1)}, with {backend} on {where}", file=sys.stderr)

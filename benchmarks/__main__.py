@@ -1,0 +1,15 @@
+"""Run every benchmark, or those named: `make bench ARGS="planning grid"`. Each exits non-zero if it misses a target."""
+
+import subprocess
+import sys
+
+NAMES = ("planning", "accuracy", "overlap", "long_memory", "loading", "varying", "grid", "race", "gain")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}.")
+missed = []
+for name in sys.argv[1:] or NAMES:
+    print(f"\n## {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=False).returncode:
+        missed.append(name)
+sys.exit(f"Missed a target or failed: {', '.join(missed)}" if missed else 0)

@@ -1,0 +1,50 @@
+"""Where the gain over the best peer comes from: `python -m benchmarks.gain`.
+
+The variants share one pair of processes and take turns. The allocator's setting holds for the whole process and can't
+be undone, so the peer and the eager step are timed both before and after it.
+"""
+
+import argparse
+import contextlib
+from unittest import mock
+
+from benchmarks.launch import launch
+from benchmarks.overlap import MODES
+from benchmarks.race import RANKS, prepare
+from benchmarks.workloads import WORKLOADS
+from shardwright.comm.group import Group
+from shardwright.runtime import runner
+
+BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
+
+
+def measure(name, rounds):
+    def variant(entrant, compiled=False):
+        return prepare(entrant, WORKLOADS[name], WORKLOADS[name].make(), compiled)
+
+    def fastest(steps):
+        times = [{label: step()[0] for label, step in steps.items()} for _ in range(2 + rounds)]
+        return {label: min(each[label] for each in times[2:]) for label in steps}
+
+    def blocking():
+        with mock.patch.multiple(Group, **MODES["no overlap"]):
+            return eager()
+
+    peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
+    with mock.patch.object(runner, "keep_freed_memory", contextlib.nullcontext):
+        before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
+    with mock.patch.object(runner, "onednn_is_faster", return_value=False):
+        steps = {"+ reused memory": eager, "+ Inductor": variant("shardwright", compiled=True)}
+    steps |= {"+ oneDNN, if it is faster": variant("shardwright", compiled=True), "best peer, reused memory": peer}
+    return before | fastest(steps)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", choices=BEST_PEERS, default=["few-tokens", "many-tokens"])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    columns = [launch(measure, RANKS, name, args.rounds)[0] for name in args.workloads]
+    print("| seconds a step |", " | ".join(args.workloads), "|\n| ---", "| ---: " * len(columns) + "|")
+    for label in columns[0]:
+        print(f"| {label} |", " | ".join(f"{column[label]:.3f}" for column in columns), "|")

@@ -1,0 +1,85 @@
+"""How long planning takes, and how its predictions compare with published runs: `python -m benchmarks.planning`."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import shardwright as sw
+from benchmarks.models import gpt, llama3_on_meta, tokens
+
+TOLERANCE = 0.15
+# The model, the hosts of eight H100s, the options, and the most units and gigabytes allowed.
+SPEED = [
+    ("8b", 8, {"mesh": sw.Mesh(dp=8, tp=8)}, 3, 1.5),
+    ("8b", 128, {"mesh": sw.Mesh(dp=128, tp=8)}, 3, 1.5),
+    ("8b", 8, {}, None, None),
+    ("8b", 128, {}, None, None),
+    ("405b", 128, {}, 15, 3),
+]
+
+
+def export_seconds():
+    model = llama3_on_meta("8b")
+    start = time.perf_counter()
+    torch.export.export(model, (), tokens(model, 8, 8192), strict=False)
+    return time.perf_counter() - start
+
+
+def plan_seconds(size, hosts, options):
+    model, cluster = llama3_on_meta(size), sw.Cluster.preset("h100", hosts=hosts)
+    start = time.perf_counter()
+    plan = sw.plan(model, kwargs=tokens(model, 8 * hosts, 8192), cluster=cluster, precision="bf16", **options)
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, plan.mesh
+
+
+def in_fresh_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def speed():
+    unit, missed = in_fresh_process(export_seconds), False
+    print(f"One unit, a torch.export of Llama 3 8B, took {unit:.1f} s.\n")
+    print("| Llama 3 | GPUs | mesh | seconds | units | peak GB |\n| --- | --- | --- | --- | --- | --- |")
+    for size, hosts, options, most_units, most_gigabytes in SPEED:
+        seconds, gigabytes, mesh = in_fresh_process(plan_seconds, size, hosts, options)
+        how = f"{mesh}, {'given' if options else 'searched'}"
+        print(
+            f"| {size.upper()} | {8 * hosts} | {how} | {seconds:.1f} | {seconds / unit:.1f} | {gigabytes:.2f} |",
+            flush=True,
+        )
+        missed |= bool(most_units) and (seconds / unit > most_units or gigabytes > most_gigabytes)
+    return missed
+
+
+def published():
+    """Sources: pytorch/torchtitan, benchmarks/llama3_h100_202412_torchtitan.md; NVIDIA/Megatron-LM, README."""
+    model, cluster = llama3_on_meta("8b"), sw.Cluster.preset("h100-96gb")
+    options = {"cluster": cluster, "precision": "bf16", "recipe": {"fsdp": "dp"}}
+    # The run's recomputation is given by the memory that it took.
+    titan = sw.plan(model, kwargs=tokens(model, 16, 8192), memory="82.4GiB", **options)
+
+    hidden, layers, vocabulary, rows, length = 4096, 30, 131072, 192, 4096
+    with torch.device("meta"):
+        model = gpt(hidden, layers, 32, vocabulary)
+    options |= {"cluster": sw.Cluster.preset("h100", hosts=12), "recipe": {"data": "dp", "tensor": "tp"}}
+    megatron = sw.plan(model, kwargs=tokens(model, rows, length), mesh=sw.Mesh(dp=48, tp=2), **options)
+    # Three times the forward's products, with causal attention counted at half.
+    flops = 6 * rows * length * hidden * (layers * (12 * hidden + length) + vocabulary)
+
+    runs = [
+        ("Llama 3.1 8B, FSDP on 8 H100s, eager, tokens/s/GPU", 5762, 2 * 8192 / titan.step_seconds),
+        ("GPT 7.1B, tensor 2 x data 48, TFLOP/s/GPU", 466, flops / 96 / megatron.step_seconds / 1e12),
+    ]
+    print("\n| run | published | predicted | error |\n| --- | --- | --- | --- |")
+    for name, figure, predicted in runs:
+        print(f"| {name} | {figure:,} | {predicted:,.0f} | {predicted / figure - 1:+.0%} |")
+    return any(abs(predicted / figure - 1) > TOLERANCE for _, figure, predicted in runs)
+
+
+if __name__ == "__main__":
+    sys.exit(speed() | published())

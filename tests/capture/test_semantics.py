@@ -1,0 +1,278 @@
+"""What a model says about gradients, state and randomness survives capture, or is refused with its line."""
+
+import copy
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardwright as sw
+from shardwright.capture import Call, capture
+from shardwright.capture.state import named_buffers, settings
+from tests.rules.harness import prepared_for, solutions, without_rule
+from tests.support.compare import assert_solution_matches, run_whole
+
+
+class Model(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.tied, self.frozen = (nn.Linear(4, 4, dtype=torch.float64) for _ in range(4))
+        self.tied.weight = self.a.weight
+        self.frozen.requires_grad_(False)
+        self.register_buffer("average", torch.randn(4, dtype=torch.float64))
+        self.plain = torch.randn(4, dtype=torch.float64)
+        self.notes = []
+        self.body, self.steps, self.ready, self.kept = body, 0, False, None
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view(-1).view_as(x)  # needs the copy that its caller made
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.scale * grad, None
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(x, weight):
+        return x * weight, None, x.argmax()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad, *unused):
+        x, weight = ctx.saved_tensors
+        return 2 * grad * weight, (grad * x).sum(0)
+
+
+class RoundInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.round_()
+
+
+@dataclasses.dataclass
+class Output:
+    hidden: torch.Tensor
+    name: str
+
+
+def without_gradient(m, x):
+    h = m.a(x)
+    with torch.no_grad():
+        target, same = m.b(h), h.double()
+    return h * target + same
+
+
+def in_place(m, x):
+    h = m.a(x)
+    h[:, 1] *= 2
+    h[0].add_(m.b.bias)
+    return F.relu(h * h.detach().clone(), inplace=True) + m.b(x).detach_() + m.b.bias.data
+
+
+def moving_average(m, x):
+    old, h = m.average.clone(), m.a(x)
+    with torch.no_grad():
+        m.average.lerp_(h.mean(0), 0.3)
+    m.plain += 1
+    return h * old + m.average + m.plain, old
+
+
+def reassigned(m, x):
+    old, h = m.plain, m.a(x) * m.average
+    m.average, m.plain = m.plain + h.detach().sum(0), m.average
+    return h * m.average, old
+
+
+def cached(m, x):
+    if m.kept is None:
+        m.kept = torch.arange(4)
+    m.last = m.a(x) * m.kept
+    return m.last
+
+
+def flag_without_effect(m, x):
+    m.ready = True
+    return m.a(x)
+
+
+def never_dropped(m, x):
+    skips = torch.rand([]) < 0.0, random.random() < 0, np.random.uniform(0, 1) >= 1, random.uniform(2, 3) <= 1
+    return x if any(skips) else m.a(x)
+
+
+def selected(m, x):
+    h = m.a(x)
+    return h[x[:, 0] > 0].square().sum() + h.masked_select(h > 0).mean() + h.sum() * x.argmax().item()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+class Inherited(Doubled):
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+reverse, scale, doubled, inherited = Reverse.apply, Scale.apply, Doubled.apply, Inherited.apply
+
+
+def aliases(m, x):
+    with torch.no_grad():
+        constant = doubled(m.a(x)) + doubled(m.b.bias)
+    return inherited(doubled(reverse(m.a(x), 0.5))) * constant + scale(m.b(x), m.b.bias)[0]
+
+
+ACCEPTED = {
+    "tied, frozen, unused and used twice": lambda m, x: m.a(m.frozen(m.tied(m.a(x)))),
+    "outputs that are inputs": lambda m, x: (x, m.a.weight, m.a(x), m.average, None),
+    "custom function": lambda m, x: m.b(Reverse.apply(m.a(x).T.contiguous(), 0.5).T),
+    "custom function of several results": lambda m, x: Scale.apply(m.a(x), m.b.bias)[::2],
+    "notes in a list": lambda m, x: [m.notes.append(m.a(x)), m.b(x)][1],
+    "checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
+    "reentrant checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True),
+    "strides": lambda m, x: m.a(x).T.contiguous().as_strided((3, 4), (5, 2), 1) + m.b(x).T.as_strided((4,), (3,)),
+    "straight through": lambda m, x: (h := m.a(x)) + (h.round() - h).detach(),
+    **{body.__name__: body for body in (without_gradient, in_place, moving_average, reassigned, cached)},
+    **{body.__name__: body for body in (flag_without_effect, never_dropped, selected, aliases)},
+}
+
+
+def example():
+    return (torch.randn(5, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_(),)
+
+
+def assert_matches(model, args, stale=()):
+    prepared = prepared_for(model, args)
+    outputs, grads, gradients, buffers = run_whole(model, args, {})
+    buffers |= {name: tensor for name, tensor in named_buffers(model) if name in stale}
+    assert prepared.graph.buffers.keys() == dict(named_buffers(model)).keys()
+    for solution in solutions(model, prepared, sw.Mesh(x=2), 2):
+        assert_solution_matches(solution, model, args, whole=(outputs, grads, gradients, buffers))
+    return prepared.graph
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_accepted(name):
+    assert_matches(Model(ACCEPTED[name]), example())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_hooks_that_rebuild_a_weight(wrap):
+    model = nn.Sequential(wrap(nn.Linear(4, 3, dtype=torch.float64)))
+    model[0].weight = model[0].weight.detach()  # or it could not be copied
+    assert_matches(model, example(), stale=["0.weight"])
+
+
+def test_an_operator_without_a_rule_runs_whole():
+    graph = assert_matches(Model(lambda m, x: m.b(torch.linalg.matrix_exp(m.a(x)[:4]))), example())
+    assert [node.op for node in without_rule(graph)] == [torch.ops.aten.linalg_matrix_exp.default]
+
+
+def test_a_dataclass_keeps_its_other_fields():
+    model = Model(lambda m, x: Output(m.a(x), "name"))
+    assert capture(model, Call(model.forward, example(), {})).returned == [(0, None), (None, "name")]
+
+
+def counting(m, x):
+    m.steps += 1
+    return m.a(x) * m.steps
+
+
+def leaving_a_loss(m, x):
+    m.steps = m.a(x).sum()
+    return x
+
+
+def initialising(m, x):
+    if not m.ready:
+        m.average.copy_(x.detach().mean(0))
+        m.ready = True
+    return m.a(x) - m.average
+
+
+def remembering(m, x):
+    h = m.a(x) if m.kept is None else m.a(x) + m.kept
+    m.kept = h.detach()
+    return h
+
+
+def clipping(m, x):
+    with torch.no_grad():
+        m.a.weight[0].clamp_(-0.1, 0.1)
+    return m.a(x)
+
+
+# The cause, and the source line if one is to blame. Once export has finished, only lines of `forward` are known.
+REFUSED = {
+    "branch": (lambda m, x: m.a(x) if x.sum() > 0 else x, "depends on a tensor's values", "x.sum() > 0"),
+    "shape": (lambda m, x: m.a(x)[x > 0], "shape of an output", "self.body("),
+    "hook": (lambda m, x: m.a(x).register_hook(print), "register_hook", "(print)"),
+    "hidden change": (lambda m, x: [h := m.a(x), h.data.round_()][0], "behind autograd's back", "round_()"),
+    "parameter change": (clipping, "behind autograd's back", "clamp_("),
+    "hidden activation": (lambda m, x: torch.no_grad()(F.relu)(m.a(x), inplace=True), "behind autograd", "F.relu"),
+    "function in place": (lambda m, x: RoundInPlace.apply(m.a(x)), "changes its input", "mark_dirty"),
+    "freezing": (lambda m, x: m.a.requires_grad_(False)(x), "freezes", "requires_grad_(False)"),
+    "layer drop": (lambda m, x: x if torch.rand([]) < 0.1 else m.a(x), "at random", "< 0.1"),
+    "python branch": (lambda m, x: x if random.random() < 0.1 else m.a(x), "generator", "< 0.1"),
+    "python factor": (lambda m, x: m.a(x) * random.random(), "generator", "* random.random()"),
+    "own generator": (lambda m, x: x * torch.rand(4, generator=torch.Generator()), "seeds its own", "Generator()"),
+    "own seed": (lambda m, x: [torch.manual_seed(0), F.dropout(x)][1], "seeds its own", "manual_seed(0)"),
+    "numpy noise": (lambda m, x: m.a(x) * np.random.randint(5), "generator", ""),
+    "strides": (lambda m, x: m.a(x)[1:].as_strided((4,), (1,), 0), "as_strided", "self.body("),
+    "wrong input": (lambda m, x: m.a(x.T), "example inputs", "m.a(x.T)"),
+    "object": (lambda m, x: (m.a(x), object()), "returns a object", ""),
+    "renormalised table": (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "max_norm", "0.1)"),
+    "counter": (counting, "changes steps", ""),
+    "loss in an attribute": (leaving_a_loss, "leaves a loss in steps", ""),
+    "first call": (initialising, "sets ready", ""),
+    "state": (remembering, "sets kept", ""),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_and_left_untouched(name, capsys):
+    body, cause, line = REFUSED[name]
+    model = Model(body)
+    tensors, state, before = [*model.parameters(), model.plain], copy.deepcopy(model.state_dict()), settings(model)
+    with pytest.raises(sw.ShardwrightError, match=cause) as refusal:
+        capture(model, Call(model.forward, example(), {}))
+    assert "def forward" not in capsys.readouterr().err
+    if line:
+        assert __file__ in str(refusal.value)
+        assert line in str(refusal.value).splitlines()[-1]
+    assert all(a is b for a, b in zip(tensors, [*model.parameters(), model.plain], strict=True))
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
+    assert settings(model) == before

@@ -1,0 +1,55 @@
+import itertools
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.graph.ir import Node, Routine, Value
+from shardwright.lowering.fusion import Fuser
+from shardwright.lowering.instructions import Start, wait
+from shardwright.lowering.products import onednn_mm
+from shardwright.lowering.program import Program
+from tests.lowering.test_memory import stack
+from tests.support.compare import solution_for
+
+
+def fused(depth):
+    """Compilation itself waits for the first call."""
+    solution = solution_for(stack(depth), (torch.randn(4, 6, 12).double(),), mesh=sw.Mesh(x=2), recipe={"tensor": "x"})
+    program, fuser = Program(solution, 0), Fuser(torch.device("cpu"))
+    routines = program.forward(program.usual), program.backward(program.usual).routine
+    return [(routine.nodes, fuser.fuse(routine).nodes) for routine in routines]
+
+
+def test_equal_layers_are_compiled_once():
+    def distinct(depth):
+        return len({node.op for _, nodes in fused(depth) for node in nodes if node.op.__name__ == "fused"})
+
+    assert 0 < distinct(4) == distinct(9)
+
+
+def test_collectives_keep_their_order():
+    for before, after in fused(3):
+        collectives = [[n for n in nodes if isinstance(n.op, Start) or n.op is wait] for nodes in (before, after)]
+        assert collectives[0] == collectives[1] != []
+        assert len(after) < len(before)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_multiplies_operands_of_any_strides():
+    def forms(rows, columns):
+        wide, tall = torch.randn(rows, 2 * columns), torch.randn(columns, rows)
+        return tall.T.contiguous(), tall.T, wide[:, 3 : columns + 3], wide[:, ::2], wide[:1, :columns].expand(rows, -1)
+
+    for a, b in itertools.product(forms(150, 200), forms(200, 170)):
+        product = onednn_mm(a, b)
+        assert product.is_contiguous()
+        torch.testing.assert_close(product, a @ b, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "onednn"), [(torch.float32, True), (torch.float32, False), (torch.float64, True)])
+def test_onednn_takes_only_float32_and_only_if_chosen(dtype, onednn):
+    x, y = Value((4, 4), dtype), Value((4, 4), dtype)
+    routine = Routine([x], [Node(torch.ops.aten.mm.default, (x, x), {}, [y])], [y])
+    [node] = Fuser(torch.device("cpu"), onednn).fuse(routine).nodes
+    assert (node.op is onednn_mm) == (onednn and dtype == torch.float32)

@@ -1,0 +1,138 @@
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.runtime import manifest
+from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, batch, net, parallel, train
+from tests.support.models import CASES
+
+
+def adamw(model):
+    """With a large eps, so that the rounding noise in a gradient that should be zero stays noise."""
+    groups = [{"params": [p for p in model.parameters() if p.requires_grad]}]
+    return torch.optim.AdamW(groups, 0.01, eps=1e-4, fused=True)
+
+
+def two_steps(name, options, folder, resume):
+    case = CASES[name]
+    model = parallel(case.build(num_hidden_layers=1), case.batch(), **options)
+    optimizer = adamw(model)
+    start = sw.load(folder, model, optimizer)["step"] if resume else 0
+    train(model, optimizer, [case.batch(start), case.batch(start + 1)])
+    if not resume:
+        sw.save(folder, model, optimizer, extra={"step": 2})
+    return sw.full_state_dict(model)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_four_ranks_resume_on_three_or_one(ranks, tmp_path, name):
+    case = CASES[name]
+    plain = case.build(num_hidden_layers=1)
+    train(plain, adamw(plain), map(case.batch, range(4)))
+    ranks(4).run(two_steps, name, GRID, tmp_path, resume=False)
+    for size, options in ((3, FSDP), (1, {})):
+        for state in ranks(size).run(two_steps, name, options, tmp_path, resume=True):
+            assert_same(state, dict(plain.state_dict()), 1e-5)
+
+
+def resumed_dropout(folder):
+    model, other = (parallel(net(seed, dropout=0.5), **FSDP) for seed in (0, 1))
+    optimizer, others = adamw(model), adamw(other)
+    optimizer.param_groups[0]["lr"] = 0.02
+    train(model, optimizer, [batch(0)])
+    sw.save(folder, model, optimizer)
+    sw.load(folder, other, others)
+    assert train(other, others, [batch(1), batch(2)]) == train(model, optimizer, [batch(1), batch(2)])
+    assert_same(sw.full_state_dict(other), sw.full_state_dict(model), 0)
+
+
+def test_dropout_buffers_and_settings_resume_exactly(ranks, tmp_path):
+    ranks(2).run(resumed_dropout, tmp_path)
+
+
+def scheduled(model):
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "lr": 0.1 * n} for n in (1, 2)]
+    optimizer = torch.optim.SGD(groups, momentum=0.9)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2, gamma=0.5)
+
+
+def resumed_schedule(folder):
+    def run(job, steps):
+        for step in steps:
+            train(*job[:2], [batch(step)])
+            job[2].step()
+
+    plain, first, second = map(scheduled, (net(), parallel(net(), **TENSOR), parallel(net(seed=1), **FSDP)))
+    run(plain, range(4))
+    run(first, range(1))
+    sw.save(folder, *first[:2], extra=first[2].state_dict())
+    second[2].load_state_dict(sw.load(folder, *second[:2]))
+    run(second, range(1, 4))
+    assert_same(sw.full_state_dict(second[0]), dict(plain[0].state_dict()))
+
+
+def test_groups_and_a_schedule_resume_under_another_plan(ranks, tmp_path):
+    ranks(2).run(resumed_schedule, tmp_path)
+
+
+def interrupted_saves(folder):
+    model = parallel(net(), **FSDP)
+    optimizer, before = adamw(model), sw.full_state_dict(model)
+    sw.save(folder, model, optimizer, extra=1)
+    for point in ("torch.distributed.checkpoint.FileSystemWriter.write_data", "pathlib.Path.replace"):
+        train(model, optimizer, [batch()])
+        with mock.patch(point, side_effect=OSError("disk full")), pytest.raises(sw.ShardwrightError, match="disk full"):
+            sw.save(folder, model, optimizer, extra=2)
+        assert sw.load(folder, model, optimizer) == 1 and not optimizer.state
+        assert_same(sw.full_state_dict(model), before, 0)
+    with pytest.raises(sw.ShardwrightError, match="loaded safely"):
+        sw.save(folder, model, extra=folder)
+    sw.save(folder, model, extra=3)
+    assert sw.load(folder, model) == 3 and len(list(folder.iterdir())) == 2
+
+
+def test_an_interrupted_save_leaves_the_last_one_whole(ranks, tmp_path):
+    ranks(2).run(interrupted_saves, tmp_path)
+
+
+def saved(folder):
+    for name, model in (("good", net()), ("foreign", net(hidden=30))):
+        sw.save(folder / name, parallel(model, **FSDP), torch.optim.SGD(model.parameters()))
+
+
+def bad_checkpoints(folder, messages):
+    model = parallel(net(seed=1), **FSDP)
+    optimizer = adamw(model)
+    train(model, optimizer, [batch()])
+    before = sw.full_state_dict(model)
+    for name, message in messages.items():
+        with pytest.raises(sw.ShardwrightError, match=message):
+            sw.load(folder / name, model, optimizer)
+        assert_same(sw.full_state_dict(model), before, 0)
+        assert optimizer.state
+    with pytest.raises(sw.ShardwrightError, match="not parallelized"):
+        sw.load(folder / "good", net())
+
+
+def test_a_bad_checkpoint_leaves_the_model_as_it_was(ranks, tmp_path):
+    ranks(2).run(saved, tmp_path)
+    damages = {
+        "truncated": ("*/__1_0.distcp", lambda data: data[:-9]),
+        "flipped": ("*/__0_0.distcp", lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:]),
+        "unreadable": (manifest.MANIFEST, lambda data: data[:20]),
+        "newer": (manifest.MANIFEST, lambda data: json.dumps(json.loads(data) | {"version": 2}).encode()),
+    }
+    for name, (pattern, damage) in damages.items():
+        [file] = shutil.copytree(tmp_path / "good", tmp_path / name).glob(pattern)
+        file.write_bytes(damage(file.read_bytes()))
+    messages = dict.fromkeys(damages, "damaged") | {
+        "newer": "has version 2",
+        "foreign": r"another model: up.weight is \[30, 10\] there",
+        "good": "another optimizer: SGD",
+        "absent": "holds no checkpoint",
+    }
+    ranks(2).run(bad_checkpoints, tmp_path, messages)

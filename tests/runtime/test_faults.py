@@ -1,0 +1,107 @@
+"""Bad input and broken ranks end in a ShardwrightError on every live rank."""
+
+import contextlib
+import copy
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwright as sw
+from tests.runtime.small import FSDP, assert_same, batch, net, pair, parallel, train
+from tests.support.pool import Pool, RankError
+
+
+class Branching(nn.Linear):
+    def forward(self, ids, labels):
+        return self.weight if ids.sum() > 0 else -self.weight
+
+
+def assert_refused(model, message, kwargs=None, **options):
+    before = dict(model.named_parameters()), set(vars(model))
+    with pytest.raises(sw.ShardwrightError, match=message):
+        parallel(model, kwargs, **options)
+    assert all(before[0][name] is p for name, p in model.named_parameters()) and set(vars(model)) == before[1]
+
+
+def bad_input():
+    rank, model = dist.get_rank(), net()
+    assert_refused(Branching(2, 2), r"(?s)torch.where.*test_faults.py:\d+: return self.weight if")
+    assert_refused(model, "has 4 ranks, and the job has 2", mesh=sw.Mesh(dp=4))
+    assert_refused(model, "Unknown option 'recipes'. Did you mean 'recipe'", recipes={})
+    assert_refused(model, "batch is 'local'", batch="local" if rank else "global")
+    assert_refused(model, "timeout is -1", timeout=-1)
+    assert_refused(model, "weights is 3", weights=3)
+    assert_refused(model, "memory|fit", memory=64)  # only the rank that plans finds this
+    assert_refused(model, "differ in the shape of ids", batch(rows=4 + rank))
+    assert_refused(model, "differ in the option recipe", **(FSDP if rank else {}))
+    assert_refused(net(hidden=20 + rank), "differ in up.weight")
+    assert_refused(nn.Sequential(nn.Linear(2, 2), (nn.ReLU, nn.Tanh)[rank]()), "operators", {"input": torch.ones(2, 2)})
+    stale = torch.optim.AdamW(model.parameters())
+    assert_refused(parallel(model), "already parallelized")
+    with pytest.raises(sw.ShardwrightError, match="can't be copied"):
+        copy.deepcopy(model)
+    with pytest.raises(sw.ShardwrightError, match="Build the optimizer after"):
+        train(model, stale, [batch()])
+
+
+def test_bad_input_is_refused_and_leaves_the_model_as_it_was(ranks):
+    ranks(2).run(bad_input)
+
+
+def disagreements():
+    (plain, model), odd = pair(**FSDP), dist.get_rank() == 1
+
+    def refused(message, inputs, context=None):
+        with (
+            pytest.raises(sw.ShardwrightError, match=message),
+            context if odd and context else contextlib.nullcontext(),
+        ):
+            model(**inputs)
+
+    refused(r"shape or type of ids: rank 0 has \(\[5, 7\].*rank 1 has \(\[6, 7\]", batch(rows=5 + odd))
+    refused("contents of ids", batch(int(odd)))
+    long = batch(length=1 << 16)
+    long["labels"][2, 4] += odd
+    refused("contents of labels", long)
+    refused("grad enabled", batch(), torch.no_grad())
+    refused("autocast", batch(), torch.autocast("cpu"))
+    refused("can't be captured", batch() | ({"labels": object()} if odd else {}))
+    model.train(not odd)
+    refused("modules in training", batch())
+    model.train().drop.p = 0.5 * odd
+    refused("settings", batch())
+    model.drop.p = 0.0
+    assert_same(model(**batch())["loss"], plain(**batch())["loss"])
+
+
+def test_ranks_that_disagree_all_say_how_and_can_go_on(ranks):
+    ranks(3).run(disagreements)
+
+
+def lose_a_rank(folder, how):
+    model = parallel(net(), timeout=5 if how == "stalls" else None, **FSDP)
+    loss = model(**batch())["loss"]
+    last = dist.get_world_size() - 1
+    if dist.get_rank() == last:
+        if how == "dies":
+            os._exit(1)
+        while len(list(folder.iterdir())) < last:
+            time.sleep(0.1)
+        return
+    with pytest.raises(sw.ShardwrightError) as error:
+        loss.backward()
+    (folder / str(dist.get_rank())).write_text(str(error.value))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "size"), [("dies", 2), ("stalls", 3)])
+def test_a_lost_rank_is_named(tmp_path, how, size):
+    with contextlib.closing(Pool(size, timeout=90)) as pool, contextlib.suppress(*[RankError] * (how == "dies")):
+        pool.run(lose_a_rank, tmp_path, how)
+    for rank in range(size - 1):
+        message = (tmp_path / str(rank)).read_text()
+        assert "over dp for " in message and f"because rank {size - 1} died or stalled" in message

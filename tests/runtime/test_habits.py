@@ -1,0 +1,127 @@
+"""Ordinary things that a training script does, which must be right or refused."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardwright as sw
+from tests.support.compare import compute_bound
+
+
+class Net(nn.Module):
+    temperature = 1.0
+
+    def __init__(self, finish=lambda y: y, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 4))
+        self.finish = finish
+
+    def forward(self, x):
+        return self.finish(self.layers(x) / self.temperature)
+
+
+def parallel(model, **options):
+    x = torch.linspace(-1, 1, 16).view(4, 4).requires_grad_()
+    return sw.parallelize(model, (x,), cluster=compute_bound(dist.get_world_size()), **options), x
+
+
+def refused(match):
+    return pytest.raises(sw.ShardwrightError, match=match)
+
+
+def gradient_penalty():
+    model, x = parallel(Net())
+    with refused("gradients of gradients"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+def logits_changed_in_place():
+    model, x = parallel(Net(lambda y: (nn.functional.cross_entropy(y, torch.arange(4)), y)))
+    loss, logits = model(x)
+    logits /= 2
+    with refused("changed in place"):
+        loss.backward()
+
+
+def copies_stay_copies():
+    model, x = parallel(Net(lambda y: (loss := y.sum(), loss.detach().clone())))
+    loss, logged = model(x)
+    loss /= 4
+    torch.testing.assert_close(logged, 4 * loss.detach())
+
+
+def losses_that_differ_by_rank():
+    model, x = parallel(Net())
+    with refused("different losses"):
+        model(x).chunk(2)[dist.get_rank()].sum().backward()
+
+
+def later_changes():
+    plain = Net()
+    model, x = parallel(copy.deepcopy(plain))
+    for change in (
+        lambda m: setattr(m, "temperature", 0.1),
+        lambda m: setattr(m, "finish", torch.sigmoid),
+        lambda m: m.layers.__setitem__(1, nn.ReLU()),
+        lambda m: m.layers[0].register_forward_hook(lambda module, inputs, output: output + 1),
+    ):
+        change(plain)
+        change(model)
+        torch.testing.assert_close(model(x), plain(x))
+
+
+def checkpointed_from_outside():
+    model, x = parallel(Net(dropout=0.5))
+    with refused("recompute='full'"):
+        checkpoint(model, x, use_reentrant=True).sum().backward()
+
+
+def ties_through_memory():
+    model = Net()
+    model.layers[3].weight = nn.Parameter(model.layers[0].weight.t())
+    with refused("same memory"):
+        parallel(model)
+
+
+def attribute_that_needs_a_gradient():
+    model = Net()
+    model.scale, model.finish = torch.ones(4, requires_grad=True), lambda y: y * model.scale
+    with refused("scale needs a gradient"):
+        parallel(model)
+    model.temperature = torch.ones(4)
+    with refused("temperature overrides a class attribute"):
+        parallel(model)
+
+
+def buffer_that_changes_type():
+    model = Net()
+    model.register_buffer("average", torch.tensor(0))
+    model.finish = lambda y: setattr(model, "average", 0.9 * model.average + y.detach().mean()) or y
+    with refused("assigns torch.float32 to average"):
+        parallel(model)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        *(gradient_penalty, logits_changed_in_place, copies_stay_copies, losses_that_differ_by_rank, later_changes),
+        *(checkpointed_from_outside, ties_through_memory, attribute_that_needs_a_gradient, buffer_that_changes_type),
+    ],
+)
+def test_habit(ranks, habit):
+    ranks(2).run(habit)
+
+
+def after_a_group_of_some_ranks():
+    dist.new_group([0, 1])
+    model, x = parallel(Net(), mesh=sw.Mesh(p=2, q=1, r=2), recipe={"data": "p", "tensor": "r"})
+    torch.testing.assert_close(model(x), Net()(x))
+
+
+def test_the_users_own_groups_are_no_obstacle(ranks):
+    ranks(4).run(after_a_group_of_some_ranks)

@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -126,6 +127,11 @@ def unseen_grad_mode(enabled: bool) -> Iterator[None]:
     finally:
         with torch._C.DisableTorchFunction():
             torch.set_grad_enabled(mode.prev)
+
+
+def noting_source_lines(enabled: bool) -> contextlib.AbstractContextManager[object]:
+    """A version of PyTorch without the setting always notes them."""
+    return mock.patch("torch.fx.config.do_not_emit_stack_traces", not enabled, create=True)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """From a module and an example call to a normalised graph."""
 
+import contextlib
+
 from torch import nn
 
 from shardwright.capture.attention import recover_attention
@@ -8,17 +10,21 @@ from shardwright.capture.export import export, refusal
 from shardwright.capture.importer import import_program
 from shardwright.capture.projections import separate_projections
 from shardwright.capture.state import named_buffers
+from shardwright.capture.widening import drop_widened_logits
+from shardwright.errors import ShardwrightError
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import Graph
 
 __all__ = ["Call", "capture"]
 
 
+@no_garbage_collection()
 def capture(model: nn.Module, call: Call, precision: str | None = None) -> Graph:
     """Reads no tensor's data, and gives the same graph wherever the model and the inputs are."""
-    graph = import_program(export(model, call, precision == "bf16"), call)
+    graph = _imported(model, call, precision == "bf16")
     for name, stored in model.named_parameters():
         graph.parameters[name].node.set_arguments((stored.dtype,), {})  # type: ignore[union-attr]
-    for simplify in (recover_attention, separate_projections):
+    for simplify in (recover_attention, separate_projections, drop_widened_logits):
         graph.drop_dead_nodes()
         simplify(graph)
     graph.drop_dead_nodes()
@@ -28,3 +34,11 @@ def capture(model: nn.Module, call: Call, precision: str | None = None) -> Graph
             raise refusal(f"{name} needs a gradient and is no parameter. Make it one, or compute it in forward", [])
     graph.propagate_requires_grad()
     return graph
+
+
+def _imported(model: nn.Module, call: Call, in_bf16: bool) -> Graph:
+    exported = export(model, call, in_bf16)
+    with contextlib.suppress(ShardwrightError):
+        return import_program(exported, call)
+    # Noting each operator's source line takes a fifth of export's time, so only a refusal pays for it.
+    return import_program(export(model, call, in_bf16, with_lines=True), call)

@@ -89,7 +89,9 @@ def _flatten(result: Any) -> tuple[list[Any], Any]:
     return leaves, spec
 
 
-def export(model: nn.Module, call: Call, in_bf16: bool = False, symbolic: Sequence[Sequence[int]] = ()) -> Exported:
+def export(
+    model: nn.Module, call: Call, in_bf16: bool, symbolic: Sequence[Sequence[int]] = (), with_lines: bool = False
+) -> Exported:
     """`symbolic` has for each input the dimensions whose sizes become symbols."""
     for name, module in model.named_modules():
         if name and torch_private.has_backward_hooks(module):
@@ -100,7 +102,12 @@ def export(model: nn.Module, call: Call, in_bf16: bool = False, symbolic: Sequen
     mode, notes = torch_private.FakeTensorMode(allow_non_fake_inputs=True), dict[str, Any]()
     FUNCTIONS.clear()
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(call.grad_enabled), without_data(model, mode, in_bf16):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(call.grad_enabled),
+            torch_private.noting_source_lines(with_lines),
+            without_data(model, mode, in_bf16),
+        ):
             inputs = tuple(
                 stand_in(tensor.detach().requires_grad_(tensor.requires_grad), mode) for tensor in call.tensors
             )

@@ -17,7 +17,7 @@ CPU_PIECE, ACCELERATOR_PIECE = 1 << 17, 1 << 26
 def split_cross_entropy(
     logits: Tensor, target: Tensor, ignored: int, mine: range, classes: int, group: Group
 ) -> Tensor:
-    """Each row's loss, on every rank of the group. `logits` holds the classes in `mine`, in its last dimension."""
+    """Each row's loss in at least float32, on every rank of the group. `logits` holds the classes in `mine`, last."""
     flat = logits.reshape(target.numel(), len(mine))
     return _CrossEntropy.apply(flat, target.reshape(-1, 1), ignored, mine, classes, group).view(target.shape)
 
@@ -44,12 +44,12 @@ class _CrossEntropy(torch.autograd.Function):
             sums[1] = torch.where(here, logits.gather(1, index) - top, 0)
         exponentials, picked = collectives.all_reduce(group, sums).wait()
         ctx.save_for_backward(logits, top, exponentials, index, here, counted)
-        return torch.where(counted, exponentials.log() - picked, 0).to(logits.dtype)
+        return torch.where(counted, exponentials.log() - picked, 0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, top, exponentials, index, here, counted = ctx.saved_tensors
-        grad = torch.where(counted, grad.to(top.dtype), 0)
+        grad = torch.where(counted, grad, 0)
         scale, correction, result = grad / exponentials, -grad * here, logits.new_empty(logits.shape)
         for rows in _pieces(logits) if logits.numel() else ():
             piece = torch.sub(logits[rows], top[rows], out=result[rows] if result.dtype == top.dtype else None)

@@ -55,9 +55,9 @@ def margin_loss(node: Node) -> Rule | list[Rule]:
     return from_labels(node, operands[: len(node.operands)], ["rows"]).but(eager=True)
 
 
-@leaf(like=lambda logits, target, ignored: logits.new_empty(target.shape))
+@leaf(like=lambda logits, target, ignored: logits.new_empty(target.shape, dtype=statistics.precise(logits.dtype)))
 def cross_entropy(logits: Tensor, target: Tensor, ignored: int) -> Tensor:
-    """Each row's loss, with the classes last."""
+    """Each row's loss in at least float32, with the classes last."""
     raise AssertionError("the rule has its own local function")
 
 
@@ -110,7 +110,7 @@ def cross_entropy_loss(
         probabilities = _classes_last(target) * (1 - smoothing) + smoothing / logits.shape[-1]
         return _reduce((surprise * probabilities).sum(-1), reduction)
     target = target.long().reshape(logits.shape[:-1])
-    losses, count = _weighted(cross_entropy(logits, target, ignored), target, weight, ignored)
+    losses, count = _weighted(cross_entropy(logits, target, ignored).to(x.dtype), target, weight, ignored)
     if smoothing:
         losses = losses * (1 - smoothing) + surprise.mean(-1).masked_fill(target == ignored, 0) * smoothing
     return _reduce(losses, reduction, count)

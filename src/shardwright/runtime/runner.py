@@ -11,6 +11,7 @@ from shardwright import torch_private
 from shardwright.capture import Call, capture
 from shardwright.capture.symbolic import Dims, Region
 from shardwright.errors import ShardwrightError
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import Graph
 from shardwright.layout.layout import Layout, Shape, canonical
 from shardwright.layout.mesh import coordinates
@@ -76,6 +77,7 @@ class Runner:
         self.random_calls += bound.step.is_random
         return bound(Seed(hash((self.seed, self.random_calls)), generator), tensors)
 
+    @no_garbage_collection()
     def build(self, solution: Solution) -> Bound:
         self._origin += 1
         bound = self.world.together(lambda: self._bind(Program(solution, self.world.rank, self.groups)))

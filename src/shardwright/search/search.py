@@ -1,12 +1,10 @@
 """The whole search: which meshes and recipes to try, and which result to keep."""
 
-import contextlib
-import gc
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwright.errors import ShardwrightError
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.mesh import Mesh
 from shardwright.search.forks import Prepared
@@ -31,32 +29,30 @@ NEEDS = {
 }
 
 
+@no_garbage_collection()
 def search(prepared: Prepared, request: Request) -> Outcome:
-    with _no_garbage_collection():
-        problems, blocks = build_problems(prepared, request), _blocks(prepared, request)
-        spaces = [Tradeoffs(problem, blocks) for problem in problems]
-        if request.precedent:
-            outcome = lower(spaces[0].fastest())
-            if outcome.peak > request.limit:
-                log.warning(OVER_LIMIT, f"{outcome.peak:,}", f"{request.limit:,}")
-            return outcome
+    problems, blocks = build_problems(prepared, request), _blocks(prepared, request)
+    spaces = [Tradeoffs(problem, blocks) for problem in problems]
+    if request.precedent:
+        outcome = lower(spaces[0].fastest())
+        if outcome.peak > request.limit:
+            log.warning(OVER_LIMIT, f"{outcome.peak:,}", f"{request.limit:,}")
+        return outcome
 
-        def narrowed(recipe: dict[str, tuple[str, ...]], mesh: Mesh) -> Tradeoffs:
-            log.debug("Pricing %s with %s", mesh, recipe)
-            return Tradeoffs(
-                Problem(problems[0].survey, problems[0].saved, replace(request, recipe=recipe), mesh), blocks
-            )
+    def narrowed(recipe: dict[str, tuple[str, ...]], mesh: Mesh) -> Tradeoffs:
+        log.debug("Pricing %s with %s", mesh, recipe)
+        return Tradeoffs(Problem(problems[0].survey, problems[0].saved, replace(request, recipe=recipe), mesh), blocks)
 
-        is_open = request.search and not request.recipe and not request.pins
-        if is_open and not request.mesh:
-            wider = (narrowed(*pair) for pair in three_axes(request, prepared.graph.rows()))
-            spaces += [space for space in wider if space.problem.elimination.is_narrow]
-        best = within_limit(spaces, request.limit)
-        # Tables only estimate what the schedule will hide, so a recipe that might do better is scheduled too.
-        for pair in usual_recipes([problem.mesh for problem in problems]) if is_open else ():
-            recipe = narrowed(*pair)
-            if best.peak > request.limit or recipe.might_beat(best.seconds, request.limit):
-                best = best_of([best, within_limit([recipe], request.limit)], request.limit)
+    is_open = request.search and not request.recipe and not request.pins
+    if is_open and not request.mesh:
+        wider = (narrowed(*pair) for pair in three_axes(request, prepared.graph.rows()))
+        spaces += [space for space in wider if space.problem.elimination.is_narrow]
+    best = within_limit(spaces, request.limit)
+    # Tables only estimate what the schedule will hide, so a recipe that might do better is scheduled too.
+    for pair in usual_recipes([problem.mesh for problem in problems]) if is_open else ():
+        recipe = narrowed(*pair)
+        if best.peak > request.limit or recipe.might_beat(best.seconds, request.limit):
+            best = best_of([best, within_limit([recipe], request.limit)], request.limit)
     if best.peak > request.limit:
         raise too_large(best, request)
     # Whatever found it, the plan is explained against all that the user's own request allows.
@@ -101,15 +97,3 @@ def _blocks(prepared: Prepared, request: Request) -> list[str]:
             "Put its layers in one, or drop the option."
         )
     return blocks
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The search makes millions of objects that all stay alive, and scanning them would take a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

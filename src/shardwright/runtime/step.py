@@ -17,6 +17,7 @@ from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.profile import with_module_names
 from shardwright.lowering.program import Outputs, Program
+from shardwright.lowering.remaking import remakeable, with_remade
 from shardwright.lowering.reuse import reuse_buffers
 from shardwright.runtime.shards import Sharding
 
@@ -32,8 +33,10 @@ class Step:
         self._fuser, self._family = fuser, family
         self._more_inputs: tuple[Table, ...] = ()
         self.sources = self.graph.sources()
-        self.saved = program.backward(program.differentiable).saved
-        routine = program.forward(program.differentiable)
+        routine, read = program.forward(program.differentiable), program.backward(program.differentiable).saved
+        self._recipes = remakeable(routine.nodes, read) if fuser else {}
+        self.saved = [value for value in read if value not in self._recipes]
+        routine = routine._replace(outputs=[*routine.outputs[: len(routine.outputs) - len(read)], *self.saved])
         self.is_random = any(program.rank.seed in node.operands for node in routine.nodes)
         self._forward = self._function(self._general(routine, None))
         self._backwards: dict[tuple[Outputs, bool], Function] = {}
@@ -69,10 +72,12 @@ class Step:
         key = outputs, accumulates = self.reached(grads), owed is None or bool(owed)
         phase = self.program.backward(outputs)
         if key not in self._backwards:
-            routine = self._general(phase.routine, outputs)
+            given, nodes, gradients = phase.routine
+            routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), gradients)
+            routine = self._general(routine, outputs)
             routine = accumulating(routine, phase.last_reductions) if accumulates else routine
             self._backwards[key] = self._function(routine)
-        inputs = [*(saved[value] for value in phase.saved), *(grads[index] for index in outputs), *self._more_inputs]
+        inputs = [*saved.values(), *(grads[index] for index in outputs), *self._more_inputs]
         inputs += [owed] if accumulates else []
         saved.clear()
         with torch.autocast(self.device.type, enabled=False):

@@ -1,0 +1,37 @@
+"""Save fewer activations: backward makes the elementwise ones again, which costs little once Inductor fuses them."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from shardwright.graph.ir import Node, Value
+
+
+def remakeable(forward: Iterable[Node], saved: Iterable[Value]) -> dict[Value, Node]:
+    """The values that follow cheaply from others that are saved, each with its node."""
+    at_hand, recipes = set(saved), dict[Value, Node]()
+    for node in forward:
+        if _is_cheap(node) and at_hand.issuperset(node.operands):
+            at_hand.update(node.results)
+            recipes.update(dict.fromkeys(node.results, node))
+    return recipes
+
+
+def with_remade(backward: Iterable[Node], recipes: Mapping[Value, Node]) -> list[Node]:
+    """Each value is made just before its first reader."""
+    ordered: dict[Node, None] = {}
+    for reader in backward:
+        waiting = [reader]
+        while waiting:
+            missing = [recipes[v] for v in waiting[-1].operands if v in recipes and recipes[v] not in ordered]
+            if missing:
+                waiting += missing
+            else:
+                ordered[waiting.pop()] = None
+    return list(ordered)
+
+
+def _is_cheap(node: Node) -> bool:
+    """Random operators are wrapped with their seeds, and have no tags."""
+    is_elementwise = torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.op is torch.ops.aten._to_copy.default
+    return is_elementwise or getattr(node.op, "is_view", False)

@@ -1,0 +1,41 @@
+import functools
+import types
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.lowering.program import Program
+from shardwright.lowering.reuse import reuse_buffers
+from shardwright.runtime.step import Step
+from tests.lowering.test_memory import stack
+from tests.support import compare
+from tests.support.models import CASES
+
+CPU = torch.device("cpu")
+UNCOMPILED = types.SimpleNamespace(fuse=reuse_buffers)  # so that any number of models can be tried in seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "style"), [("llama", "tensor"), ("gpt2", "fsdp"), ("dit", "data")])
+def test_a_compiled_step_saves_less_and_gives_the_same_gradients(name, style, monkeypatch):
+    monkeypatch.setattr(compare, "Step", functools.partial(Step, fuser=UNCOMPILED))
+    model, batch = CASES[name].build(), CASES[name].batch(1, 4, 12)
+    solution = compare.assert_simulated_matches(model, (), batch, 1e-3, mesh=sw.Mesh(x=2), recipe={style: "x"})
+    program = Program(solution, 0)
+    eager, compiled = (
+        sum(value.bytes for value in Step(program, CPU, fuser).saved if value.node) for fuser in (None, UNCOMPILED)
+    )
+    assert compiled < 0.8 * eager
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_dropout_is_not_drawn_again(recompute, monkeypatch):
+    model, inputs = stack(2, dropout=0.5), (torch.randn(4, 12).double(),)
+    solution = compare.solution_for(model, inputs, mesh=sw.Mesh(x=2), recipe={"data": "x"}, recompute=recompute)
+    grads, results = compare.run_whole(model, inputs, {})[1], []
+    for fuser in (None, UNCOMPILED):
+        monkeypatch.setattr(compare, "Step", functools.partial(Step, fuser=fuser))
+        (_, found, _), _ = compare.run_simulated(solution, model, inputs, {}, grads)
+        results.append({value.name: grad for value, grad in found.items()})
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -7,10 +7,14 @@ import shardwright as sw
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Start, wait
+from shardwright.lowering.kernels import PATIENCE, kernels
 from shardwright.lowering.products import onednn_mm
 from shardwright.lowering.program import Program
 from tests.lowering.test_memory import stack
 from tests.support.compare import solution_for
+from tests.support.models import CASES
+
+aten = torch.ops.aten
 
 
 def fused(depth):
@@ -18,7 +22,7 @@ def fused(depth):
     solution = solution_for(stack(depth), (torch.randn(4, 6, 12).double(),), mesh=sw.Mesh(x=2), recipe={"tensor": "x"})
     program, fuser = Program(solution, 0), Fuser(torch.device("cpu"))
     routines = program.forward(program.usual), program.backward(program.usual).routine
-    return [(routine.nodes, fuser.fuse(routine).nodes) for routine in routines]
+    return [(routine.nodes, fuser.fuse(routine, []).nodes) for routine in routines]
 
 
 def test_equal_layers_are_compiled_once():
@@ -26,6 +30,22 @@ def test_equal_layers_are_compiled_once():
         return len({node.op for _, nodes in fused(depth) for node in nodes if node.op.__name__ == "fused"})
 
     assert 0 < distinct(4) == distinct(9)
+
+
+@pytest.mark.slow
+def test_ranks_with_ragged_shards_compile_the_same_groups_and_leave_out_the_smallest(monkeypatch):
+    monkeypatch.setattr(Fuser, "_fused", lambda self, piece: Node(print, (), {}, piece.outputs, piece.nodes[-1].module))
+    model, batch = CASES["llama"].build(), CASES["llama"].batch(0, 3, 200)
+    solution = solution_for(model, (), batch, mesh=sw.Mesh(x=2), recipe={"data": "x"})
+
+    def compiled(rank, is_weighed=True):
+        program = Program(solution, rank)
+        tasks = [*program.tasks, *program.backward(program.usual).tasks] * is_weighed
+        nodes = Fuser(torch.device("cpu")).fuse(program.forward(program.usual), tasks).nodes
+        return [node.module for node in nodes if node.op is print]
+
+    assert compiled(0) == compiled(1)
+    assert 0 < len(compiled(0)) < len(compiled(0, is_weighed=False))
 
 
 def test_collectives_keep_their_order():
@@ -50,6 +70,26 @@ def test_onednn_multiplies_operands_of_any_strides():
 @pytest.mark.parametrize(("dtype", "onednn"), [(torch.float32, True), (torch.float32, False), (torch.float64, True)])
 def test_onednn_takes_only_float32_and_only_if_chosen(dtype, onednn):
     x, y = Value((4, 4), dtype), Value((4, 4), dtype)
-    routine = Routine([x], [Node(torch.ops.aten.mm.default, (x, x), {}, [y])], [y])
-    [node] = Fuser(torch.device("cpu"), onednn).fuse(routine).nodes
+    routine = Routine([x], [Node(aten.mm.default, (x, x), {}, [y])], [y])
+    [node] = Fuser(torch.device("cpu"), onednn).fuse(routine, []).nodes
     assert (node.op is onednn_mm) == (onednn and dtype == torch.float32)
+
+
+def square(op, *operands):
+    return Node(op, [x.result if isinstance(x, Node) else x for x in operands], {}, [Value((4, 4), torch.float32)])
+
+
+def test_operators_fuse_across_a_product_that_does_not_read_them():
+    x = Value((4, 4), torch.float32)
+    gate = square(aten.silu.default, x)
+    up = square(aten.mm.default, x, x)
+    both = square(aten.mul.Tensor, gate, up)
+    turned = square(aten.t.default, both)
+    down = square(aten.mm.default, turned, x)
+    assert list(kernels([gate, up, both, turned, down])) == [[up], [gate, both], [turned], [down]]
+
+
+def test_an_operator_that_nothing_reads_does_not_hold_its_operand_for_long():
+    x = Value((4, 4), torch.float32)
+    idle, products = square(aten.neg.default, x), [square(aten.mm.default, x, x) for _ in range(2 * PATIENCE)]
+    assert list(kernels([idle, *products])).index([idle]) == PATIENCE

@@ -13,7 +13,7 @@ from tests.support import compare
 from tests.support.models import CASES
 
 CPU = torch.device("cpu")
-UNCOMPILED = types.SimpleNamespace(fuse=reuse_buffers)  # so that any number of models can be tried in seconds
+UNCOMPILED = types.SimpleNamespace(fuse=lambda routine, tasks: reuse_buffers(routine))  # Inductor would take minutes
 
 
 @pytest.mark.slow

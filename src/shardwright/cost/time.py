@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardwright.comm.pending import Traffic
 from shardwright.cost.cluster import Cluster, Link
-from shardwright.graph.ir import Node
+from shardwright.graph.ir import is_view
 from shardwright.graph.model import as_stored, fork, parameter
 from shardwright.layout.layout import largest_share, splits
 from shardwright.layout.mesh import Mesh, coordinates
@@ -105,7 +105,7 @@ class Prices:
             casts = 2 * (stored + results) * (stored != results)
             return Work(0.0, self.passes(UPDATE_PASSES * stored + casts) * node.result.requires_grad, 0.0)
         gradients = sum(v.requires_grad for v in node.operands) * any(v.requires_grad for v in node.results)
-        if is_view(node):
+        if node.op is fork or is_view(node):
             # The gradient of a part is padded to the whole.
             return Work(0.0, gradients * self.passes(sum(operands)) * (results != sum(operands)), 0.0)
         if rule.looks_up:
@@ -125,7 +125,3 @@ class Prices:
         times, copying = [self.transfer(one) for one in traffic], sum(self.passes(2 * one.bytes) for one in traffic)
         hideable = self.link(self.axes(traffic[0])).overlap * (sum(times) - max(times)) if pipelined and times else 0
         return copying + sum(times) - min(seconds, hideable)
-
-
-def is_view(node: Node) -> bool:
-    return node.op is fork or getattr(node.op, "is_view", False)

@@ -112,6 +112,10 @@ def op_name(op: Op) -> str:
     return op.__name__.split(".")[0]
 
 
+def is_view(node: Node) -> bool:
+    return getattr(node.op, "is_view", False)
+
+
 def values_in(structure: tuple[Any, ...]) -> list[Value]:
     found = []
     for item in structure:

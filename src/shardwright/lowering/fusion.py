@@ -1,19 +1,19 @@
-"""Hand the stretches between collectives to Inductor. The schedule stays as it is, and equal layers compile once."""
+"""Hand each group of operators between products to Inductor. Equal groups compile once."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from shardwright import torch_private
-from shardwright.graph.ir import Node, Routine, Value, signature
-from shardwright.graph.model import block_of
+from shardwright.graph.ir import Node, Routine, Value, is_view, signature
 from shardwright.lowering.codegen import to_fx
-from shardwright.lowering.products import onednn_mm, with_onednn
+from shardwright.lowering.kernels import kernels
+from shardwright.lowering.products import with_onednn
 from shardwright.lowering.reuse import reuse_buffers
+from shardwright.lowering.tasks import Task
 
-PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, onednn_mm)
+LEAST_SHARE = 0.02  # of the time between products. A group takes seconds to compile, which smaller ones never repay
 
 
 class Fuser:
@@ -21,48 +21,53 @@ class Fuser:
         self.device, self.onednn = device, onednn
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
-    def fuse(self, routine: Routine) -> Routine:
-        if self.onednn:
-            routine = routine._replace(nodes=list(map(with_onednn, routine.nodes)))
-        pieces = list(_pieces(routine.nodes))
-        last_reader = {value: index for index, piece in enumerate(pieces) for node in piece for value in node.operands}
-        last_reader |= dict.fromkeys(routine.outputs, len(pieces))
-        nodes, in_place = [], dict(zip(routine.nodes, reuse_buffers(routine).nodes, strict=True))
-        for index, piece in enumerate(pieces):
-            if not _has_something_to_fuse(piece):
-                nodes += [in_place[node] for node in piece]
-                continue
-            made = dict.fromkeys(result for node in piece for result in node.results)
-            inputs = list(dict.fromkeys(value for node in piece for value in node.operands if value not in made))
-            outputs = [value for value in made if last_reader.get(value, 0) > index]
-            fused = Node(self._compile(Routine(inputs, piece, outputs)), inputs, {}, (), piece[0].module, packed=True)
-            fused.results = tuple(outputs)  # which go on naming their own nodes, for the routines that share them
-            nodes.append(fused)
-        return routine._replace(nodes=nodes)
+    def fuse(self, routine: Routine, tasks: Sequence[Task]) -> Routine:
+        """`tasks` are the whole step's."""
+        pieces = _pieces(routine)
+        ordered = [node for piece in pieces for node in piece.nodes]
+        in_place = dict(zip(ordered, reuse_buffers(routine._replace(nodes=ordered)).nodes, strict=True))
+        nodes = []
+        for piece, is_worth in zip(pieces, _worth_compiling(pieces, tasks), strict=True):
+            nodes += [self._fused(piece)] if is_worth else [in_place[node] for node in piece.nodes]
+        return routine._replace(nodes=list(map(with_onednn, nodes)) if self.onednn else nodes)
 
-    def _compile(self, piece: Routine) -> Callable[..., Any]:
-        values = [*piece.inputs, *(result for node in piece.nodes for result in node.results)]
-        number: dict[Value, int] = {value: index for index, value in enumerate(values)}
-        wiring = tuple((signature(node), *map(number.get, node.operands)) for node in piece.nodes)
-        key = wiring, tuple(map(number.get, piece.outputs))
-        if key not in self._compiled:
+    def _fused(self, piece: Routine) -> Node:
+        if (key := _key(piece)) not in self._compiled:
             compiled = torch.compile(to_fx(piece, self.device).forward)  # and once more if its sizes vary
 
             def fused(*tensors: torch.Tensor) -> Any:
                 return compiled(*tensors)
 
             self._compiled[key] = fused
-        return self._compiled[key]
+        node = Node(self._compiled[key], piece.inputs, {}, (), piece.nodes[-1].module, packed=True)
+        node.results = tuple(piece.outputs)  # which go on naming their own nodes, for the routines that share them
+        return node
 
 
-def _pieces(nodes: list[Node]) -> Iterator[list[Node]]:
-    """Runs of PyTorch's operators within one block, and each other node alone."""
+def _pieces(routine: Routine) -> list[Routine]:
+    pieces, read_later = [], set(routine.outputs)
+    for nodes in reversed(list(kernels(routine.nodes))):
+        made = dict.fromkeys(result for node in nodes for result in node.results)
+        inputs = list(dict.fromkeys(value for node in nodes for value in node.operands if value not in made))
+        pieces.append(Routine(inputs, nodes, [value for value in made if value in read_later]))
+        read_later.update(inputs)
+    return pieces[::-1]
 
-    def run_of(node: Node) -> object:
-        return block_of(node.module) if torch_private.schema(node.op) else node
 
-    return (list(run) for _, run in itertools.groupby(nodes, run_of))
+def _worth_compiling(pieces: list[Routine], tasks: Sequence[Task]) -> list[bool]:
+    """By predicted times, which all ranks share. Fused kernels round differently, so replicas must choose alike."""
+    light = [task for task in tasks if task.role == "light"]
+    seconds = {node.result: task.seconds / len(task.nodes) for task in light for node in task.nodes}
+    kinds = [tuple(node.op for node in piece.nodes if not is_view(node)) for piece in pieces]
+    totals = defaultdict[Hashable, float](float)
+    for kind, piece in zip(kinds, pieces, strict=True):
+        totals[kind] += sum(seconds.get(node.result, 0.0) for node in piece.nodes)
+    least = LEAST_SHARE * sum(task.seconds for task in light)
+    return [len(kind) > 1 and totals[kind] >= least for kind in kinds]
 
 
-def _has_something_to_fuse(piece: list[Node]) -> bool:
-    return sum(not getattr(node.op, "is_view", False) and node.op not in PRODUCTS for node in piece) > 1
+def _key(piece: Routine) -> Hashable:
+    values = [*piece.inputs, *(result for node in piece.nodes for result in node.results)]
+    number: dict[Value, int] = {value: index for index, value in enumerate(values)}
+    wiring = tuple((signature(node), *map(number.get, node.operands)) for node in piece.nodes)
+    return wiring, tuple(map(number.get, piece.outputs))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from shardwright.graph.ir import DEVICE, Node, Value, needed
+from shardwright.graph.ir import DEVICE, Node, Value, is_view, needed
 from shardwright.graph.tracer import Tracer, Untraceable
 from shardwright.layout.layout import Shape
 from shardwright.lowering.instructions import Eager, differentiate, run_share
@@ -70,7 +70,7 @@ def _traced(share: Share) -> LocalCode:
     # Views of operands are made again in backward, so that a weight can be gathered again in place of being kept.
     views = set(operands)
     for step in forward:
-        if getattr(step.op, "is_view", False) and step.operands[0] in views:
+        if is_view(step) and step.operands[0] in views:
             views.update(step.results)
     made = {result for step in forward for result in step.results} - views
     backward = needed([step for step in nodes if made.isdisjoint(step.results)], gradients.values())

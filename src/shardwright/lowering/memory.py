@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Value, is_view
 from shardwright.lowering.instructions import Eager, Seeded, Start, differentiate, wait
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ def shares_memory(node: Node) -> bool:
     """Whether the results lie in the first operand's memory."""
     in_place = getattr(node.op, "in_place", False) or torch_private.mutates(node.op)
     arrives_in_place = node.op is wait and node.operands[0].bytes > 0
-    return in_place or getattr(node.op, "is_view", False) or arrives_in_place
+    return in_place or is_view(node) or arrives_in_place
 
 
 class Ownership:
@@ -34,7 +34,7 @@ class Ownership:
         node = value.node
         if node not in self._nodes or self._uses[value] != 1 or is_eager(node) or node.op is differentiate:
             return False
-        if getattr(node.op, "is_view", False):
+        if is_view(node):
             return node.op is not aten.expand.default and not node.packed and self.is_exclusive(node.operands[0])
         return True
 

@@ -13,13 +13,8 @@ LEAST_WORK = 1 << 22  # multiplications; below this, preparing the kernel takes 
 LEAST_GAIN = 1.2
 
 
-@torch.library.custom_op("shardwright::onednn_mm", mutates_args=())
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.numel() * b.shape[1] < LEAST_WORK else torch_private.onednn_linear(a, b.t())
-
-
-_product.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
-onednn_mm = torch.ops.shardwright.onednn_mm.default
 
 
 def with_onednn(node: Node) -> Node:

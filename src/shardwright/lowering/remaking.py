@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Value, is_view
 
 
 def remakeable(forward: Iterable[Node], saved: Iterable[Value]) -> dict[Value, Node]:
@@ -34,4 +34,4 @@ def with_remade(backward: Iterable[Node], recipes: Mapping[Value, Node]) -> list
 def _is_cheap(node: Node) -> bool:
     """Random operators are wrapped with their seeds, and have no tags."""
     is_elementwise = torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.op is torch.ops.aten._to_copy.default
-    return is_elementwise or getattr(node.op, "is_view", False)
+    return is_elementwise or is_view(node)

@@ -3,7 +3,7 @@
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Routine, Value
+from shardwright.graph.ir import Node, Routine, Value, is_view
 from shardwright.lowering.instructions import wait
 
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ def reuse_buffers(routine: Routine) -> Routine:
         for operand in node.operands:
             if root := roots.get(operand):  # a tape or a collective may hold on to what it is given
                 last_use[root] = max(last_use.get(root, 0), position if is_operator else torch.inf)
-        if getattr(node.op, "is_view", False):
+        if is_view(node):
             if node.operands[0] in roots:
                 roots.update(dict.fromkeys(node.results, roots[node.operands[0]]))
                 writable.update(node.results if node.op in ONE_TO_ONE and node.operands[0] in writable else ())

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shardwright.graph.ir import Node, Value, op_name
+from shardwright.graph.ir import Node, Value, is_view, op_name
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.layout import PARTIAL, Layout, as_pin
 from shardwright.layout.mesh import Mesh
@@ -105,7 +105,7 @@ def _vertices(program: Program, block: str) -> list[Vertex]:
         exchanges = program.rank.job(node, strategy).share.exchanges
         for captions, traffic in zip((inflow.forward, inflow.backward), exchanges, strict=True):
             captions += [(each.kind, f"{each.kind} over {'+'.join(each.group.axes)}") for each in traffic]
-        if node.op is fork or getattr(node.op, "is_view", False):
+        if node.op is fork or is_view(node):
             inflows.update(dict.fromkeys(node.results, inflow))
             continue
         last, is_heavy = vertices[-1], strategy.rule.heavy

@@ -38,7 +38,7 @@ class Step:
         self.saved = [value for value in read if value not in self._recipes]
         routine = routine._replace(outputs=[*routine.outputs[: len(routine.outputs) - len(read)], *self.saved])
         self.is_random = any(program.rank.seed in node.operands for node in routine.nodes)
-        self._forward = self._function(self._general(routine, None))
+        self._forward = self._function(self._general(routine, None), program.differentiable)
         self._backwards: dict[tuple[Outputs, bool], Function] = {}
         self.constants = {value: tensor.detach().to(device) for value, tensor in self.graph.constants.items()}
         named = self.graph.buffers | self.graph.inputs
@@ -76,7 +76,7 @@ class Step:
             routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), gradients)
             routine = self._general(routine, outputs)
             routine = accumulating(routine, phase.last_reductions) if accumulates else routine
-            self._backwards[key] = self._function(routine)
+            self._backwards[key] = self._function(routine, outputs)
         inputs = [*saved.values(), *(grads[index] for index in outputs), *self._more_inputs]
         inputs += [owed] if accumulates else []
         saved.clear()
@@ -86,8 +86,9 @@ class Step:
     def _general(self, routine: Routine, phase: Outputs | None) -> Routine:
         return self._family.general(routine, phase) if self._family else routine
 
-    def _function(self, routine: Routine) -> Function:
-        routine = self._fuser.fuse(routine) if self._fuser else reuse_buffers(routine)
+    def _function(self, routine: Routine, outputs: Outputs) -> Function:
+        tasks = [*self.program.tasks, *self.program.backward(outputs).tasks]
+        routine = self._fuser.fuse(routine, tasks) if self._fuser else reuse_buffers(routine)
         device = self.device
 
         @functools.cache

@@ -87,5 +87,5 @@ WORKLOADS = {
     "long": language(SMALL, 1, 4096),
     "smollm2": language(SMOLLM2, 2, 256),
     "video": Workload(video, 1, split_wan),
-    "bf16": language(SMALL, 8, 256, torch.bfloat16),
+    "bf16": language(SMALL, 2, 128, torch.bfloat16),  # a CPU without bf16 instructions takes seconds even for this
 }

@@ -5,6 +5,7 @@ import torch
 
 import shardwright as sw
 from shardwright.graph.ir import Node, Routine, Value
+from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Start, wait
 from shardwright.lowering.kernels import PATIENCE, kernels
@@ -46,6 +47,20 @@ def test_ranks_with_ragged_shards_compile_the_same_groups_and_leave_out_the_smal
 
     assert compiled(0) == compiled(1)
     assert 0 < len(compiled(0)) < len(compiled(0, is_weighed=False))
+
+
+@pytest.mark.slow
+def test_an_input_that_inductor_passes_through_is_not_overwritten():
+    x = Value((4, 4), torch.float32)
+    zeros = square(aten.zeros_like.default, x)
+    same = square(aten.add.Tensor, x, zeros)
+    product = square(aten.mm.default, same, same)
+    total = square(aten.add.Tensor, same, product)
+    routine = Fuser(torch.device("cpu")).fuse(Routine([x], [zeros, same, product, total], [total.result]), [])
+    assert [node.op for node in routine.nodes[1:]] == [aten.mm.default, aten.add_.Tensor]
+    given = torch.ones(4, 4)
+    assert to_fx(routine, torch.device("cpu"))(given)[0].equal(torch.full((4, 4), 5.0))
+    assert given.equal(torch.ones(4, 4))
 
 
 def test_collectives_keep_their_order():

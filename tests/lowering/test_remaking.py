@@ -3,6 +3,7 @@ import types
 
 import pytest
 import torch
+from torch import nn
 
 import shardwright as sw
 from shardwright.lowering.program import Program
@@ -39,3 +40,27 @@ def test_dropout_is_not_drawn_again(recompute, monkeypatch):
         (_, found, _), _ = compare.run_simulated(solution, model, inputs, {}, grads)
         results.append({value.name: grad for value, grad in found.items()})
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+class Pooled(nn.Linear):
+    def __init__(self, pool):
+        super().__init__(4, 6)
+        self.pool = pool
+
+    def forward(self, x):
+        return self.pool(nn.functional.gelu(super().forward(x)))
+
+
+@pytest.mark.parametrize(
+    ("pool", "is_remade"),
+    [
+        (lambda x: x.square().sum(), True),
+        (lambda x: x.amax(1), False),
+        (lambda x: x.mT.min(), False),
+        (lambda x: torch.linalg.vector_norm(x, torch.inf, 1), False),
+    ],
+)
+def test_what_backward_compares_with_a_saved_extreme_is_not_remade(pool, is_remade):
+    program = Program(compare.solution_for(Pooled(pool), (torch.randn(3, 5, 4),), mesh=sw.Mesh(x=1)), 0)
+    eager, compiled = (Step(program, CPU, fuser).saved for fuser in (None, UNCOMPILED))
+    assert (compiled != eager) == is_remade

@@ -1,7 +1,5 @@
 """From a module and an example call to a normalised graph."""
 
-import contextlib
-
 from torch import nn
 
 from shardwright.capture.attention import recover_attention
@@ -38,7 +36,8 @@ def capture(model: nn.Module, call: Call, precision: str | None = None) -> Graph
 
 def _imported(model: nn.Module, call: Call, in_bf16: bool) -> Graph:
     exported = export(model, call, in_bf16)
-    with contextlib.suppress(ShardwrightError):
+    try:
         return import_program(exported, call)
-    # Noting each operator's source line takes a fifth of export's time, so only a refusal pays for it.
-    return import_program(export(model, call, in_bf16, with_lines=True), call)
+    except ShardwrightError:  # noting each operator's source line takes a fifth of export's time, so only now
+        exported = export(model, call, in_bf16, with_lines=True)
+    return import_program(exported, call)

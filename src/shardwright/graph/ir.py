@@ -116,6 +116,13 @@ def is_view(node: Node) -> bool:
     return getattr(node.op, "is_view", False)
 
 
+def root_of(value: Value) -> Value:
+    """The value that this one is a view of, or else itself."""
+    while value.node and is_view(value.node):
+        value = value.node.operands[0]
+    return value
+
+
 def values_in(structure: tuple[Any, ...]) -> list[Value]:
     found = []
     for item in structure:

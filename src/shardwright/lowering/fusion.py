@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from shardwright.graph.ir import Node, Routine, Value, is_view, signature
+from shardwright.graph.ir import Node, Routine, Value, is_view, root_of, signature
 from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.kernels import kernels
 from shardwright.lowering.products import with_onednn
@@ -34,14 +35,24 @@ class Fuser:
     def _fused(self, piece: Routine) -> Node:
         if (key := _key(piece)) not in self._compiled:
             compiled = torch.compile(to_fx(piece, self.device).forward)  # and once more if its sizes vary
+            roots = list(map(root_of, piece.outputs))
 
-            def fused(*tensors: torch.Tensor) -> Any:
-                return compiled(*tensors)
+            def fused(*inputs: Any) -> list[Tensor]:
+                return _unaliased(compiled(*inputs), roots, inputs)
 
             self._compiled[key] = fused
         node = Node(self._compiled[key], piece.inputs, {}, (), piece.nodes[-1].module, packed=True)
         node.results = tuple(piece.outputs)  # which go on naming their own nodes, for the routines that share them
         return node
+
+
+def _unaliased(outputs: Sequence[Tensor], roots: list[Value], inputs: Sequence[Any]) -> list[Tensor]:
+    """Inductor gives `x` itself for `x + zeros`, and a later operator may write over what it takes to be new."""
+    owners: dict[int, Value | None] = {x.untyped_storage().data_ptr(): None for x in inputs if isinstance(x, Tensor)}
+    return [
+        x if owners.setdefault(x.untyped_storage().data_ptr(), root) is root else x.clone()
+        for x, root in zip(outputs, roots, strict=True)
+    ]
 
 
 def _pieces(routine: Routine) -> list[Routine]:
@@ -55,7 +66,7 @@ def _pieces(routine: Routine) -> list[Routine]:
 
 
 def _worth_compiling(pieces: list[Routine], tasks: Sequence[Task]) -> list[bool]:
-    """By predicted times, which all ranks share. Fused kernels round differently, so replicas must choose alike."""
+    """By the busiest rank's predicted times, so that ragged shards don't make replicas round differently."""
     light = [task for task in tasks if task.role == "light"]
     seconds = {node.result: task.seconds / len(task.nodes) for task in light for node in task.nodes}
     kinds = [tuple(node.op for node in piece.nodes if not is_view(node)) for piece in pieces]
@@ -69,5 +80,5 @@ def _worth_compiling(pieces: list[Routine], tasks: Sequence[Task]) -> list[bool]
 def _key(piece: Routine) -> Hashable:
     values = [*piece.inputs, *(result for node in piece.nodes for result in node.results)]
     number: dict[Value, int] = {value: index for index, value in enumerate(values)}
-    wiring = tuple((signature(node), *map(number.get, node.operands)) for node in piece.nodes)
-    return wiring, tuple(map(number.get, piece.outputs))
+    wiring = tuple((signature(node), *(number[value] for value in node.operands)) for node in piece.nodes)
+    return wiring, tuple(number[value] for value in piece.outputs)

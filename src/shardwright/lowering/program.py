@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardwright.graph.ir import Node, Op, Routine, Value, is_view
+from shardwright.graph.ir import Node, Op, Routine, Value, root_of
 from shardwright.graph.model import is_loss, parameter
 from shardwright.layout.layout import Layout, largest_share, replicated
 from shardwright.lowering.backward import Backward, Replicas
@@ -96,9 +96,7 @@ class Program:
 
     def _unshared(self, end: Value, nodes: list[Node], taken: set[Value]) -> Value:
         """Copies were dropped from the graph, so an output may be a view of a parameter or an input."""
-        root = end
-        while root.node and is_view(root.node):
-            root = root.node.operands[0]
+        root = root_of(end)
         if root.node and root not in taken:
             taken.add(root)
             return end

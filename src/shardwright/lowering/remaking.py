@@ -1,17 +1,17 @@
 """Save fewer activations: backward makes the elementwise ones again, which costs little once Inductor fuses them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from shardwright.graph.ir import Node, Value, is_view
 
 
-def remakeable(forward: Iterable[Node], saved: Iterable[Value]) -> dict[Value, Node]:
+def remakeable(forward: Iterable[Node], backward: Sequence[Node], saved: Iterable[Value]) -> dict[Value, Node]:
     """The values that follow cheaply from others that are saved, each with its node."""
-    at_hand, recipes = set(saved), dict[Value, Node]()
+    at_hand, recipes, compared = set(saved), dict[Value, Node](), _compared(backward)
     for node in forward:
-        if _is_cheap(node) and at_hand.issuperset(node.operands):
+        if _is_cheap(node) and at_hand.issuperset(node.operands) and compared.isdisjoint(node.results):
             at_hand.update(node.results)
             recipes.update(dict.fromkeys(node.results, node))
     return recipes
@@ -29,6 +29,15 @@ def with_remade(backward: Iterable[Node], recipes: Mapping[Value, Node]) -> list
             else:
                 ordered[waiting.pop()] = None
     return list(ordered)
+
+
+def _compared(backward: Sequence[Node]) -> set[Value]:
+    """A maximum's gradient goes to the elements that equal it, and a remade one may be rounded differently."""
+    compared: set[Value] = set()
+    for node in reversed(backward):
+        if node.result.dtype == torch.bool or (_is_cheap(node) and not compared.isdisjoint(node.results)):
+            compared.update(node.operands)
+    return compared
 
 
 def _is_cheap(node: Node) -> bool:

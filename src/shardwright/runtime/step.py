@@ -33,10 +33,11 @@ class Step:
         self._fuser, self._family = fuser, family
         self._more_inputs: tuple[Table, ...] = ()
         self.sources = self.graph.sources()
-        routine, read = program.forward(program.differentiable), program.backward(program.differentiable).saved
-        self._recipes = remakeable(routine.nodes, read) if fuser else {}
-        self.saved = [value for value in read if value not in self._recipes]
-        routine = routine._replace(outputs=[*routine.outputs[: len(routine.outputs) - len(read)], *self.saved])
+        routine, backward = program.forward(program.differentiable), program.backward(program.differentiable)
+        self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved) if fuser else {}
+        self.saved = [value for value in backward.saved if value not in self._recipes]
+        ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
+        routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(program.rank.seed in node.operands for node in routine.nodes)
         self._forward = self._function(self._general(routine, None), program.differentiable)
         self._backwards: dict[tuple[Outputs, bool], Function] = {}

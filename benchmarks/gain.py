@@ -1,12 +1,17 @@
 """Where the gain over the best peer comes from: `python -m benchmarks.gain`.
 
 The variants share one pair of processes and take turns. The allocator's setting holds for the whole process and can't
-be undone, so the peer and the eager step are timed both before and after it.
+be undone, so the peer and the eager step are timed both before and after it. A profile of the last variant
+then shows where its time goes.
 """
 
 import argparse
 import contextlib
+import re
 from unittest import mock
+
+import torch
+import torch.distributed as dist
 
 from benchmarks.launch import launch
 from benchmarks.overlap import MODES
@@ -16,6 +21,13 @@ from shardwright.comm.group import Group
 from shardwright.runtime import runner
 
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
+PARTS = {
+    "products": r"^aten::b?mm|^mkldnn",
+    "attention": "_attention_for_cpu",
+    "collectives": r"^c10d| over ",
+    "the optimizer": "adamw",
+    "other operators": r"^aten::|CompiledFxGraph",
+}
 
 
 def measure(name, rounds):
@@ -33,10 +45,30 @@ def measure(name, rounds):
     peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
     with mock.patch.object(runner, "keep_freed_memory", contextlib.nullcontext):
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
+    steps = {"best peer, reused memory": peer, "+ reused memory": eager}
     with mock.patch.object(runner, "onednn_is_faster", return_value=False):
-        steps = {"+ reused memory": eager, "+ Inductor": variant("shardwright", compiled=True)}
-    steps |= {"+ oneDNN, if it is faster": variant("shardwright", compiled=True), "best peer, reused memory": peer}
-    return before | fastest(steps)
+        compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
+    if from_first(runner.onednn_is_faster(torch.device("cpu"))):
+        compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
+    return before | fastest(steps) | shares(compiled)
+
+
+def from_first(value):
+    dist.broadcast_object_list(box := [value])
+    return box[0]
+
+
+def shares(step):
+    """Of the time that a profile puts down to operators and collectives. Python between them is left out."""
+    for _ in range(2):  # the first profile generates code
+        with torch.profiler.profile() as profile:
+            dist.barrier()
+            step()
+    totals = dict.fromkeys(PARTS, 0.0)
+    for event in profile.key_averages():
+        if part := next((part for part, pattern in PARTS.items() if re.search(pattern, event.key)), None):
+            totals[part] += event.self_cpu_time_total
+    return {f"share of {part}": total / sum(totals.values()) for part, total in totals.items()}
 
 
 if __name__ == "__main__":

@@ -85,6 +85,11 @@ def mute_advice_to_flatten() -> None:
     logger.addFilter(lambda record: "To optimize, flatten mesh dimensions" not in record.getMessage())
 
 
+def without_logged_errors() -> contextlib.AbstractContextManager[object]:
+    """A fake tensor logs the whole traceback of a bad shape before it raises the error."""
+    return mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import random
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwright as sw
 from shardwright.capture import Call, capture
 from shardwright.capture.state import named_buffers, settings
+from shardwright.torch_private import FakeTensorMode
 from tests.rules.harness import prepared_for, solutions, without_rule
 from tests.support.compare import assert_solution_matches, run_whole
 
@@ -276,3 +278,12 @@ def test_refused_and_left_untouched(name, capsys):
     assert all(a is b for a, b in zip(tensors, [*model.parameters(), model.plain], strict=True))
     torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
     assert settings(model) == before
+
+
+def test_an_example_of_the_wrong_shape_is_refused_without_a_logged_traceback(caplog, monkeypatch):
+    logger, model = logging.getLogger(FakeTensorMode.__module__), nn.Linear(4, 4)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    with pytest.raises(sw.ShardwrightError, match="reduction dim"):
+        capture(model, Call(model.forward, (torch.ones(2, 5),), {}))
+    assert not [record for record in caplog.records if record.exc_info]
+    assert not logger.disabled

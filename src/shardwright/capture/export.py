@@ -106,6 +106,7 @@ def export(
             torch.inference_mode(False),
             torch.set_grad_enabled(call.grad_enabled),
             torch_private.noting_source_lines(with_lines),
+            torch_private.without_logged_errors(),
             without_data(model, mode, in_bf16),
         ):
             inputs = tuple(

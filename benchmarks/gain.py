@@ -46,9 +46,9 @@ def measure(name, rounds):
     with mock.patch.object(runner, "keep_freed_memory", contextlib.nullcontext):
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
     steps = {"best peer, reused memory": peer, "+ reused memory": eager}
-    with mock.patch.object(runner, "onednn_is_faster", return_value=False):
+    with mock.patch.object(runner, "where_onednn_is_faster", return_value=()):
         compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
-    if from_first(runner.onednn_is_faster(torch.device("cpu"))):
+    if from_first(runner.where_onednn_is_faster(torch.device("cpu"))):
         compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
     return before | fastest(steps) | shares(compiled)
 

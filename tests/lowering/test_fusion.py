@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardwright as sw
+from shardwright import torch_private
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.fusion import Fuser
@@ -82,12 +83,16 @@ def test_onednn_multiplies_operands_of_any_strides():
         torch.testing.assert_close(product, a @ b, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("dtype", "onednn"), [(torch.float32, True), (torch.float32, False), (torch.float64, True)])
-def test_onednn_takes_only_float32_and_only_if_chosen(dtype, onednn):
-    x, y = Value((4, 4), dtype), Value((4, 4), dtype)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("orders", [(), ("rows",), ("columns",), ("rows", "columns")])
+def test_onednn_takes_only_float32_and_only_the_chosen_orders(dtype, orders, monkeypatch):
+    x, y, taken = Value((256, 256), dtype), Value((256, 256), dtype), []
+    monkeypatch.setattr(torch_private, "onednn_linear", lambda a, b: taken.append(a.is_contiguous()))
     routine = Routine([x], [Node(aten.mm.default, (x, x), {}, [y])], [y])
-    [node] = Fuser(torch.device("cpu"), onednn).fuse(routine, []).nodes
-    assert (node.op is onednn_mm) == (onednn and dtype == torch.float32)
+    product = to_fx(Fuser(torch.device("cpu"), orders).fuse(routine, []), torch.device("cpu"))
+    for operand in (torch.ones(x.shape, dtype=dtype), torch.ones(x.shape, dtype=dtype).T):
+        product(operand)
+    assert taken == [order == "rows" for order in orders if dtype == torch.float32]
 
 
 def square(op, *operands):

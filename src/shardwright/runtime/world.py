@@ -1,10 +1,12 @@
 """The ranks that run one model: joining them, their groups, and making them fail together."""
 
 import atexit
+import functools
 import itertools
 import math
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,6 +31,7 @@ class World:
     """All the ranks of the job, or those of a DeviceMesh."""
 
     def __init__(self, part: DeviceMesh | None = None) -> None:
+        _pause_at_exit()
         if not dist.is_initialized():
             _start()
         self._part, self._cache = part, _shared.setdefault(dist.group.WORLD, {})  # type: ignore[arg-type]
@@ -128,6 +131,15 @@ def _own_gpu() -> torch.device:
     if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """A gloo thread takes the GIL to free its last tensors, and aborts the process if Python is finalising by then.
+
+    The threads can't be joined: they outlive destroy_process_group for as long as anything refers to their group.
+    """
+    atexit.register(time.sleep, 0.2)
 
 
 def _start() -> None:

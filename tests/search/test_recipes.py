@@ -2,6 +2,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -69,6 +70,30 @@ def test_tensor_at_a_real_size(name, kv_heads):
 def test_tensor_computes_what_one_device_does(name):
     model = CASES[name].build(**ONE_LAYER.get(name, {"num_hidden_layers": 1}))
     assert_simulated_matches(model, kwargs=CASES[name].batch(step=1), tolerance=1e-3, **TENSOR)
+
+
+class Classifier(nn.Module):
+    def __init__(self, classes, loss):
+        super().__init__()
+        self.embedding, self.head, self.loss = nn.Embedding(classes, 16), nn.Linear(16, classes, bias=False), loss
+
+    def forward(self, ids):
+        return self.loss(self.head(self.embedding(ids)).flatten(0, 1), ids.flatten())
+
+
+LOSSES = {
+    "smoothed": lambda x, ids: F.cross_entropy(x, ids, label_smoothing=0.1),
+    "soft": lambda x, ids: F.cross_entropy(x, x.detach().sigmoid()),
+    "in two steps": lambda x, ids: F.nll_loss(x.log_softmax(-1), ids),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_tensor_keeps_the_classes_split_in_every_form_of_cross_entropy(loss):
+    ids = torch.randint(50, (16, 64))
+    plan = sw.plan(Classifier(4096, LOSSES[loss]), (ids,), cluster=CLUSTERS["h100"], **TENSOR)
+    assert not [shape for shape in shapes_in(plan) if 4096 in shape], "whole logits exist"
+    assert_simulated_matches(Classifier(50, LOSSES[loss]).double(), (ids,), **TENSOR)
 
 
 def test_tensor_pairs_columns_with_rows_where_costs_would_not():

@@ -6,9 +6,13 @@ Costs alone usually find it. But a user who names the style expects it on any cl
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from shardwright.graph.ir import Node, Value
 from shardwright.rules.strategy import Cut, cut_for
 from shardwright.search.survey import Kind, Survey
+
+LOG_SOFTMAX = (torch.ops.aten.log_softmax.int, torch.ops.aten._log_softmax.default)
 
 
 class Wanted(NamedTuple):
@@ -28,11 +32,11 @@ def wanted_splits(survey: Survey) -> dict[Kind, Wanted]:
 
 def _logits(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
     """Follow the classes of a loss back to the weight that makes them."""
-    frontier = [(node, 0, Cut("classes")) for node in survey.graph.nodes if "classes" in survey.rules_of(node)[0].sizes]
+    frontier = [(node, 0, Cut(name)) for node in survey.graph.nodes if (name := _classes(survey, node))]
     seen: set[Node] = set()
     while frontier:
         node, tensor, cut = frontier.pop()
-        places = survey.rules_of(node)[0].places
+        places = next(rule for rule in survey.rules_of(node) if cut.name in rule.sizes).places
         yield node, Wanted(tensor, places[tensor][cut.name].dim)
         for operand, place in zip(node.operands, places, strict=False):
             if (source := operand.node) and source not in seen and cut.name in place:
@@ -40,6 +44,13 @@ def _logits(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
                 index = len(source.operands) + source.results.index(operand)
                 if earlier := cut_for(survey.rules_of(source)[0], index, cut.at(place[cut.name])):
                     frontier.append((source, index, earlier))
+
+
+def _classes(survey: Survey, node: Node) -> str | None:
+    """The factor of a loss's classes. Soft targets, label smoothing and nll_loss reach them through a log-softmax."""
+    if node.op in LOG_SOFTMAX and node.result.ndim:
+        return f"d{node['dim'] % node.result.ndim}"
+    return "classes" if "classes" in survey.rules_of(node)[0].sizes else None
 
 
 def _pairs(survey: Survey) -> Iterator[tuple[Node, Wanted]]:

@@ -118,6 +118,28 @@ def bad_checkpoints(folder, messages):
         sw.load(folder / "good", net())
 
 
+def wrong_arguments(folder):
+    model, rank = parallel(net(), **FSDP), torch.distributed.get_rank()
+    for function in (sw.save, sw.save_weights, sw.load):
+        with pytest.raises(sw.ShardwrightError, match="differ in the folder"):
+            function(folder / f"rank{rank}", model)
+        with pytest.raises(sw.ShardwrightError, match="The folder is a NoneType"):
+            function(None if rank else folder, model)
+        with pytest.raises(sw.ShardwrightError, match=r"file can't be made|file holds no checkpoint"):
+            function(folder / "file", model)
+    for function in (sw.save, sw.load):
+        with pytest.raises(sw.ShardwrightError, match="optimizer is a dict"):
+            function(folder, model, {"step": 1})
+        with pytest.raises(sw.ShardwrightError, match="differ in the optimizer"):
+            function(folder, model, adamw(model) if rank else None)
+
+
+def test_wrong_arguments_are_refused_and_write_nothing(ranks, tmp_path):
+    (tmp_path / "file").write_text("kept")
+    ranks(2).run(wrong_arguments, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
 def test_a_bad_checkpoint_leaves_the_model_as_it_was(ranks, tmp_path):
     ranks(2).run(saved, tmp_path)
     damages = {

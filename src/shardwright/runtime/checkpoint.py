@@ -17,8 +17,10 @@ from shardwright.errors import ShardwrightError
 from shardwright.runtime import manifest
 from shardwright.runtime.agreement import require_equal
 from shardwright.runtime.blocks import Part, read_parts, write_parts
+from shardwright.runtime.folders import shared_folder
 from shardwright.runtime.runner import Runner, runner_of
 from shardwright.runtime.state import distinct_state
+from shardwright.runtime.world import World
 
 RECORD = "record.pt"  # all that is not sharded or a buffer
 
@@ -31,10 +33,10 @@ def save(
     `extra` is plain data or tensors that `load` returns, such as the step and a scheduler's state. Rank 0's is kept.
     """
     runner = runner_of(model)
-    world = runner.world
-    require_equal(world, {"whether an optimizer is given": optimizer is not None}, "Pass it on every rank")
+    world, path = runner.world, shared_folder(folder, runner.world)
+    _check_optimizer(optimizer, world)
     record, parts = world.together(lambda: _contents(runner, optimizer, extra))
-    data = manifest.begin(Path(folder), world)
+    data = manifest.begin(path, world)
     write_parts(data, parts, world)
     world.from_first(lambda: manifest.write_durably(data / RECORD, record))
     manifest.commit(data, world)
@@ -46,7 +48,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
     Nothing changes until every rank has read all that it needs.
     """
     runner = runner_of(model)
-    data = manifest.current(Path(folder), runner.world)
+    _check_optimizer(optimizer, runner.world)
+    data = manifest.current(shared_folder(folder, runner.world), runner.world)
     record, values, optimizer_state = runner.world.together(lambda: _read(data, runner, optimizer))
     if optimizer is not None:
         optimizer.load_state_dict(optimizer_state)
@@ -55,6 +58,14 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
             _local(tensor).copy_(values.pop(name))
     runner.seed, runner.random_calls = record["random"]
     return record["extra"]
+
+
+def _check_optimizer(optimizer: object, world: World) -> None:
+    require_equal(world, {"the optimizer": type(optimizer).__name__}, "Pass it on every rank")
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise ShardwrightError(
+            f"optimizer is a {type(optimizer).__name__}. Pass the optimizer itself. Other state is saved as extra=."
+        )
 
 
 def _contents(runner: Runner, optimizer: Optimizer | None, extra: Any) -> tuple[bytes, dict[str, Part]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from shardwright.runtime.folders import make_folder, shared_folder
 from shardwright.runtime.runner import runner_of
 from shardwright.runtime.state import distinct_state, whole_on_cpu
 from shardwright.runtime.weights import INDEX, WEIGHTS
@@ -20,7 +21,8 @@ def save_weights(folder: str | os.PathLike[str], model: nn.Module) -> None:
 
     Every rank must call it, and the first one writes.
     """
-    world, folder = runner_of(model).world, Path(folder)
+    world = runner_of(model).world
+    folder = shared_folder(folder, world)
     state = world.together(lambda: distinct_state(model))
     sizes = {name: math.prod(tensor.shape) * tensor.element_size() for name, tensor in state.items()}
     files = _files(sizes)
@@ -51,7 +53,7 @@ def _files(sizes: dict[str, int]) -> dict[str, list[str]]:
 
 def _clear(folder: Path) -> None:
     """Readers would prefer, or mix in, the files of an earlier export."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     for file in (folder / INDEX, folder / WEIGHTS, *folder.glob("model-?????-of-?????.safetensors")):
         file.unlink(missing_ok=True)
 

@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.folders import make_folder
 from shardwright.runtime.world import World
 
 FORMAT, VERSION = "shardwright checkpoint", 1
@@ -19,8 +20,8 @@ def begin(folder: Path, world: World) -> Path:
     """An empty subfolder."""
 
     def create() -> Path:
-        data = folder / f"save-{uuid.uuid4().hex}"
-        data.mkdir(parents=True)
+        make_folder(folder)
+        make_folder(data := folder / f"save-{uuid.uuid4().hex}")
         return data
 
     data = world.from_first(create)

@@ -1,0 +1,29 @@
+"""The folder that a checkpoint or an export is in."""
+
+import os
+from pathlib import Path
+
+from shardwright.errors import ShardwrightError
+from shardwright.runtime.agreement import require_equal
+from shardwright.runtime.world import World
+
+
+def shared_folder(folder: str | os.PathLike[str], world: World) -> Path:
+    path = world.together(lambda: _as_path(folder))
+    require_equal(world, {"the folder": str(path)}, "Pass the same one on every rank, since it holds the whole model")
+    return path
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ShardwrightError(
+            f"The folder {folder} can't be made: {error.strerror}. Pass a folder, or a new name in a writable one."
+        ) from error
+
+
+def _as_path(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise ShardwrightError(f"The folder is a {type(folder).__name__}. Pass its path first, and then the model.")
+    return Path(folder)

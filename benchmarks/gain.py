@@ -50,7 +50,7 @@ def measure(name, rounds):
         compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
     if from_first(runner.where_onednn_is_faster(torch.device("cpu"))):
         compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
-    return before | fastest(steps) | shares(compiled)
+    return before | fastest(steps), shares(compiled)
 
 
 def from_first(value):
@@ -68,7 +68,7 @@ def shares(step):
     for event in profile.key_averages():
         if part := next((part for part, pattern in PARTS.items() if re.search(pattern, event.key)), None):
             totals[part] += event.self_cpu_time_total
-    return {f"share of {part}": total / sum(totals.values()) for part, total in totals.items()}
+    return {part: total / sum(totals.values()) for part, total in totals.items()}
 
 
 if __name__ == "__main__":
@@ -76,7 +76,8 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=BEST_PEERS, default=["few-tokens", "many-tokens"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    columns = [launch(measure, RANKS, name, args.rounds)[0] for name in args.workloads]
-    print("| seconds a step |", " | ".join(args.workloads), "|\n| ---", "| ---: " * len(columns) + "|")
-    for label in columns[0]:
-        print(f"| {label} |", " | ".join(f"{column[label]:.3f}" for column in columns), "|")
+    seconds, parts = zip(*(launch(measure, RANKS, name, args.rounds)[0] for name in args.workloads), strict=True)
+    for title, columns, form in (("seconds a step", seconds, ".3f"), ("share of the compiled step", parts, ".0%")):
+        print(f"\n| {title} |", " | ".join(args.workloads), "|\n| ---", "| ---: " * len(columns) + "|")
+        for label in dict.fromkeys(label for column in columns for label in column):
+            print(f"| {label} |", " | ".join(format(x[label], form) if label in x else "" for x in columns), "|")

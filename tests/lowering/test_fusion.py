@@ -10,7 +10,7 @@ from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Start, wait
 from shardwright.lowering.kernels import PATIENCE, kernels
-from shardwright.lowering.products import onednn_mm
+from shardwright.lowering.products import onednn_mm, where_onednn_is_faster
 from shardwright.lowering.program import Program
 from tests.lowering.test_memory import stack
 from tests.support.compare import solution_for
@@ -93,6 +93,14 @@ def test_onednn_takes_only_float32_and_only_the_chosen_orders(dtype, orders, mon
     for operand in (torch.ones(x.shape, dtype=dtype), torch.ones(x.shape, dtype=dtype).T):
         product(operand)
     assert taken == [order == "rows" for order in orders if dtype == torch.float32]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(("gain", "orders"), [(0.9, ()), (1.1, ("rows",)), (2.0, ("rows", "columns"))])
+def test_onednn_is_chosen_where_it_measures_faster(gain, orders, monkeypatch):
+    clock = itertools.cycle([gain, 1.0])  # the stock kernel's seconds, and then oneDNN's
+    monkeypatch.setattr("timeit.timeit", lambda *args, **kwargs: next(clock))
+    assert where_onednn_is_faster.__wrapped__(torch.device("cpu")) == orders
 
 
 def square(op, *operands):

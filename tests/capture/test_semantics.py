@@ -254,7 +254,7 @@ REFUSED = {
     "own seed": (lambda m, x: [torch.manual_seed(0), F.dropout(x)][1], "seeds its own", "manual_seed(0)"),
     "numpy noise": (lambda m, x: m.a(x) * np.random.randint(5), "generator", ""),
     "strides": (lambda m, x: m.a(x)[1:].as_strided((4,), (1,), 0), "as_strided", "self.body("),
-    "wrong input": (lambda m, x: m.a(x.T), "example inputs", "m.a(x.T)"),
+    "wrong input": (lambda m, x: m.a(x.T), "runs on these inputs", "m.a(x.T)"),
     "object": (lambda m, x: (m.a(x), object()), "returns a object", ""),
     "renormalised table": (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "max_norm", "0.1)"),
     "counter": (counting, "changes steps", ""),

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.formatting import duration, size
 from shardwright.lowering.figures import Span
 from shardwright.lowering.tasks import Task
 from shardwright.report.charts import LANE, LEFT, PLOT, memory_chart, mesh_chart, timeline_chart
-from shardwright.report.units import duration, size
 from tests.support.compare import compute_bound
 
 pytestmark = pytest.mark.slow

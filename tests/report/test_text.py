@@ -2,8 +2,8 @@ import pytest
 from torch import nn
 
 import shardwright as sw
+from shardwright.formatting import duration, size
 from shardwright.report.names import condensed, merged
-from shardwright.report.units import duration, size
 from tests.search.networks import MLP, Stack, built, planned
 from tests.support.models import CASES
 

@@ -161,8 +161,8 @@ def _cause(error: Exception) -> str:
         )
     reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
     return (
-        f"{reason.rstrip('.')}. Check that the example inputs run on the plain model. If they do, rewrite this line "
-        "with tensor operators, or wrap it with torch.library.custom_op"
+        f"{reason.rstrip('.')}. Check that the plain model runs on these inputs (for parallelize and plan, those in "
+        "args= and kwargs=). If it does, rewrite what fails with tensor operators, or as a torch.library.custom_op"
     )
 
 

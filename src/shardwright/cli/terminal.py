@@ -11,8 +11,8 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from shardwright.formatting import duration, size
 from shardwright.report import text
-from shardwright.report.units import duration, size
 from shardwright.search.summary import Summary
 
 BAR_CELLS = 24

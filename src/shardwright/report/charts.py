@@ -5,10 +5,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from shardwright.formatting import duration, size
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.lowering.figures import Span
 from shardwright.report.markup import Markup, join, legend, note, tag
-from shardwright.report.units import duration, size
 
 WIDTH, LEFT, PLOT = 1060, 90, 960
 COLUMNS = 480  # slices of time

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from shardwright.comm.pending import Traffic
+from shardwright.formatting import size
 from shardwright.graph.ir import DEVICE, Node, Routine, Value, op_name
 from shardwright.layout.layout import as_pin, local_shape, split_dims
 from shardwright.layout.mesh import checked_rank, coordinates
@@ -17,7 +18,6 @@ from shardwright.lowering.instructions import Start, wait
 from shardwright.lowering.program import Program
 from shardwright.report.names import condensed, grouped, pattern
 from shardwright.report.text import table
-from shardwright.report.units import size
 from shardwright.search.summary import Summary
 
 COMMENT_COLUMN = 76

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
+from shardwright.formatting import duration, size
 from shardwright.graph.model import block_of
 from shardwright.lowering.figures import memory_curve, timeline
 from shardwright.lowering.program import Program
@@ -14,7 +15,6 @@ from shardwright.report.block import block_graph, typical_block
 from shardwright.report.charts import memory_chart, mesh_chart, timeline_chart
 from shardwright.report.markup import Markup, join, legend, note, row, table, tag
 from shardwright.report.rivals import Entry, rivals
-from shardwright.report.units import duration, size
 from shardwright.search.search import Outcome
 from shardwright.search.summary import Summary
 

@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from shardwright.formatting import counted, duration, size
 from shardwright.layout.layout import as_chunked, as_pin, splits
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.figures import Collective
 from shardwright.report.names import condensed, elided, grouped, merged, pattern
-from shardwright.report.units import counted, duration, size
 from shardwright.search.summary import Placed, Summary
 
 WIDTH = 110

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
+from shardwright.formatting import size
 from shardwright.lowering.figures import Figures, figures
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
@@ -95,6 +96,6 @@ def too_large(smallest: Outcome, request: Request) -> ShardwrightError:
     }
     return ShardwrightError(
         f"No plan fits in {request.limit:,} bytes a device. The smallest found, on {smallest.problem.mesh}, needs "
-        f"{smallest.peak:,} bytes ({smallest.peak / 2**30:.3g} GiB), {memory[largest] / smallest.peak:.0%} of it for "
+        f"{smallest.peak:,} bytes ({size(smallest.peak)}), {memory[largest] / smallest.peak:.0%} of it for "
         f"{largest}. Allow that much memory, or {', or '.join(fix for fix, applies in fixes.items() if applies)}."
     )

@@ -68,8 +68,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     }
     for name in options.keys() - checks.keys():
         raise ShardwrightError(
-            f"Unknown option {name!r}.{did_you_mean(name, checks)} The options are {', '.join(checks)}. "
-            "The model's own inputs go in args= or kwargs=."
+            f"Unknown option {name!r}.{did_you_mean(name, checks)} The planner's options are {', '.join(checks)}; "
+            "the function's signature has its others. The model's own inputs go in args= or kwargs=."
         )
     return {name: checks[name](value) for name, value in options.items() if value is not None}
 

@@ -96,6 +96,11 @@ def test_tensor_keeps_the_classes_split_in_every_form_of_cross_entropy(loss):
     assert_simulated_matches(Classifier(50, LOSSES[loss]).double(), (ids,), **TENSOR)
 
 
+def test_tensor_takes_a_log_softmax_over_one_class():
+    model = Classifier(50, lambda x, ids: (x + x[:, :1].log_softmax(-1)).square().mean())
+    assert_simulated_matches(model.double(), (torch.randint(50, (4, 8)),), **TENSOR)
+
+
 def test_tensor_pairs_columns_with_rows_where_costs_would_not():
     model = nn.Sequential(*(nn.Linear(a, b) for a, b in [(512, 8), (8, 8), (8, 16), (16, 4)]))
     plan = planned(model, {"input": torch.randn(2, 512)}, cluster=CLUSTERS["h100"], **TENSOR)

@@ -48,9 +48,8 @@ def _logits(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
 
 def _classes(survey: Survey, node: Node) -> str | None:
     """The factor of a loss's classes. Soft targets, label smoothing and nll_loss reach them through a log-softmax."""
-    if node.op in LOG_SOFTMAX and node.result.ndim:
-        return f"d{node['dim'] % node.result.ndim}"
-    return "classes" if "classes" in survey.rules_of(node)[0].sizes else None
+    name = f"d{node['dim'] % node.result.ndim}" if node.op in LOG_SOFTMAX and node.result.ndim else "classes"
+    return name if any(name in rule.sizes for rule in survey.rules_of(node)) else None
 
 
 def _pairs(survey: Survey) -> Iterator[tuple[Node, Wanted]]:

@@ -19,6 +19,7 @@ from benchmarks.race import RANKS, prepare
 from benchmarks.workloads import WORKLOADS
 from shardwright.comm.group import Group
 from shardwright.runtime import runner
+from shardwright.runtime.world import World
 
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
 PARTS = {
@@ -48,14 +49,9 @@ def measure(name, rounds):
     steps = {"best peer, reused memory": peer, "+ reused memory": eager}
     with mock.patch.object(runner, "where_onednn_is_faster", return_value=()):
         compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
-    if from_first(runner.where_onednn_is_faster(torch.device("cpu"))):
+    if World().from_first(lambda: runner.where_onednn_is_faster(torch.device("cpu"))):
         compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
     return before | fastest(steps), shares(compiled)
-
-
-def from_first(value):
-    dist.broadcast_object_list(box := [value])
-    return box[0]
 
 
 def shares(step):

@@ -1,16 +1,12 @@
-import itertools
-
 import pytest
 import torch
 
 import shardwright as sw
-from shardwright import torch_private
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Start, wait
 from shardwright.lowering.kernels import PATIENCE, kernels
-from shardwright.lowering.products import onednn_mm, where_onednn_is_faster
 from shardwright.lowering.program import Program
 from tests.lowering.test_memory import stack
 from tests.support.compare import solution_for
@@ -71,38 +67,6 @@ def test_collectives_keep_their_order():
         assert len(after) < len(before)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_multiplies_operands_of_any_strides():
-    def forms(rows, columns):
-        wide, tall = torch.randn(rows, 2 * columns), torch.randn(columns, rows)
-        return tall.T.contiguous(), tall.T, wide[:, 3 : columns + 3], wide[:, ::2], wide[:1, :columns].expand(rows, -1)
-
-    for a, b in itertools.product(forms(150, 200), forms(200, 170)):
-        product = onednn_mm(a, b)
-        assert product.is_contiguous()
-        torch.testing.assert_close(product, a @ b, atol=1e-3, rtol=1e-4)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("orders", [(), ("rows",), ("columns",), ("rows", "columns")])
-def test_onednn_takes_only_float32_and_only_the_chosen_orders(dtype, orders, monkeypatch):
-    x, y, taken = Value((256, 256), dtype), Value((256, 256), dtype), []
-    monkeypatch.setattr(torch_private, "onednn_linear", lambda a, b: taken.append(a.is_contiguous()))
-    routine = Routine([x], [Node(aten.mm.default, (x, x), {}, [y])], [y])
-    product = to_fx(Fuser(torch.device("cpu"), orders).fuse(routine, []), torch.device("cpu"))
-    for operand in (torch.ones(x.shape, dtype=dtype), torch.ones(x.shape, dtype=dtype).T):
-        product(operand)
-    assert taken == [order == "rows" for order in orders if dtype == torch.float32]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize(("gain", "orders"), [(0.9, ()), (1.1, ("rows",)), (2.0, ("rows", "columns"))])
-def test_onednn_is_chosen_where_it_measures_faster(gain, orders, monkeypatch):
-    clock = itertools.cycle([gain, 1.0])  # the stock kernel's seconds, and then oneDNN's
-    monkeypatch.setattr("timeit.timeit", lambda *args, **kwargs: next(clock))
-    assert where_onednn_is_faster.__wrapped__(torch.device("cpu")) == orders
-
-
 def square(op, *operands):
     return Node(op, [x.result if isinstance(x, Node) else x for x in operands], {}, [Value((4, 4), torch.float32)])
 
@@ -121,3 +85,11 @@ def test_an_operator_that_nothing_reads_does_not_hold_its_operand_for_long():
     x = Value((4, 4), torch.float32)
     idle, products = square(aten.neg.default, x), [square(aten.mm.default, x, x) for _ in range(2 * PATIENCE)]
     assert list(kernels([idle, *products])).index([idle]) == PATIENCE
+
+
+def test_an_embeddings_gradient_is_left_to_pytorchs_kernel():
+    x = Value((4, 4), torch.float32)
+    before = square(aten.neg.default, x)
+    gradient = square(aten.embedding_dense_backward.default, before, Value((4,), torch.int64), 4, -1, False)
+    after = square(aten.neg.default, gradient)
+    assert list(kernels([before, gradient, after])) == [[before], [gradient], [after]]

@@ -14,6 +14,8 @@ from shardwright.graph.ir import Node, Value, is_view, needed
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.convolution.default, aten.convolution_backward.default)
+# Inductor's form of it adds with atomics on a GPU, in no fixed order, and is the slower one on the CPU.
+UNFUSED = (*PRODUCTS, aten.embedding_dense_backward.default)
 PATIENCE = 3  # products that a group waits through for more members, while it keeps its operands alive
 
 
@@ -30,7 +32,7 @@ def kernels(nodes: Iterable[Node]) -> Iterator[list[Node]]:
     waiting: list[_Group] = []
     for node in nodes:
         feeding = [group for operand in node.operands for group in waiting if operand in group.made]
-        if node.op in PRODUCTS or not torch_private.schema(node.op) or (is_view(node) and not feeding):
+        if node.op in UNFUSED or not torch_private.schema(node.op) or (is_view(node) and not feeding):
             for group in list(waiting):
                 group.waited += node.op in PRODUCTS
                 if group in feeding or group.waited > PATIENCE:

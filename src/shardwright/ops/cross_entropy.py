@@ -1,5 +1,6 @@
 """Cross-entropy over classes that may be split between ranks. It keeps nothing of the logits' size but the logits."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,11 @@ def _pieces(logits: Tensor) -> Iterator[slice]:
     return (slice(start, start + rows) for start in range(0, len(logits), rows))
 
 
+def _exp_(x: Tensor) -> Tensor:
+    """On the CPU exp is MKL's, which on AMD's processors takes three times as long as exp2."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -36,7 +42,7 @@ class _CrossEntropy(torch.autograd.Function):
         top = collectives.all_reduce(group, largest(logits, 1).to(dtype), "max").wait()
         sums = top.new_zeros(2, *top.shape)  # of the exponentials, and of the target's logit
         for rows in _pieces(logits):
-            torch.sum((logits[rows] - top[rows]).exp_(), 1, keepdim=True, out=sums[0, rows])
+            torch.sum(_exp_(logits[rows] - top[rows]), 1, keepdim=True, out=sums[0, rows])
         # A target that no rank has stays out of range, so that the gather fails as PyTorch's loss would.
         here = counted & ~(((target >= 0) & (target < mine.start)) | ((target >= mine.stop) & (target < classes)))
         index = (target - mine.start) * here
@@ -53,7 +59,7 @@ class _CrossEntropy(torch.autograd.Function):
         scale, correction, result = grad / exponentials, -grad * here, logits.new_empty(logits.shape)
         for rows in _pieces(logits) if logits.numel() else ():
             piece = torch.sub(logits[rows], top[rows], out=result[rows] if result.dtype == top.dtype else None)
-            piece.exp_().mul_(scale[rows]).scatter_add_(1, index[rows], correction[rows])
+            _exp_(piece).mul_(scale[rows]).scatter_add_(1, index[rows], correction[rows])
             if result.dtype != top.dtype:
                 result[rows] = piece
         return result, None, None, None, None, None

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
@@ -137,6 +138,11 @@ def unseen_grad_mode(enabled: bool) -> Iterator[None]:
 def noting_source_lines(enabled: bool) -> contextlib.AbstractContextManager[object]:
     """A version of PyTorch without the setting always notes them."""
     return mock.patch("torch.fx.config.do_not_emit_stack_traces", not enabled, create=True)
+
+
+def without_generated_code() -> contextlib.AbstractContextManager[object]:
+    """Export writes Python for its graph after each pass. Under this, only when the graph is called."""
+    return _use_lazy_graph_module(True)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

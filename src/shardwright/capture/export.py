@@ -132,7 +132,8 @@ def _program(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning)
         warnings.filterwarnings("ignore", "The tensor attribute")  # check_next_call judges those
-        program = torch.export.export(module, inputs, dynamic_shapes=dynamic, strict=False)
+        with torch_private.without_generated_code():
+            program = torch.export.export(module, inputs, dynamic_shapes=dynamic, strict=False)
         parts = [part for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
         for part in parts:
             for node in part.graph.find_nodes(op="call_function", target=aten.detach_.default):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.ir import Node, Op, Routine, Value, root_of
 from shardwright.graph.model import is_loss, parameter
 from shardwright.layout.layout import Layout, largest_share, replicated
@@ -65,7 +66,7 @@ class Program:
     def backward(self, outputs: Outputs) -> BackwardPhase:
         if outputs not in self._backwards:
             seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
-            with _deep_recursion():
+            with _deep_recursion(), no_garbage_collection():
                 backward = Backward(self._forward, seeds)
             tasks = schedule(backward.tasks, self._in_flight)
             nodes = [node for task in tasks for node in task.nodes]

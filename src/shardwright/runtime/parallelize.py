@@ -14,6 +14,7 @@ from shardwright.capture import Call, capture
 from shardwright.capture.state import named_buffers
 from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
 from shardwright.runtime.agreement import require_equal
@@ -30,6 +31,7 @@ from shardwright.search.search import search
 log = logging.getLogger("shardwright")
 
 
+@no_garbage_collection()
 def parallelize(
     model: nn.Module,
     args: Sequence[Any] = (),

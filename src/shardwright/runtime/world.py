@@ -21,6 +21,7 @@ from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure, set_timeout
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
+from shardwright.runtime.threads import stop_gloo_preempting
 
 Result = TypeVar("Result")
 # Process groups hold sockets and threads, so models share them for as long as the default group lives.
@@ -123,6 +124,8 @@ class World:
             made = made or dist.new_group(ranks, use_local_synchronization=True)
             # NCCL needs all of a group's ranks in its first call, and an exchange may leave some out.
             collectives.all_reduce(Group.of(made), torch.zeros(1, device=self.device)).wait()
+            if self.device.type == "cpu":
+                stop_gloo_preempting()
             self._cache[key] = None if is_default else made
         return self._cache[key] or dist.group.WORLD  # type: ignore[return-value]
 

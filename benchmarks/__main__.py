@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("planning", "accuracy", "overlap", "long_memory", "loading", "varying", "grid", "race", "gain")
+NAMES = ("planning", "accuracy", "overlap", "long_memory", "loading", "varying", "grid", "race", "gain", "startup")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}.")

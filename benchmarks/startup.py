@@ -1,0 +1,58 @@
+"""Seconds from the built model to the end of its first step, with empty caches and again with full ones.
+
+    python -m benchmarks.startup smollm2 --modes eager
+
+Each entrant has caches of its own. In the race they share Inductor's, so the first to compile pays for the others.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from unittest import mock
+
+import torch
+
+from benchmarks.launch import launch
+from benchmarks.race import PEERS, RANKS, entrants, prepare
+from benchmarks.workloads import WORKLOADS
+
+CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")  # the last holds Inductor's precompiled headers
+EAGER_SECONDS = 15
+
+
+def first_step(name, entrant, compiled):
+    torch.manual_seed(0)
+    job, start = WORKLOADS[name].make(), time.perf_counter()
+    prepare(entrant, WORKLOADS[name], job, compiled)()
+    return time.perf_counter() - start
+
+
+def cold_and_cached(*job):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, dict.fromkeys(CACHES, folder)):
+        return [launch(first_step, RANKS, *job)[0] for _ in range(2)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=["few-tokens", "smollm2"], help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {', '.join(sorted(unknown))}")
+    missed = []
+    for name in args.workloads:
+        for mode in args.modes:
+            cold = {}
+            for entrant in entrants(WORKLOADS[name])[1:]:
+                cold[entrant], cached = cold_and_cached(name, entrant, mode == "compiled")
+                print(f"{name:12} {entrant:12} {mode:9} {cold[entrant]:6.1f} s, and {cached:5.1f} s cached", flush=True)
+            limit = EAGER_SECONDS if mode == "eager" else min(cold[peer] for peer in PEERS if peer in cold)
+            if cold["shardwright"] > limit:
+                missed.append(f"{name}, {mode}: {cold['shardwright']:.1f} s against {limit:.1f}")
+    return "\n".join(missed) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

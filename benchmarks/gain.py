@@ -47,9 +47,9 @@ def measure(name, rounds):
     with mock.patch.object(runner, "keep_freed_memory", contextlib.nullcontext):
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
     steps = {"best peer, reused memory": peer, "+ reused memory": eager}
-    with mock.patch.object(runner, "prefers_onednn", return_value=False):
+    with mock.patch.object(runner, "where_onednn_is_faster", return_value=()):
         compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
-    if World().from_first(lambda: runner.prefers_onednn(torch.device("cpu"))):
+    if World().from_first(lambda: runner.where_onednn_is_faster(torch.device("cpu"))):
         compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
     return before | fastest(steps), shares(compiled)
 

@@ -7,7 +7,7 @@ from shardwright import torch_private
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.fusion import Fuser
-from shardwright.lowering.products import onednn_mm, prefers_onednn
+from shardwright.lowering.products import onednn_mm, where_onednn_is_faster
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 CPU = torch.device("cpu")
@@ -43,25 +43,20 @@ def test_a_wide_gradient_is_not_copied_to_transpose_it(calls):
     assert [w.data_ptr() for _, w in calls] == [gradient.data_ptr()]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size", "is_chosen", "count"),
-    [
-        (torch.float32, 256, True, 1),
-        (torch.float32, 256, False, 0),
-        (torch.float64, 256, True, 0),
-        (torch.float32, 8, True, 0),
-    ],
-)
-def test_onednn_takes_only_large_products_in_float32(dtype, size, is_chosen, count, calls):
+@pytest.mark.parametrize("orders", [(), ("rows",), ("columns",), ("columns", "rows")])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 256), (torch.float64, 256), (torch.float32, 8)])
+def test_onednn_takes_only_large_products_in_float32_of_the_chosen_orders(dtype, size, orders, calls):
     x, y = (Value((size, size), dtype) for _ in range(2))
     routine = Routine([x], [Node(torch.ops.aten.mm.default, (x, x), {}, [y])], [y])
-    (product,) = to_fx(Fuser(CPU, is_chosen).fuse(routine, []), CPU)(torch.ones(x.shape, dtype=x.dtype))
-    assert product.eq(size).all()
-    assert len(calls) == count
+    multiply, ones = to_fx(Fuser(CPU, orders).fuse(routine, []), CPU), torch.ones(x.shape, dtype=dtype)
+    for order, operand in (("rows", ones), ("columns", ones.T)):
+        calls.clear()
+        assert multiply(operand)[0].eq(size).all()
+        assert len(calls) == (order in orders and (dtype, size) == (torch.float32, 256))
 
 
-@pytest.mark.parametrize(("speed", "is_chosen"), [(0.9, False), (1.0, True), (2.0, True)])
-def test_onednn_is_chosen_unless_it_measures_slower(speed, is_chosen, monkeypatch):
+@pytest.mark.parametrize(("speed", "orders"), [(0.9, ()), (1.0, ("columns", "rows")), (2.0, ("columns", "rows"))])
+def test_onednn_is_chosen_unless_it_measures_slower(speed, orders, monkeypatch):
     clock = itertools.cycle([speed, 1.0])  # the stock kernel's seconds, and then oneDNN's
     monkeypatch.setattr("timeit.timeit", lambda *args, **kwargs: next(clock))
-    assert prefers_onednn.__wrapped__(CPU) == is_chosen
+    assert where_onednn_is_faster.__wrapped__(CPU) == orders

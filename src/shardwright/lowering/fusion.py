@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwright.graph.ir import Node, Routine, Value, is_view, root_of, signature
 from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.kernels import kernels
-from shardwright.lowering.products import with_onednn
+from shardwright.lowering.products import Order, with_onednn
 from shardwright.lowering.reuse import reuse_buffers
 from shardwright.lowering.tasks import Task
 
@@ -18,7 +18,7 @@ LEAST_SHARE = 0.02  # of the time between products. A group takes seconds to com
 
 
 class Fuser:
-    def __init__(self, device: torch.device, onednn: bool = False) -> None:
+    def __init__(self, device: torch.device, onednn: tuple[Order, ...] = ()) -> None:
         self.device, self.onednn = device, onednn
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
@@ -30,7 +30,7 @@ class Fuser:
         nodes = []
         for piece, is_worth in zip(pieces, _worth_compiling(pieces, tasks), strict=True):
             nodes += [self._fused(piece)] if is_worth else [in_place[node] for node in piece.nodes]
-        return routine._replace(nodes=list(map(with_onednn, nodes)) if self.onednn else nodes)
+        return routine._replace(nodes=[with_onednn(node, self.onednn) for node in nodes])
 
     def _fused(self, piece: Routine) -> Node:
         if (key := _key(piece)) not in self._compiled:

@@ -3,6 +3,7 @@
 import functools
 import statistics
 import timeit
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,14 +11,15 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.graph.ir import Node, Op
 
+# How the right operand is stored: by columns in a linear layer, and by rows in its gradients, where on some processors
+# oneDNN has half the stock speed.
+Order = Literal["columns", "rows"]
 LEAST_WORK = 1 << 22  # multiplications; below this, preparing the kernel takes longer than it saves
 LEAST_SPEED = 0.95  # of the stock kernel's. oneDNN gets a tie, because it loses less when the host is busy
 
 
 def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
     """oneDNN needs `a` stored by rows. For a `b` with gaps it takes a kernel that is a thousand times slower."""
-    if a.numel() * b.shape[1] < LEAST_WORK:
-        return a @ b
     if a.T.is_contiguous() and a.numel() > b.numel() + len(a) * b.shape[1]:  # fewer elements to transpose
         return _by_rows(onednn_mm(b.T, a.T).T)
     return torch_private.onednn_linear(_by_rows(a), b.T if b.T.is_contiguous() else b.contiguous().T)
@@ -31,19 +33,29 @@ def _by_rows(x: Tensor) -> Tensor:
     return torch.nn.functional.channel_shuffle(pixel, x.shape[1]).view(x.shape)
 
 
-def with_onednn(node: Node) -> Node:
-    applies = node.op is torch.ops.aten.mm.default and node.result.dtype == torch.float32
-    return node.calling(onednn_mm, node.args, node.kwargs) if applies else node
+def with_onednn(node: Node, orders: tuple[Order, ...]) -> Node:
+    applies = orders and node.op is torch.ops.aten.mm.default and node.result.dtype == torch.float32
+    return node.calling(_chosen_mm, (*node.args, orders), {}) if applies else node
+
+
+def _chosen_mm(a: Tensor, b: Tensor, orders: tuple[Order, ...]) -> Tensor:
+    is_chosen = ("columns" if b.stride(0) == 1 else "rows") in orders
+    return onednn_mm(a, b) if is_chosen and a.numel() * b.shape[1] >= LEAST_WORK else a @ b
 
 
 @functools.cache
-def prefers_onednn(device: torch.device) -> bool:
+def where_onednn_is_faster(device: torch.device) -> tuple[Order, ...]:
     """By measurement. The kernels round differently, so ranks must share one answer, or replicas would drift."""
     if device.type != "cpu" or not torch.backends.mkldnn.is_available() or not torch.backends.mkldnn.enabled:
-        return False
-    x, weight, y = (torch.ones(shape, dtype=torch.float32) for shape in ((512, 512), (768, 512), (512, 768)))
+        return ()
+    shapes = (768, 768), (512, 768), (768, 512)  # a width that is a power of two would flatter oneDNN
+    x, weight, y = (torch.ones(shape, dtype=torch.float32, device=device) for shape in shapes)
+    samples: dict[Order, list[tuple[Tensor, Tensor]]] = {"columns": [(x, weight.T)], "rows": [(y, weight), (y.T, x)]}
 
-    def seconds(mm: Op) -> float:
-        return timeit.timeit(lambda: (mm(x, weight.T), mm(y, weight), mm(y.T, x)), number=1)
+    def seconds(mm: Op, order: Order) -> float:
+        return timeit.timeit(lambda: [mm(a, b) for a, b in samples[order]], number=1)
 
-    return statistics.median(seconds(torch.mm) / seconds(onednn_mm) for _ in range(9)) > LEAST_SPEED
+    def speed(order: Order) -> float:
+        return statistics.median(seconds(torch.mm, order) / seconds(onednn_mm, order) for _ in range(7))
+
+    return tuple(order for order in samples if speed(order) > LEAST_SPEED)

@@ -1,12 +1,11 @@
 """Where the gain over the best peer comes from: `python -m benchmarks.gain`.
 
-The variants share one pair of processes and take turns. The allocator's setting holds for the whole process and can't
-be undone, so the peer and the eager step are timed both before and after it. A profile of the last variant
+The variants share one pair of processes and take turns. The settings for the allocator and for gloo's threads hold for
+the whole process, so the peer and the eager step are timed both before and after them. A profile of the last variant
 then shows where its time goes.
 """
 
 import argparse
-import contextlib
 import re
 from unittest import mock
 
@@ -18,8 +17,7 @@ from benchmarks.overlap import MODES
 from benchmarks.race import RANKS, prepare
 from benchmarks.workloads import WORKLOADS
 from shardwright.comm.group import Group
-from shardwright.runtime import runner
-from shardwright.runtime.world import World
+from shardwright.runtime import runner, world
 
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
 PARTS = {
@@ -43,13 +41,14 @@ def measure(name, rounds):
         with mock.patch.multiple(Group, **MODES["no overlap"]):
             return eager()
 
-    peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
-    with mock.patch.object(runner, "keep_freed_memory", contextlib.nullcontext):
+    with mock.patch.object(runner, "keep_freed_memory"), mock.patch.object(world, "stop_gloo_preempting"):
+        peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
-    steps = {"best peer, reused memory": peer, "+ reused memory": eager}
+    world.stop_gloo_preempting()
+    steps = {"best peer, with the process's settings": peer, "+ the process's settings": eager}
     with mock.patch.object(runner, "where_onednn_is_faster", return_value=()):
         compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
-    if World().from_first(lambda: runner.where_onednn_is_faster(torch.device("cpu"))):
+    if world.World().from_first(lambda: runner.where_onednn_is_faster(torch.device("cpu"))):
         compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
     return before | fastest(steps), shares(compiled)
 

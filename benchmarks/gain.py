@@ -19,6 +19,7 @@ from benchmarks.workloads import WORKLOADS
 from shardwright.comm.group import Group
 from shardwright.runtime import runner, world
 
+CPU = torch.device("cpu")
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
 PARTS = {
     "products": r"^aten::b?mm|^mkldnn",
@@ -44,11 +45,11 @@ def measure(name, rounds):
     with mock.patch.object(runner, "keep_freed_memory"), mock.patch.object(world, "stop_gloo_preempting"):
         peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
-    world.stop_gloo_preempting()
+    world.stop_gloo_preempting(CPU)
     steps = {"best peer, with the process's settings": peer, "+ the process's settings": eager}
-    with mock.patch.object(runner, "where_onednn_is_faster", return_value=()):
+    with mock.patch.object(runner, "orders_for_onednn", return_value=()):
         compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
-    if world.World().from_first(lambda: runner.where_onednn_is_faster(torch.device("cpu"))):
+    if world.World().from_first(lambda: runner.orders_for_onednn(CPU)):
         compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
     return before | fastest(steps), shares(compiled)
 

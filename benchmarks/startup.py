@@ -3,6 +3,7 @@
     python -m benchmarks.startup smollm2 --modes eager
 
 Each entrant has caches of its own. In the race they share Inductor's, so the first to compile pays for the others.
+It fails if Shardwright takes over 15 s in eager mode, or compiled takes longer than the quickest peer.
 """
 
 import argparse

@@ -7,7 +7,7 @@ from shardwright import torch_private
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.fusion import Fuser
-from shardwright.lowering.products import onednn_mm, where_onednn_is_faster
+from shardwright.lowering.products import onednn_mm, orders_for_onednn
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 CPU = torch.device("cpu")
@@ -37,6 +37,12 @@ def test_operands_of_any_strides_reach_onednn_without_gaps(sizes, calls):
     assert all(x.is_contiguous() and (w.is_contiguous() or w.T.is_contiguous()) for x, w in calls)
 
 
+def test_an_operand_stored_by_columns_reaches_onednn_so(calls):
+    for a, b in itertools.product(forms(600, 400), (torch.randn(20, 400).T, torch.randn(20, 800)[:, :400].T)):
+        torch.testing.assert_close(onednn_mm(a, b), a @ b, atol=1e-3, rtol=1e-4)
+    assert [w.is_contiguous() for _, w in calls] == [True] * 10
+
+
 def test_a_wide_gradient_is_not_copied_to_transpose_it(calls):
     gradient, x = torch.randn(400, 600), torch.randn(400, 20)
     onednn_mm(gradient.T, x)
@@ -59,4 +65,4 @@ def test_onednn_takes_only_large_products_in_float32_of_the_chosen_orders(dtype,
 def test_onednn_is_chosen_unless_it_measures_slower(speed, orders, monkeypatch):
     clock = itertools.cycle([speed, 1.0])  # the stock kernel's seconds, and then oneDNN's
     monkeypatch.setattr("timeit.timeit", lambda *args, **kwargs: next(clock))
-    assert where_onednn_is_faster.__wrapped__(CPU) == orders
+    assert orders_for_onednn.__wrapped__(CPU) == orders

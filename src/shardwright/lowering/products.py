@@ -1,6 +1,7 @@
 """A second kernel for float32 products on the CPU: oneDNN's, which on some processors has twice the stock speed."""
 
 import functools
+import logging
 import statistics
 import timeit
 from typing import Literal
@@ -11,6 +12,8 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.graph.ir import Node, Op
 
+log = logging.getLogger("shardwright")
+
 # How the right operand is stored: by columns in a linear layer, and by rows in its gradients, where on some processors
 # oneDNN has half the stock speed.
 Order = Literal["columns", "rows"]
@@ -19,14 +22,20 @@ LEAST_SPEED = 0.95  # of the stock kernel's. oneDNN gets a tie, because it loses
 
 
 def onednn_mm(a: Tensor, b: Tensor) -> Tensor:
-    """oneDNN needs `a` stored by rows. For a `b` with gaps it takes a kernel that is a thousand times slower."""
+    """`a @ b`. oneDNN needs `a` stored by rows, and for a `b` with gaps takes a kernel a thousand times slower."""
+    if _order(b) == "columns":
+        return torch_private.onednn_linear(_by_rows(a), b.T.contiguous())
     if a.T.is_contiguous() and a.numel() > b.numel() + len(a) * b.shape[1]:  # fewer elements to transpose
         return _by_rows(onednn_mm(b.T, a.T).T)
-    return torch_private.onednn_linear(_by_rows(a), b.T if b.T.is_contiguous() else b.contiguous().T)
+    return torch_private.onednn_linear(_by_rows(a), b.contiguous().T)
+
+
+def _order(x: Tensor) -> Order:
+    return "columns" if x.stride(0) == 1 else "rows"
 
 
 def _by_rows(x: Tensor) -> Tensor:
-    """Shuffling one pixel's channels is a transposition, and PyTorch's only vectorised one."""
+    """A faster `x.contiguous()`: shuffling one pixel's channels is PyTorch's only vectorised transposition."""
     if x.is_contiguous() or not x.T.is_contiguous():
         return x.contiguous()
     pixel = x.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
@@ -39,12 +48,11 @@ def with_onednn(node: Node, orders: tuple[Order, ...]) -> Node:
 
 
 def _chosen_mm(a: Tensor, b: Tensor, orders: tuple[Order, ...]) -> Tensor:
-    is_chosen = ("columns" if b.stride(0) == 1 else "rows") in orders
-    return onednn_mm(a, b) if is_chosen and a.numel() * b.shape[1] >= LEAST_WORK else a @ b
+    return onednn_mm(a, b) if _order(b) in orders and a.numel() * b.shape[1] >= LEAST_WORK else a @ b
 
 
 @functools.cache
-def where_onednn_is_faster(device: torch.device) -> tuple[Order, ...]:
+def orders_for_onednn(device: torch.device) -> tuple[Order, ...]:
     """By measurement. The kernels round differently, so ranks must share one answer, or replicas would drift."""
     if device.type != "cpu" or not torch.backends.mkldnn.is_available() or not torch.backends.mkldnn.enabled:
         return ()
@@ -58,4 +66,6 @@ def where_onednn_is_faster(device: torch.device) -> tuple[Order, ...]:
     def speed(order: Order) -> float:
         return statistics.median(seconds(torch.mm, order) / seconds(onednn_mm, order) for _ in range(7))
 
-    return tuple(order for order in samples if speed(order) > LEAST_SPEED)
+    orders = tuple(order for order in samples if speed(order) > LEAST_SPEED)
+    log.info("oneDNN takes the products whose right operand is stored by: %s", ", ".join(orders) or "none")
+    return orders

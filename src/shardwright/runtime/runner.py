@@ -18,7 +18,7 @@ from shardwright.layout.mesh import coordinates
 from shardwright.lowering.family import Family
 from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Seed
-from shardwright.lowering.products import where_onednn_is_faster
+from shardwright.lowering.products import orders_for_onednn
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.template import filled, merged
@@ -50,7 +50,7 @@ class Runner:
         self.accumulation = Accumulation()
         self._fuser = None
         if compile:
-            self._fuser = Fuser(world.device, world.from_first(lambda: where_onednn_is_faster(world.device)))
+            self._fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device)))
         self._steps: dict[Hashable, Bound] = {}
         self._resizers: dict[Hashable, Resizer] = {}
         self._origin = 0

@@ -98,6 +98,7 @@ class World:
             self._cache[mesh, self.device] = DeviceMesh(self.device.type, ranks, mesh_dim_names=mesh.names)
             # Flattening it, as clip_grad_norm_'s warning advises, would make full_tensor() wrong for ragged shards.
             torch_private.mute_advice_to_flatten()
+            stop_gloo_preempting(self.device)
         return self._part or self._cache[mesh, self.device]
 
     def groups(self, mesh: Mesh) -> Callable[[tuple[int, ...]], Group]:
@@ -124,8 +125,7 @@ class World:
             made = made or dist.new_group(ranks, use_local_synchronization=True)
             # NCCL needs all of a group's ranks in its first call, and an exchange may leave some out.
             collectives.all_reduce(Group.of(made), torch.zeros(1, device=self.device)).wait()
-            if self.device.type == "cpu":
-                stop_gloo_preempting()
+            stop_gloo_preempting(self.device)
             self._cache[key] = None if is_default else made
         return self._cache[key] or dist.group.WORLD  # type: ignore[return-value]
 

@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-NAMES = ("planning", "accuracy", "overlap", "long_memory", "loading", "varying", "grid", "race", "gain", "startup")
+NAMES = (
+    "planning",
+    "accuracy",
+    "overlap",
+    "long_memory",
+    "loading",
+    "varying",
+    "grid",
+    "race",
+    "gain",
+    "shares",
+    "startup",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}.")

@@ -1,16 +1,13 @@
 """Where the gain over the best peer comes from: `python -m benchmarks.gain`.
 
 The variants share one pair of processes and take turns. The settings for the allocator and for gloo's threads hold for
-the whole process, so the peer and the eager step are timed both before and after them. A profile of the last variant
-then shows where its time goes.
+the whole process, so the peer and the eager step are timed both before and after them.
 """
 
 import argparse
-import re
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 
 from benchmarks.launch import launch
 from benchmarks.overlap import MODES
@@ -21,13 +18,6 @@ from shardwright.runtime import runner, world
 
 CPU = torch.device("cpu")
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
-PARTS = {
-    "products": r"^aten::b?mm|^mkldnn",
-    "attention": "_attention_for_cpu",
-    "collectives": r"^c10d| over ",
-    "the optimizer": "adamw",
-    "other operators": r"^aten::|CompiledFxGraph",
-}
 
 
 def measure(name, rounds):
@@ -48,23 +38,10 @@ def measure(name, rounds):
     world.stop_gloo_preempting(CPU)
     steps = {"best peer, with the process's settings": peer, "+ the process's settings": eager}
     with mock.patch.object(runner, "orders_for_onednn", return_value=()):
-        compiled = steps["+ Inductor"] = variant("shardwright", compiled=True)
+        steps["+ Inductor"] = variant("shardwright", compiled=True)
     if world.World().from_first(lambda: runner.orders_for_onednn(CPU)):
-        compiled = steps["+ oneDNN"] = variant("shardwright", compiled=True)
-    return before | fastest(steps), shares(compiled)
-
-
-def shares(step):
-    """Of the time that a profile puts down to operators and collectives. Python between them is left out."""
-    for _ in range(2):  # the first profile generates code
-        with torch.profiler.profile() as profile:
-            dist.barrier()
-            step()
-    totals = dict.fromkeys(PARTS, 0.0)
-    for event in profile.key_averages():
-        if part := next((part for part, pattern in PARTS.items() if re.search(pattern, event.key)), None):
-            totals[part] += event.self_cpu_time_total
-    return {part: total / sum(totals.values()) for part, total in totals.items()}
+        steps["+ oneDNN"] = variant("shardwright", compiled=True)
+    return before | fastest(steps)
 
 
 if __name__ == "__main__":
@@ -72,8 +49,7 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=BEST_PEERS, default=["few-tokens", "many-tokens"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    seconds, parts = zip(*(launch(measure, RANKS, name, args.rounds)[0] for name in args.workloads), strict=True)
-    for title, columns, form in (("seconds a step", seconds, ".3f"), ("share of the compiled step", parts, ".0%")):
-        print(f"\n| {title} |", " | ".join(args.workloads), "|\n| ---", "| ---: " * len(columns) + "|")
-        for label in dict.fromkeys(label for column in columns for label in column):
-            print(f"| {label} |", " | ".join(format(x[label], form) if label in x else "" for x in columns), "|")
+    columns = [launch(measure, RANKS, name, args.rounds)[0] for name in args.workloads]
+    print("| seconds a step |", " | ".join(args.workloads), "|\n| ---", "| ---: " * len(columns) + "|")
+    for label in dict.fromkeys(label for column in columns for label in column):
+        print(f"| {label} |", " | ".join(f"{x[label]:.3f}" if label in x else "" for x in columns), "|")

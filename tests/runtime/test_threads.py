@@ -1,11 +1,16 @@
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardwright as sw
+from shardwright.runtime.threads import gloo_in_background
 from shardwright.runtime.world import World
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 
 
 def policies():
@@ -18,6 +23,20 @@ def policies():
     return os.sched_getscheduler(0), {os.sched_getscheduler(int(thread.name)) for thread in threads}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 def test_gloos_threads_are_batch_threads_and_the_ranks_own_is_not(ranks):
     assert ranks(2).run(policies) == [(os.SCHED_OTHER, {os.SCHED_BATCH})] * 2
+
+
+def test_a_new_thread_needs_no_name_and_a_failure_restores_the_ranks_own_policy():
+    seen = []
+    thread = threading.Thread(target=lambda: seen.append(os.sched_getscheduler(0)))
+
+    def start_and_fail():
+        with gloo_in_background(torch.device("cpu")):
+            thread.start()
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        start_and_fail()
+    thread.join()
+    assert (seen, os.sched_getscheduler(0)) == ([os.SCHED_BATCH], os.SCHED_OTHER)

@@ -21,7 +21,7 @@ from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure, set_timeout
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
-from shardwright.runtime.threads import stop_gloo_preempting
+from shardwright.runtime.threads import gloo_in_background
 
 Result = TypeVar("Result")
 # Process groups hold sockets and threads, so models share them for as long as the default group lives.
@@ -95,10 +95,10 @@ class World:
     def device_mesh(self, mesh: Mesh) -> DeviceMesh:
         if not self._part and (mesh, self.device) not in self._cache:
             ranks = torch.tensor(self.ranks, device="cpu").view(mesh.shape)
-            self._cache[mesh, self.device] = DeviceMesh(self.device.type, ranks, mesh_dim_names=mesh.names)
+            with gloo_in_background(self.device):
+                self._cache[mesh, self.device] = DeviceMesh(self.device.type, ranks, mesh_dim_names=mesh.names)
             # Flattening it, as clip_grad_norm_'s warning advises, would make full_tensor() wrong for ragged shards.
             torch_private.mute_advice_to_flatten()
-            stop_gloo_preempting(self.device)
         return self._part or self._cache[mesh, self.device]
 
     def groups(self, mesh: Mesh) -> Callable[[tuple[int, ...]], Group]:
@@ -120,12 +120,12 @@ class World:
             is_default = len(ranks) == dist.get_world_size()
             existing = [dist.group.WORLD, *(self._part.get_all_groups() if self._part else ())]
             made = next((group for group in existing if dist.get_process_group_ranks(group) == ranks), None)
-            if made is None and self.is_whole_job:  # safe whatever groups the user has made on some ranks only
-                made = dist.new_subgroups_by_enumeration(family)[0]
-            made = made or dist.new_group(ranks, use_local_synchronization=True)
+            with gloo_in_background(self.device):
+                if made is None and self.is_whole_job:  # safe whatever groups the user has made on some ranks only
+                    made = dist.new_subgroups_by_enumeration(family)[0]
+                made = made or dist.new_group(ranks, use_local_synchronization=True)
             # NCCL needs all of a group's ranks in its first call, and an exchange may leave some out.
             collectives.all_reduce(Group.of(made), torch.zeros(1, device=self.device)).wait()
-            stop_gloo_preempting(self.device)
             self._cache[key] = None if is_default else made
         return self._cache[key] or dist.group.WORLD  # type: ignore[return-value]
 

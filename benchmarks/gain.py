@@ -35,8 +35,9 @@ def measure(name, rounds):
     with mock.patch.object(runner, "keep_freed_memory"), mock.patch.object(world, "gloo_in_background"):
         peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
-    with world.gloo_in_background(CPU):  # which changes the threads that there are
-        steps = {"best peer, with the process's settings": peer, "+ the process's settings": eager}
+    with world.gloo_in_background(CPU):
+        pass  # entering changes the existing threads for good
+    steps = {"best peer, with the process's settings": peer, "+ the process's settings": eager}
     with mock.patch.object(runner, "orders_for_onednn", return_value=()):
         steps["+ Inductor"] = variant("shardwright", compiled=True)
     if world.World().from_first(lambda: runner.orders_for_onednn(CPU)):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from benchmarks.launch import launch
 from benchmarks.race import RANKS, prepare
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, parse_with_workloads
 
 PARTS = {
     "products": r"^aten::(b|add)?mm|^mkldnn",
@@ -43,14 +43,10 @@ def measure(name, compiled, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    default = ["few-tokens", "many-tokens", "long", "smollm2"]
-    parser.add_argument("workloads", nargs="*", default=default, help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--link", help="the rate between the two hosts, such as 2gbit")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--steps", type=int, default=6)
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload {', '.join(sorted(unknown))}")
+    args = parse_with_workloads(parser, default=["few-tokens", "many-tokens", "long", "smollm2"])
     if args.steps < 2:
         parser.error("--steps must be at least 2, as the first profiled step generates code")
     columns = [*PARTS, "the rest"]

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.launch import launch
 from benchmarks.race import PEERS, RANKS, entrants, prepare
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, parse_with_workloads
 
 CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")  # the last holds Inductor's precompiled headers
 EAGER_SECONDS = 15
@@ -37,11 +37,8 @@ def cold_and_cached(*job):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=["few-tokens", "smollm2"], help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload {', '.join(sorted(unknown))}")
+    args = parse_with_workloads(parser, default=["few-tokens", "smollm2"])
     missed = []
     for name in args.workloads:
         for mode in args.modes:

@@ -89,3 +89,12 @@ WORKLOADS = {
     "video": Workload(video, 1, split_wan),
     "bf16": language(SMALL, 2, 128, torch.bfloat16),  # a CPU without bf16 instructions takes seconds even for this
 }
+
+
+def parse_with_workloads(parser, default):
+    """The parser's arguments, and `workloads`: the names on the command line."""
+    parser.add_argument("workloads", nargs="*", default=default, help=f"of {', '.join(WORKLOADS)}")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {', '.join(sorted(unknown))}")
+    return args

@@ -1,17 +1,17 @@
 """Run an unmodified PyTorch model across many devices, on a plan found automatically."""
 
 from shardwright import ops
+from shardwright.api.parallelize import parallelize
+from shardwright.api.verify import verify
+from shardwright.checkpoint.export import save_weights
+from shardwright.checkpoint.saving import load, save
 from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import plan
 from shardwright.rules.custom import register_rule
-from shardwright.runtime.checkpoint import load, save
-from shardwright.runtime.export import save_weights
-from shardwright.runtime.parallelize import parallelize
 from shardwright.runtime.state import full_state_dict
-from shardwright.runtime.verify import verify
 
 __all__ = [
     "Cluster",

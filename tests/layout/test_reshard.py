@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import shardwright as sw
+from shardwright.backend.codegen import to_fx
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import PARTIAL, REPLICATED, Split, canonical
 from shardwright.layout.mesh import coordinates
 from shardwright.layout.reshard import path
-from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.tasks import Local
 from shardwright.lowering.transfers import Transfers
 from tests.support.compare import shard_of, solution_for

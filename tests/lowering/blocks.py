@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardwright.lowering.figures import figures
+from shardwright.lowering.prediction import figures
 from shardwright.lowering.program import Program
 from shardwright.rules.attention import attention
 from tests.support.compare import assert_simulated_matches

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.graph.ir import Node, Routine, Value
-from shardwright.lowering.codegen import to_fx
-from shardwright.lowering.fusion import Fuser
-from shardwright.lowering.instructions import Start, wait
-from shardwright.lowering.kernels import PATIENCE, kernels
+from shardwright.backend.codegen import to_fx
+from shardwright.backend.grouping import PATIENCE, kernels
+from shardwright.backend.inductor import Fuser
+from shardwright.graph.ir import Node, Routine, Value, wait
+from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
 from tests.lowering.test_memory import stack
 from tests.support.compare import solution_for
@@ -20,7 +20,7 @@ def fused(depth):
     solution = solution_for(stack(depth), (torch.randn(4, 6, 12).double(),), mesh=sw.Mesh(x=2), recipe={"tensor": "x"})
     program, fuser = Program(solution, 0), Fuser(torch.device("cpu"))
     routines = program.forward(program.usual), program.backward(program.usual).routine
-    return [(routine.nodes, fuser.fuse(routine, []).nodes) for routine in routines]
+    return [(routine.nodes, fuser.fuse(routine, {}).nodes) for routine in routines]
 
 
 def test_equal_layers_are_compiled_once():
@@ -38,8 +38,8 @@ def test_ranks_with_ragged_shards_compile_the_same_groups_and_leave_out_the_smal
 
     def compiled(rank, is_weighed=True):
         program = Program(solution, rank)
-        tasks = [*program.tasks, *program.backward(program.usual).tasks] * is_weighed
-        nodes = Fuser(torch.device("cpu")).fuse(program.forward(program.usual), tasks).nodes
+        seconds = program.light_seconds(program.usual) if is_weighed else {}
+        nodes = Fuser(torch.device("cpu")).fuse(program.forward(program.usual), seconds).nodes
         return [node.module for node in nodes if node.op is print]
 
     assert compiled(0) == compiled(1)
@@ -53,7 +53,7 @@ def test_an_input_that_inductor_passes_through_is_not_overwritten():
     same = square(aten.add.Tensor, x, zeros)
     product = square(aten.mm.default, same, same)
     total = square(aten.add.Tensor, same, product)
-    routine = Fuser(torch.device("cpu")).fuse(Routine([x], [zeros, same, product, total], [total.result]), [])
+    routine = Fuser(torch.device("cpu")).fuse(Routine([x], [zeros, same, product, total], [total.result]), {})
     assert [node.op for node in routine.nodes[1:]] == [aten.mm.default, aten.add_.Tensor]
     given = torch.ones(4, 4)
     assert to_fx(routine, torch.device("cpu"))(given)[0].equal(torch.full((4, 4), 5.0))

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.backend.reuse import IN_PLACE, reuse_buffers
 from shardwright.lowering.program import Program
-from shardwright.lowering.reuse import IN_PLACE, reuse_buffers
 from tests.support.compare import assert_simulated_matches, compute_bound, run_simulated, run_whole, solution_for
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from shardwright import torch_private
+from shardwright.backend.codegen import to_fx
+from shardwright.backend.inductor import Fuser
+from shardwright.backend.onednn import onednn_mm, orders_for_onednn
 from shardwright.graph.ir import Node, Routine, Value
-from shardwright.lowering.codegen import to_fx
-from shardwright.lowering.fusion import Fuser
-from shardwright.lowering.products import onednn_mm, orders_for_onednn
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_a_wide_gradient_is_not_copied_to_transpose_it(calls):
 def test_onednn_takes_only_large_products_in_float32_of_the_chosen_orders(dtype, size, orders, calls):
     x, y = (Value((size, size), dtype) for _ in range(2))
     routine = Routine([x], [Node(torch.ops.aten.mm.default, (x, x), {}, [y])], [y])
-    multiply, ones = to_fx(Fuser(CPU, orders).fuse(routine, []), CPU), torch.ones(x.shape, dtype=dtype)
+    multiply, ones = to_fx(Fuser(CPU, orders).fuse(routine, {}), CPU), torch.ones(x.shape, dtype=dtype)
     for order, operand in (("rows", ones), ("columns", ones.T)):
         calls.clear()
         assert multiply(operand)[0].eq(size).all()

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.backend.reuse import reuse_buffers
 from shardwright.lowering.program import Program
-from shardwright.lowering.reuse import reuse_buffers
 from shardwright.runtime.step import Step
 from tests.lowering.test_memory import stack
 from tests.support import compare

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.backend.inductor import Fuser
 from shardwright.cost.cluster import Device, Link
-from shardwright.lowering.fusion import Fuser
-from shardwright.lowering.instructions import Start, wait
+from shardwright.graph.ir import wait
+from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
 from tests.lowering.blocks import Block
 from tests.support.compare import solution_for
@@ -82,7 +83,7 @@ def test_a_tensor_parallel_plan_gains_from_the_same_scheduler():
 def test_the_order_survives_the_cut_into_compiled_pieces(monkeypatch):
     monkeypatch.setattr(Fuser, "_fused", lambda self, piece: SimpleNamespace(op=piece))
     for routine in phases(program("ulysses", "across", 1e9)):
-        fused = Fuser(torch.device("cpu")).fuse(routine, []).nodes
+        fused = Fuser(torch.device("cpu")).fuse(routine, {}).nodes
         pieces = [getattr(node.op, "nodes", [node]) for node in fused]
         powers = [piece for piece in pieces for node in piece if node.op is torch.ops.aten.pow.Tensor_Scalar]
         assert powers and all(len(piece) > 1 for piece in powers)  # the norms are compiled; lone products are not

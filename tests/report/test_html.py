@@ -11,7 +11,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.formatting import duration, size
-from shardwright.lowering.figures import Span
+from shardwright.lowering.prediction import Span
 from shardwright.lowering.tasks import Task
 from shardwright.report.charts import LANE, LEFT, PLOT, memory_chart, mesh_chart, timeline_chart
 from tests.support.compare import compute_bound

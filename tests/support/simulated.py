@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.comm import pending
-from shardwright.comm.group import Group, Reduction, Work
+from shardwright.comm.group import Group, Reduction, Waitable
 from shardwright.layout.mesh import Mesh, coordinates, peers
 
 Result = TypeVar("Result")
@@ -172,7 +172,7 @@ class SimulatedGroup(Group):
     def prefers_sends(self, tensor: Tensor) -> bool:
         return not self.world.native
 
-    def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Sequence[Work]:
+    def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Sequence[Waitable]:
         assert self.index not in (*sends, *receives), "A rank sends to itself"
         messages = [((self.index, peer), x, x, None) for peer, x in sends.items()]
         messages += [((peer, self.index), x, None, x) for peer, x in receives.items()]
@@ -182,28 +182,28 @@ class SimulatedGroup(Group):
             if x.numel()
         ]
 
-    def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Sequence[Work]:
+    def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Sequence[Waitable]:
         combine = _sum if reduction == "sum" else lambda terms: torch.stack(terms).amax(0)
         return self._collective(_describe(f"all_reduce ({reduction})", tensor), tensor, tensor, combine)
 
-    def all_gather(self, whole: Tensor, piece: Tensor) -> Sequence[Work]:
+    def all_gather(self, whole: Tensor, piece: Tensor) -> Sequence[Waitable]:
         assert whole.numel() == piece.numel() * self.size
         return self._collective(_describe("all_gather", piece), piece, whole, torch.stack)
 
-    def reduce_scatter(self, piece: Tensor, whole: Tensor) -> Sequence[Work]:
+    def reduce_scatter(self, piece: Tensor, whole: Tensor) -> Sequence[Waitable]:
         assert whole.numel() == piece.numel() * self.size
         signature = _describe("reduce_scatter", whole)
         return self._collective(signature, whole, piece, lambda terms: _sum(terms).tensor_split(self.size)[self.index])
 
-    def broadcast(self, tensor: Tensor, root: int) -> Sequence[Work]:
+    def broadcast(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         sent, received = (tensor, None) if self.index == root else (None, tensor)
         return self._collective(_describe(f"broadcast from {root}", tensor), sent, received, _sum)
 
-    def reduce(self, tensor: Tensor, root: int) -> Sequence[Work]:
+    def reduce(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         combine = _sum if self.index == root else lambda _: tensor.data  # the others are left with NaN
         return self._collective(_describe(f"reduce to {root}", tensor), tensor, tensor, combine)
 
     def _collective(
         self, signature: str, sent: Tensor | None, received: Tensor | None, combine: Callable[[list[Tensor]], Tensor]
-    ) -> Sequence[Work]:
+    ) -> Sequence[Waitable]:
         return [_Work(self, "collectives", self.size, signature, sent, received, combine)]

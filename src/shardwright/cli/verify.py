@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from shardwright.api.verify import verify
 from shardwright.cli.launch import launch
 from shardwright.cli.models import Example, load_example
 from shardwright.cli.options import add_model_arguments, count, load_cluster, plan_options
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.verify import verify
 from shardwright.runtime.world import World
 
 DEFAULT_RANKS, MAX_RANKS, DEFAULT_SEQ = 4, 64, 64

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwright.comm.group import Group, Reduction, Work
-from shardwright.comm.pending import Kind, Pending, Traffic, all_reduce_traffic
+from shardwright.comm.group import Group, Reduction, Waitable
+from shardwright.comm.pending import CollectiveKind, Pending, Traffic, all_reduce_traffic
 from shardwright.comm.routes import Route, select
 
 
@@ -36,7 +36,7 @@ def reduce_bucket(
 
 
 def route_bucket(
-    kind: Kind, group: Group, tensors: Sequence[Tensor], routes: Sequence[Route], module: str = ""
+    kind: CollectiveKind, group: Group, tensors: Sequence[Tensor], routes: Sequence[Route], module: str = ""
 ) -> Pending[list[Tensor]]:
     """Start an all-gather, a reduce-scatter or an all-to-all. Shards may be ragged or empty."""
     me, everyone = group.index, range(group.size)
@@ -48,7 +48,7 @@ def route_bucket(
     shards = receive_counts if kind == "all_gather" else send_counts
     native = kind != "all_to_all" and group.size > 1 and len(set(shards)) == 1 and not group.prefers_sends(outgoing)
 
-    def by_sends(slots: Sequence[Tensor]) -> Sequence[Work]:
+    def by_sends(slots: Sequence[Tensor]) -> Sequence[Waitable]:
         others = [peer for peer in everyone if peer != me]
         return group.exchange({peer: pieces[peer] for peer in others}, {peer: slots[peer] for peer in others})
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwright.comm.buckets import reduce_bucket, route_bucket
 from shardwright.comm.group import Group, Reduction
-from shardwright.comm.pending import Kind, Pending, Traffic, rooted_traffic
+from shardwright.comm.pending import CollectiveKind, Pending, Traffic, rooted_traffic
 from shardwright.comm.routes import Boxes, Route
 
 
@@ -76,5 +76,5 @@ def _resized(x: Tensor, dim: int, size: int) -> tuple[int, ...]:
     return (*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
-def _routed(kind: Kind, group: Group, x: Tensor, sends: Boxes, receives: Boxes) -> Arriving:
+def _routed(kind: CollectiveKind, group: Group, x: Tensor, sends: Boxes, receives: Boxes) -> Arriving:
     return Arriving(route_bucket(kind, group, [x], [Route(sends, receives, receives.shape)]))

@@ -9,7 +9,7 @@ from torch import Tensor
 Reduction = Literal["sum", "max"]
 
 
-class Work(Protocol):
+class Waitable(Protocol):
     def wait(self) -> object: ...
 
 
@@ -38,7 +38,7 @@ class Group:
         """Gloo's own gather and reduce-scatter take three times as long as plain sends."""
         return tensor.device.type == "cpu"
 
-    def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Sequence[Work]:
+    def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Sequence[Waitable]:
         """Send to and receive from peers, by their index, in one batch so that NCCL can't deadlock."""
         operations = [
             dist.P2POp(operation, tensor, group=self.process_group, group_peer=peer)
@@ -48,18 +48,18 @@ class Group:
         ]
         return dist.batch_isend_irecv(operations) if operations else []
 
-    def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Sequence[Work]:
+    def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Sequence[Waitable]:
         operation = dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX
         return [dist.all_reduce(tensor, operation, self.process_group, async_op=True)]
 
-    def all_gather(self, whole: Tensor, piece: Tensor) -> Sequence[Work]:
+    def all_gather(self, whole: Tensor, piece: Tensor) -> Sequence[Waitable]:
         return [dist.all_gather_into_tensor(whole, piece, self.process_group, async_op=True)]
 
-    def reduce_scatter(self, piece: Tensor, whole: Tensor) -> Sequence[Work]:
+    def reduce_scatter(self, piece: Tensor, whole: Tensor) -> Sequence[Waitable]:
         return [dist.reduce_scatter_tensor(piece, whole, group=self.process_group, async_op=True)]
 
-    def broadcast(self, tensor: Tensor, root: int) -> Sequence[Work]:
+    def broadcast(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         return [dist.broadcast(tensor, group=self.process_group, group_src=root, async_op=True)]
 
-    def reduce(self, tensor: Tensor, root: int) -> Sequence[Work]:
+    def reduce(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         return [dist.reduce(tensor, group=self.process_group, group_dst=root, async_op=True)]

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from shardwright import torch_private
-from shardwright.comm.group import Group, Work
+from shardwright.comm.group import Group, Waitable
 from shardwright.errors import ShardwrightError
 
-Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute"]
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute"]
 Result = TypeVar("Result")
 ROLL_CALL_SECONDS = 3.0
 
@@ -22,7 +22,7 @@ ROLL_CALL_SECONDS = 3.0
 class Traffic(NamedTuple):
     """One collective, with the bytes that this rank sends in it."""
 
-    kind: Kind
+    kind: CollectiveKind
     group: Group
     bytes: int
 
@@ -32,7 +32,7 @@ def all_reduce_traffic(group: Group, tensor_bytes: int) -> Traffic:
     return Traffic("all_reduce", group, 2 * tensor_bytes * (group.size - 1) // group.size)
 
 
-def rooted_traffic(kind: Kind, group: Group, tensor_bytes: int) -> Traffic:
+def rooted_traffic(kind: CollectiveKind, group: Group, tensor_bytes: int) -> Traffic:
     """A broadcast or a reduce sends the tensor over size - 1 links; this is a rank's mean share."""
     return Traffic(kind, group, tensor_bytes * (group.size - 1) // group.size)
 
@@ -65,13 +65,13 @@ class Pending(Generic[Result]):
     """A collective that has been started. Its result can be had only by waiting."""
 
     def __init__(
-        self, traffic: Traffic, launch: Callable[[], Sequence[Work]], finish: Callable[[], Result], module: str = ""
+        self, traffic: Traffic, launch: Callable[[], Sequence[Waitable]], finish: Callable[[], Result], module: str = ""
     ) -> None:
         self._traffic = traffic
         self._module = module
         self._finish = finish
         self._launch = launch  # keeps the buffers that are being sent alive
-        self._works: Sequence[Work] = ()
+        self._works: Sequence[Waitable] = ()
         if traffic.group.size > 1:
             for record in _records:
                 record.append(traffic)
@@ -91,7 +91,7 @@ class Pending(Generic[Result]):
 
 
 @contextlib.contextmanager
-def explaining_failure(kind: Kind, group: Group, module: str = "") -> Iterator[None]:
+def explaining_failure(kind: CollectiveKind, group: Group, module: str = "") -> Iterator[None]:
     """Also names the collective in a profiler's trace."""
 
     def name() -> str:

@@ -112,6 +112,11 @@ def op_name(op: Op) -> str:
     return op.__name__.split(".")[0]
 
 
+def wait(pending: Any) -> list[torch.Tensor]:
+    """The operator that ends a collective, and gives the tensors that have arrived."""
+    return pending.wait()
+
+
 def is_view(node: Node) -> bool:
     return getattr(node.op, "is_view", False)
 

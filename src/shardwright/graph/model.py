@@ -36,6 +36,8 @@ class Graph:
     returned_spec: Any = None
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
     assumptions: list[list[Node]] = field(default_factory=list)
+    # The modules that can't be captured, each with the reason. A graph with any serves only to plan the weights.
+    plain: dict[str, str] = field(default_factory=dict)
 
     def stays_split(self, output: Value) -> bool:
         """Beside a loss, outputs such as logits are seldom read, and too large to gather for nothing."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwright.comm.buckets import reduce_bucket, route_bucket
 from shardwright.comm.group import Group
-from shardwright.comm.pending import Kind, Pending
+from shardwright.comm.pending import CollectiveKind, Pending
 from shardwright.comm.routes import Route
 from shardwright.graph.ir import Op, op_name
 from shardwright.layout.layout import Shape
@@ -23,7 +23,7 @@ class Start:
 
     def __init__(
         self,
-        kind: Kind,
+        kind: CollectiveKind,
         group: Group,
         moves: tuple[tuple[Shape, Step], ...],
         route: Callable[[Shape, Step], Route],
@@ -44,10 +44,6 @@ class Start:
         if self.kind == "all_reduce":
             return reduce_bucket(self.group, tensors, owned=self.in_place, lasting=self.for_weights, module=self.module)
         return route_bucket(self.kind, self.group, tensors, self.routes, self.module)
-
-
-def wait(pending: Pending[list[Tensor]]) -> list[Tensor]:
-    return pending.wait()
 
 
 class Seed(NamedTuple):

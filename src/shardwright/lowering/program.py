@@ -15,7 +15,7 @@ from shardwright.layout.layout import Layout, largest_share, replicated
 from shardwright.lowering.backward import Backward, Replicas
 from shardwright.lowering.forward import Forward
 from shardwright.lowering.instructions import Start
-from shardwright.lowering.memory import Ownership
+from shardwright.lowering.liveness import Ownership
 from shardwright.lowering.rank import Rank
 from shardwright.lowering.schedule import schedule
 from shardwright.lowering.solution import Solution
@@ -84,6 +84,11 @@ class Program:
                 tasks, routine, list(backward.gradients), saved, backward.tasks, backward.last_reductions
             )
         return self._backwards[outputs]
+
+    def light_seconds(self, outputs: Outputs) -> dict[Value, float]:
+        """The predicted time of each operator between products, by its result."""
+        light = [task for task in (*self.tasks, *self.backward(outputs).tasks) if task.role == "light"]
+        return {node.result: task.seconds / len(task.nodes) for task in light for node in task.nodes}
 
     def as_made(self, phase: Outputs | None) -> list[Node]:
         """Forward's nodes or a backward's, in an order that doesn't depend on the time that they take."""

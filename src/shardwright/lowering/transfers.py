@@ -7,14 +7,14 @@ from typing import cast
 
 import torch
 
-from shardwright.comm.pending import Kind, Traffic, all_reduce_traffic
+from shardwright.comm.pending import CollectiveKind, Traffic, all_reduce_traffic
 from shardwright.comm.routes import Box, Boxes, Route
 from shardwright.cost.time import Prices
-from shardwright.graph.ir import Node, Op, Value
+from shardwright.graph.ir import Node, Op, Value, wait
 from shardwright.layout.layout import REPLICATED, Layout, Shape, factored, held, largest_share, local_shape, splits
 from shardwright.layout.mesh import Coordinates, peers
 from shardwright.layout.reshard import Step
-from shardwright.lowering.instructions import Start, wait
+from shardwright.lowering.instructions import Start
 from shardwright.lowering.local import zeros
 from shardwright.lowering.tasks import Local, Task, after
 from shardwright.rules.strategy import Groups
@@ -73,7 +73,7 @@ class Transfers:
 
     def _start(self, task: Task, moves: list[tuple[Value, Step, Value, Value]]) -> Value:
         wholes, steps, operands, results = zip(*moves, strict=True)
-        kind, group = cast(Kind, steps[0].kind), self.groups(steps[0].axes)
+        kind, group = cast(CollectiveKind, steps[0].kind), self.groups(steps[0].axes)
         routed = tuple((whole.shape, step) for whole, step in zip(wholes, steps, strict=True) if kind != "all_reduce")
         start = Start(kind, group, routed, self._route, task.module, task.for_weights)
         boxes, item_bytes = [self._own_boxes(*move) for move in routed], wholes[0].dtype.itemsize
@@ -135,11 +135,11 @@ class Transfers:
         ]
 
 
-def _sent(kind: Kind, ranks: int, had: Box, wanted: Box) -> int:
+def _sent(kind: CollectiveKind, ranks: int, had: Box, wanted: Box) -> int:
     return _count(had) * (ranks - 1) if kind == "all_gather" else _count(had) - _count(_within(had, wanted))
 
 
-def _staged(kind: Kind, ranks: int, boxes: Sequence[tuple[Box, Box]]) -> int:
+def _staged(kind: CollectiveKind, ranks: int, boxes: Sequence[tuple[Box, Box]]) -> int:
     """The elements that are packed before they are sent, or that arrive before they are put in place or added."""
     total = 0
     for had, wanted in boxes:

@@ -15,7 +15,7 @@ from shardwright.comm.group import Group
 GatherGrad = Literal["sum", "slice"]
 ReduceGrad = Literal["sum", "same"]
 Sizes = Sequence[int]
-Start = Callable[[Tensor], Arriving | Tensor]  # a tensor where there is nothing to send
+Launch = Callable[[Tensor], Arriving | Tensor]  # a tensor where there is nothing to send
 
 
 class Handle:
@@ -25,7 +25,7 @@ class Handle:
     result was waited for, and is waited for where the collective started. What ran in between hides both.
     """
 
-    def __init__(self, x: Tensor, group: Group, forward: Start, backward: Start) -> None:
+    def __init__(self, x: Tensor, group: Group, forward: Launch, backward: Launch) -> None:
         self._channel = _Channel(forward, backward)
         self._result = x if group.size == 1 else None
         self._token = _Start.apply(x, self._channel) if group.size > 1 else None
@@ -42,14 +42,14 @@ def start_all_reduce(x: Tensor, group: Group, grad: ReduceGrad) -> Handle:
     def reduce(tensor: Tensor) -> Arriving:
         return collectives.all_reduce(group, tensor)
 
-    backward: dict[str, Start] = {"sum": reduce, "same": _unchanged}
+    backward: dict[str, Launch] = {"sum": reduce, "same": _unchanged}
     return Handle(x, group, reduce, backward[grad])
 
 
 def start_all_gather(x: Tensor, dim: int, sizes: Sizes, group: Group, grad: GatherGrad) -> Handle:
     """`grad` is "sum" if the ranks go on to do different work with the result, and "slice" if they do the same."""
     dim %= x.dim()
-    backward: dict[str, Start] = {
+    backward: dict[str, Launch] = {
         "sum": lambda g: collectives.reduce_scatter(group, g, dim, sizes),
         "slice": lambda g: g.split(list(sizes), dim)[group.index],
     }
@@ -109,8 +109,8 @@ def _unchanged(x: Tensor) -> Tensor:
 class _Channel:
     """Carries the collective in flight between the two nodes; autograd sees only an empty token."""
 
-    forward: Start
-    backward: Start
+    forward: Launch
+    backward: Launch
     in_flight: Arriving | Tensor | None = None
 
     def take(self) -> Tensor:

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from shardwright.comm import collectives
 from shardwright.comm.collectives import Arriving
 from shardwright.comm.group import Group
-from shardwright.comm.pending import Kind, Traffic, rooted_traffic
+from shardwright.comm.pending import CollectiveKind, Traffic, rooted_traffic
 from shardwright.layout.mesh import chunk_sizes
 
 Form = Literal["AB", "ABT", "ATB"]
@@ -51,7 +51,7 @@ def summa_traffic(
     columns = chunk_sizes(sizes[1], col.size)[col.index]
 
     def product(form: Form) -> list[Traffic]:
-        def each_panel(kind: Kind, group: Group, length: int) -> list[Traffic]:
+        def each_panel(kind: CollectiveKind, group: Group, length: int) -> list[Traffic]:
             return [rooted_traffic(kind, group, width * length * item_bytes) for width in widths]
 
         activations = each_panel("reduce" if form == "ABT" else "broadcast", col, rows)

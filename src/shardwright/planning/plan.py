@@ -8,7 +8,7 @@ from torch import fx
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Pin, as_pin
 from shardwright.layout.mesh import Mesh, checked_rank
-from shardwright.lowering.figures import Collective
+from shardwright.lowering.prediction import Collective
 from shardwright.lowering.program import Program
 from shardwright.planning.plan_file import read_plan, write_plan
 from shardwright.report import listing, page, text

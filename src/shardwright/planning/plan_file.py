@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from shardwright.comm.pending import Kind
+from shardwright.comm.pending import CollectiveKind
 from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
 from shardwright.errors import ShardwrightError
 from shardwright.graph.model import block_of
 from shardwright.layout.layout import REPLICATED, Split, canonical
 from shardwright.layout.mesh import Mesh, axis_index
-from shardwright.lowering.figures import Collective, Figures, Phase
+from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.search.request import Decision, Request, checked_options
 from shardwright.search.summary import Placed, Summary
 
@@ -116,7 +116,9 @@ def from_json(document: dict[str, Any]) -> Summary:
         return Placed(shape, layout)
 
     def collective(entry: dict[str, Any]) -> Collective:
-        _require(entry["phase"] in get_args(Phase) and entry["kind"] in get_args(Kind), f"{entry} is no collective")
+        _require(
+            entry["phase"] in get_args(Phase) and entry["kind"] in get_args(CollectiveKind), f"{entry} is no collective"
+        )
         axes = tuple(mesh.names[axis_index(mesh, axis, "it")] for axis in entry["axes"])
         figures = _typed(entry["bytes"], int), _typed(entry["module"], str), _typed(entry["seconds"], float)
         return Collective(entry["phase"], entry["kind"], axes, *figures)

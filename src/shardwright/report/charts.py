@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from shardwright.formatting import duration, size
 from shardwright.layout.mesh import Mesh, coordinates
-from shardwright.lowering.figures import Span
+from shardwright.lowering.prediction import Span
 from shardwright.report.markup import Markup, join, legend, note, tag
 
 WIDTH, LEFT, PLOT = 1060, 90, 960

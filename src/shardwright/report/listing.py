@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardwright.backend.codegen import to_fx
 from shardwright.comm.pending import Traffic
 from shardwright.formatting import size
-from shardwright.graph.ir import DEVICE, Node, Routine, Value, op_name
+from shardwright.graph.ir import DEVICE, Node, Routine, Value, op_name, wait
 from shardwright.layout.layout import as_pin, local_shape, split_dims
 from shardwright.layout.mesh import checked_rank, coordinates
-from shardwright.lowering.codegen import to_fx
-from shardwright.lowering.instructions import Start, wait
+from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
 from shardwright.report.names import condensed, grouped, pattern
 from shardwright.report.text import table

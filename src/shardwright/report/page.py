@@ -8,7 +8,7 @@ from pathlib import Path
 from shardwright.errors import ShardwrightError
 from shardwright.formatting import duration, size
 from shardwright.graph.model import block_of
-from shardwright.lowering.figures import memory_curve, timeline
+from shardwright.lowering.prediction import memory_curve, timeline
 from shardwright.lowering.program import Program
 from shardwright.report import text
 from shardwright.report.block import block_graph, typical_block

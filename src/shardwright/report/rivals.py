@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
-from shardwright.lowering.figures import Figures
+from shardwright.lowering.prediction import Figures
 from shardwright.search.search import Outcome, search
 from shardwright.search.summary import Summary
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from shardwright.formatting import counted, duration, size
 from shardwright.layout.layout import as_chunked, as_pin, splits
 from shardwright.layout.mesh import Mesh
-from shardwright.lowering.figures import Collective
+from shardwright.lowering.prediction import Collective
 from shardwright.report.names import condensed, elided, grouped, merged, pattern
 from shardwright.search.summary import Placed, Summary
 

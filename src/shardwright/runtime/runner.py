@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from shardwright import torch_private
+from shardwright.backend.inductor import Fuser
+from shardwright.backend.onednn import orders_for_onednn
 from shardwright.capture import Call, capture
 from shardwright.capture.symbolic import Dims, Region
 from shardwright.errors import ShardwrightError
@@ -16,9 +18,7 @@ from shardwright.graph.model import Graph
 from shardwright.layout.layout import Layout, Shape, canonical
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.family import Family
-from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Seed
-from shardwright.lowering.products import orders_for_onednn
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.template import filled, merged

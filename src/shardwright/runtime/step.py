@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from shardwright import torch_private
+from shardwright.backend.codegen import to_fx
+from shardwright.backend.inductor import Fuser
+from shardwright.backend.profiling import with_module_names
+from shardwright.backend.remaking import remakeable, with_remade
+from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import Routine, Value
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
-from shardwright.lowering.codegen import to_fx
 from shardwright.lowering.family import Family, Table
-from shardwright.lowering.fusion import Fuser
 from shardwright.lowering.instructions import Seed
-from shardwright.lowering.profile import with_module_names
 from shardwright.lowering.program import Outputs, Program
-from shardwright.lowering.remaking import remakeable, with_remade
-from shardwright.lowering.reuse import reuse_buffers
 from shardwright.runtime.shards import Sharding
 
 Function = Callable[[list[Any]], Any]
@@ -88,8 +88,9 @@ class Step:
         return self._family.general(routine, phase) if self._family else routine
 
     def _function(self, routine: Routine, outputs: Outputs) -> Function:
-        tasks = [*self.program.tasks, *self.program.backward(outputs).tasks]
-        routine = self._fuser.fuse(routine, tasks) if self._fuser else reuse_buffers(routine)
+        routine = (
+            self._fuser.fuse(routine, self.program.light_seconds(outputs)) if self._fuser else reuse_buffers(routine)
+        )
         device = self.device
 
         @functools.cache

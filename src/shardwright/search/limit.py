@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
 from shardwright.formatting import size
-from shardwright.lowering.figures import Figures, figures
+from shardwright.lowering.prediction import Figures, figures
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.search.problem import Problem

@@ -7,7 +7,7 @@ from shardwright.graph.ir import Node, op_name
 from shardwright.graph.model import parameter
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
-from shardwright.lowering.figures import Figures
+from shardwright.lowering.prediction import Figures
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.menus import decision_of
 from shardwright.search.request import Decision, Precedent, Request

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwright import torch_private
+from shardwright.api.parallelize import parallelize
 from shardwright.capture import Call
 from shardwright.capture.state import named_buffers, original_shape
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.planning.planner import checked_model
-from shardwright.runtime.parallelize import parallelize
 from shardwright.runtime.parameters import broadcast_buffers, holder, whole_tensor
 from shardwright.runtime.runner import runner_of, whole_call
 from shardwright.runtime.world import World

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from shardwright import torch_private
 from shardwright.capture.state import original_shape
+from shardwright.checkpoint import manifest
+from shardwright.checkpoint.folders import shared_folder
+from shardwright.checkpoint.parts import Part, read_parts, write_parts
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import manifest
 from shardwright.runtime.agreement import require_equal
-from shardwright.runtime.blocks import Part, read_parts, write_parts
-from shardwright.runtime.folders import shared_folder
 from shardwright.runtime.runner import Runner, runner_of
 from shardwright.runtime.state import distinct_state
 from shardwright.runtime.world import World

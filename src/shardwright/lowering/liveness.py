@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Value, is_view
-from shardwright.lowering.instructions import Eager, Seeded, Start, differentiate, wait
+from shardwright.graph.ir import Node, Value, is_view, wait
+from shardwright.lowering.instructions import Eager, Seeded, Start, differentiate
 
 aten = torch.ops.aten
 

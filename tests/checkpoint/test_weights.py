@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shardwright as sw
-from shardwright.runtime import export
-from shardwright.runtime.initialise import initial_values
-from shardwright.runtime.weights import find_weights
+from shardwright.checkpoint import export
+from shardwright.checkpoint.initialise import initial_values
+from shardwright.checkpoint.weights import find_weights
 from tests.runtime.small import FSDP, GRID, TENSOR, Net, assert_same, batch, gradients, net, parallel
 from tests.support.models import CASES
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from shardwright.runtime.folders import make_folder, shared_folder
+from shardwright.checkpoint.folders import make_folder, shared_folder
+from shardwright.checkpoint.weights import INDEX, WEIGHTS
 from shardwright.runtime.runner import runner_of
 from shardwright.runtime.state import distinct_state, whole_on_cpu
-from shardwright.runtime.weights import INDEX, WEIGHTS
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
 

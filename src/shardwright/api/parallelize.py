@@ -12,18 +12,18 @@ from torch import Tensor, nn
 
 from shardwright.capture import Call, capture
 from shardwright.capture.state import named_buffers
+from shardwright.checkpoint.loading import starting_values
+from shardwright.checkpoint.weights import find_weights
 from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
 from shardwright.runtime.agreement import require_equal
-from shardwright.runtime.loading import starting_values
 from shardwright.runtime.parameters import broadcast_buffers, check_tensors, shard_parameters
 from shardwright.runtime.runner import Runner, whole_call
 from shardwright.runtime.solving import solve_together
 from shardwright.runtime.state import translate_state_dicts
-from shardwright.runtime.weights import find_weights
 from shardwright.runtime.world import World
 from shardwright.search.request import Request
 from shardwright.search.search import search

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from shardwright.comm.pending import Kind
+from shardwright.backend.reuse import reuse_buffers
+from shardwright.comm.pending import CollectiveKind
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import parameter
-from shardwright.lowering.memory import liveness
+from shardwright.lowering.liveness import liveness
 from shardwright.lowering.program import Program
-from shardwright.lowering.reuse import reuse_buffers
 from shardwright.lowering.tasks import Task
 
 Phase = Literal["forward", "backward"]
@@ -17,7 +17,7 @@ Phase = Literal["forward", "backward"]
 @dataclass(frozen=True)
 class Collective:
     phase: Phase
-    kind: Kind
+    kind: CollectiveKind
     axes: tuple[str, ...]
     bytes: int  # that the busiest rank sends
     module: str

@@ -3,8 +3,7 @@
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Routine, Value, is_view
-from shardwright.lowering.instructions import wait
+from shardwright.graph.ir import Node, Routine, Value, is_view, wait
 
 aten = torch.ops.aten
 IN_PLACE = {

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.capture.state import named_buffers
+from shardwright.checkpoint.initialise import initial_values
+from shardwright.checkpoint.weights import Stored
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.initialise import initial_values
 from shardwright.runtime.parameters import ties
 from shardwright.runtime.runner import Runner
-from shardwright.runtime.weights import Stored
 
 
 @torch.no_grad()

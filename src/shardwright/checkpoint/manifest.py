@@ -8,8 +8,8 @@ import uuid
 import zlib
 from pathlib import Path
 
+from shardwright.checkpoint.folders import make_folder
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.folders import make_folder
 from shardwright.runtime.world import World
 
 FORMAT, VERSION = "shardwright checkpoint", 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.runtime import manifest
+from shardwright.checkpoint import manifest
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, batch, net, parallel, train
 from tests.support.models import CASES
 

@@ -1,18 +1,17 @@
 """Hand each group of operators between products to Inductor. Equal groups compile once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright.backend.codegen import to_fx
+from shardwright.backend.grouping import kernels
+from shardwright.backend.onednn import Order, with_onednn
+from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import Node, Routine, Value, is_view, root_of, signature
-from shardwright.lowering.codegen import to_fx
-from shardwright.lowering.kernels import kernels
-from shardwright.lowering.products import Order, with_onednn
-from shardwright.lowering.reuse import reuse_buffers
-from shardwright.lowering.tasks import Task
 
 LEAST_SHARE = 0.02  # of the time between products. A group takes seconds to compile, which smaller ones never repay
 
@@ -22,13 +21,13 @@ class Fuser:
         self.device, self.onednn = device, onednn
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
-    def fuse(self, routine: Routine, tasks: Sequence[Task]) -> Routine:
-        """`tasks` are the whole step's."""
+    def fuse(self, routine: Routine, seconds: Mapping[Value, float]) -> Routine:
+        """`seconds` has the predicted time of each operator between products, over the whole step, by its result."""
         pieces = _pieces(routine)
         ordered = [node for piece in pieces for node in piece.nodes]
         in_place = dict(zip(ordered, reuse_buffers(routine._replace(nodes=ordered)).nodes, strict=True))
         nodes = []
-        for piece, is_worth in zip(pieces, _worth_compiling(pieces, tasks), strict=True):
+        for piece, is_worth in zip(pieces, _worth_compiling(pieces, seconds), strict=True):
             nodes += [self._fused(piece)] if is_worth else [in_place[node] for node in piece.nodes]
         return routine._replace(nodes=[with_onednn(node, self.onednn) for node in nodes])
 
@@ -65,15 +64,13 @@ def _pieces(routine: Routine) -> list[Routine]:
     return pieces[::-1]
 
 
-def _worth_compiling(pieces: list[Routine], tasks: Sequence[Task]) -> list[bool]:
+def _worth_compiling(pieces: list[Routine], seconds: Mapping[Value, float]) -> list[bool]:
     """By the busiest rank's predicted times, so that ragged shards don't make replicas round differently."""
-    light = [task for task in tasks if task.role == "light"]
-    seconds = {node.result: task.seconds / len(task.nodes) for task in light for node in task.nodes}
     kinds = [tuple(node.op for node in piece.nodes if not is_view(node)) for piece in pieces]
     totals = defaultdict[Hashable, float](float)
     for kind, piece in zip(kinds, pieces, strict=True):
         totals[kind] += sum(seconds.get(node.result, 0.0) for node in piece.nodes)
-    least = LEAST_SHARE * sum(task.seconds for task in light)
+    least = LEAST_SHARE * sum(seconds.values())
     return [len(kind) > 1 and totals[kind] >= least for kind in kinds]
 
 

@@ -1,0 +1,1 @@
+"""From a routine to fast code for one device."""

@@ -2,11 +2,14 @@
 
 import random
 
+import torch
 from torch import nn
 
 from shardwright.capture import Call, capture
+from shardwright.lowering.instructions import Eager
 from shardwright.lowering.solution import Solution
 from shardwright.planning.planner import make_request
+from shardwright.rules.attention import attention
 from shardwright.rules.registry import rules_for
 from shardwright.search.forks import prepare
 from shardwright.search.search import build_problems
@@ -39,5 +42,34 @@ def solutions(model, prepared, mesh, sample=None):
         yield Solution(prepared.graph, problem.prices, chosen)
 
 
+def is_unfused(node):
+    """Attention declares what a fused kernel saves. The CPU has none for a learned bias or for narrower values."""
+    if node.op is not attention:
+        return False
+    return node["v"].shape[3] != node["q"].shape[3] or bool(node["bias"] and node["bias"].requires_grad)
+
+
+def watch_saving(monkeypatch):
+    """A set that fills with whatever an implementation saves for backward beyond its declaration."""
+    undeclared, run = set(), Eager.__call__
+
+    def address(x):
+        return x.untyped_storage().data_ptr()
+
+    def watched(self, *operands, device):
+        rule, saved, operands = self.share.strategy.rule, [], [x.contiguous() for x in operands]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()) or saved[-1], lambda x: x):
+            *results, tape = run(self, *operands, device=device)
+        declared = {address(x) for index, x in enumerate(operands) if rule.saves.operand(index)}
+        declared |= {address(x) for index, x in enumerate(results) if rule.saves.result(index)}
+        more = sum({address(x): x.untyped_storage().nbytes() for x in saved if address(x) not in declared}.values())
+        if not rule.opaque and not is_unfused(self.share.node) and more > rule.saves.more(self.share):
+            undeclared.add(f"{self.share.node} {rule.name}: {more} bytes, not {rule.saves.more(self.share)}")
+        return [*results, tape]
+
+    monkeypatch.setattr(Eager, "__call__", watched)
+    return undeclared
+
+
 def without_rule(graph):
-    return [node for node in graph.nodes if rules_for(node)[0].name == "no rule"]
+    return [node for node in graph.nodes if rules_for(node)[0].is_fallback]

@@ -9,7 +9,7 @@ import shardwright as sw
 from shardwright.rules import custom
 from shardwright.rules.registry import RULES
 from tests.rules.cases import CASES, RANDOM
-from tests.rules.harness import Calling, prepared_for, solutions, without_rule
+from tests.rules.harness import Calling, prepared_for, solutions, watch_saving, without_rule
 from tests.support.compare import assert_solution_matches, run_simulated, run_whole
 
 pytestmark = pytest.mark.slow
@@ -24,12 +24,14 @@ def captured(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_sharded_equals_whole(name):
+def test_sharded_equals_whole(name, monkeypatch):
+    undeclared = watch_saving(monkeypatch)
     model, args, prepared = captured(name)
     assert not without_rule(prepared.graph)
     whole = run_whole(model, args, {})
     for solution in (*solutions(model, prepared, sw.Mesh(x=3)), *solutions(model, prepared, sw.Mesh(x=2, y=2), 1)):
         assert_solution_matches(solution, model, args, whole=whole)
+    assert not undeclared
 
 
 @pytest.mark.parametrize("name", RANDOM)

@@ -12,11 +12,9 @@ from shardwright.graph.model import as_stored, fork, parameter
 from shardwright.layout.layout import largest_share, splits
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.layout.reshard import Step
-from shardwright.rules.attention import attention
 from shardwright.rules.strategy import Share
 
 UPDATE_PASSES = 7  # AdamW reads a weight, its gradient and two moments, and writes all but the gradient
-ATTENTION_RATE = 0.6  # an estimate of a fused attention kernel's rate, as a share of a large product's
 BUCKET_LATENCIES = 4  # a bucket is full when sending it takes so many times the latency
 
 
@@ -111,8 +109,7 @@ class Prices:
         if rule.looks_up:
             return Work(self.passes(2 * results), gradients * self.passes(2 * results + operands[0]), 0.0)
         sweeps = 2 if rule.eager and not rule.flops else 1  # a loss or a norm reads its input again
-        rate = self.device.flops * (ATTENTION_RATE if node.op is attention else 1)
-        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / rate
+        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / (self.device.flops * rule.rate)
         forward = max(self.device.launch + arithmetic, self.passes(sweeps * (sum(operands) + results)))
         phases = forward, forward * min(gradients, 2.5)
         exchanging = (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardwright.comm.buckets import reduce_bucket, route_bucket
 from shardwright.comm.group import Group
@@ -75,8 +76,22 @@ class Seeded:
 
 
 class Tape(NamedTuple):
-    results: list[Tensor]
-    leaves: list[Tensor]
+    """Places in autograd's graph and not tensors, so that it holds only what the implementation saves."""
+
+    results: list[GradientEdge | None]
+    operands: list[tuple[GradientEdge, Callable[[], Tensor]]]  # each with a maker of its zero gradient
+
+
+class _Unheld(torch.autograd.Function):
+    """A tensor that needs a gradient and is no leaf, since the graph would keep a leaf alive."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        return None, None
 
 
 class Eager:
@@ -86,23 +101,36 @@ class Eager:
         self.share, self.__name__ = share, op_name(share.node.op)
 
     def __call__(self, *tensors: Tensor, device: torch.device) -> list[Any]:
-        node = self.share.node
-        if self.share.strategy.rule.opaque:
+        node, rule = self.share.node, self.share.strategy.rule
+        if rule.opaque:
             tensors = tuple(x.contiguous() for x in tensors)
         operands = [x.detach().requires_grad_(v.requires_grad) for x, v in zip(tensors, node.operands, strict=True)]
-        with torch.set_grad_enabled(any(value.requires_grad for value in node.results)):
+        if torch.is_inference_mode_enabled() or not any(value.requires_grad for value in node.results):
+            with torch.no_grad():
+                return [*(x.detach() for x in run_share(self.share, operands, device)), Tape([], [])]
+        with torch.enable_grad():
+            for index, x in enumerate(operands):
+                if x.requires_grad and not rule.saves.operand(index):
+                    operands[index] = _Unheld.apply(x.new_empty(0).requires_grad_(), x.detach())
+            starts = [(get_gradient_edge(x), _zeros_like(x)) for x in operands if x.requires_grad]
             results = run_share(self.share, operands, device)
-        differentiable = [x for x, value in zip(results, node.results, strict=True) if value.requires_grad]
-        return [*(x.detach() for x in results), Tape(differentiable, [x for x in operands if x.requires_grad])]
+            wanted = [x for x, value in zip(results, node.results, strict=True) if value.requires_grad]
+            ends = [get_gradient_edge(x) if x.requires_grad else None for x in wanted]
+        return [*(x.detach() for x in results), Tape(ends, starts)]
+
+
+def _zeros_like(x: Tensor) -> Callable[[], Tensor]:
+    return functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
 
 
 def differentiate(tape: Tape, *grads: Tensor) -> Sequence[Tensor]:
-    pairs = [(result, grad) for result, grad in zip(tape.results, grads, strict=True) if result.requires_grad]
+    pairs = [(result, grad) for result, grad in zip(tape.results, grads, strict=True) if result]
     if not pairs:
-        return [torch.zeros_like(leaf) for leaf in tape.leaves]
+        return [zeros() for _, zeros in tape.operands]
     results, seeds = zip(*pairs, strict=True)
-    found = torch.autograd.grad(results, tape.leaves, seeds, retain_graph=True, materialize_grads=True)
-    return [grad.to_dense() for grad in found]
+    starts = [edge for edge, _ in tape.operands]
+    found = torch.autograd.grad(results, starts, seeds, retain_graph=True, allow_unused=True)
+    return [zeros() if grad is None else grad.to_dense() for grad, (_, zeros) in zip(found, tape.operands, strict=True)]
 
 
 def run_share(share: Share, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -16,6 +16,15 @@ def is_eager(node: Node) -> bool:
     return isinstance(node.op.op if isinstance(node.op, Seeded) else node.op, Eager)
 
 
+def _on_tape(node: Node) -> list[Value]:
+    """What an eager node's implementation says it saves, and the tape, whose size is all that it saves besides."""
+    eager, given = (node.op.op, node.operands[1:]) if isinstance(node.op, Seeded) else (node.op, node.operands)
+    assert isinstance(eager, Eager)
+    saves, (*results, tape) = eager.share.strategy.rule.saves, node.results
+    operands = [value for index, value in enumerate(given) if saves.operand(index)]
+    return [tape, *operands, *(value for index, value in enumerate(results) if saves.result(index))]
+
+
 def shares_memory(node: Node) -> bool:
     """Whether the results lie in the first operand's memory."""
     in_place = getattr(node.op, "in_place", False) or torch_private.mutates(node.op)
@@ -53,9 +62,11 @@ def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int]
             roots.update(dict.fromkeys(node.results, roots.get(node.operands[0], [])))
         else:
             roots.update({result: [result] for result in fresh})
-            if isinstance(node.op, Start) or is_eager(node):  # a handle or a tape holds on to what it was given
-                is_packed = isinstance(node.op, Start) and (len(node.operands) > 1 or node.op.kind == "all_reduce")
+            if isinstance(node.op, Start):  # a handle holds on to what it was given
+                is_packed = len(node.operands) > 1 or node.op.kind == "all_reduce"
                 roots[node.results[-1]] = [*reversed(fresh), *([] if is_packed else read)]
+            elif is_eager(node):
+                roots[node.results[-1]] = [root for value in _on_tape(node) for root in roots.get(value, ())]
         born.append(fresh)
         last_use.update(dict.fromkeys([*fresh, *read], position))
     last_use.update({root: len(nodes) for output in outputs for root in roots.get(output, ())})

@@ -105,7 +105,8 @@ def _for_any_strides(traced: list[Node]) -> tuple[list[Node], dict[Value, Value]
 
 
 def _eager(share: Share) -> LocalCode:
-    node, tape = share.node, Value((0,), torch.uint8, name="tape")
+    node, differentiable = share.node, any(result.requires_grad for result in share.node.results)
+    tape = Value((share.strategy.rule.saves.more(share) if differentiable else 0,), torch.uint8, name="tape")
     operands, results = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
     forward = [Node(Eager(share), operands, {"device": DEVICE}, [*results, tape], packed=True)]
     seeds = [Value.like(v) if whole.requires_grad else None for v, whole in zip(results, node.results, strict=True)]

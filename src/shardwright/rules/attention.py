@@ -1,5 +1,6 @@
 """Attention: on the ranks' own heads or queries, or around a ring."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,16 @@ from shardwright.graph.ir import Node, Value
 from shardwright.graph.tracer import leaf
 from shardwright.ops import attention as kernels
 from shardwright.ops import ring
+from shardwright.ops.statistics import precise
+from shardwright.ops.tiles import dense_side
+from shardwright.ops.zigzag import token_spans
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Dims, Exchanges, Rule, labelled, named
+from shardwright.rules.rule import Dims, Exchanges, Role, Rule, Saves, labelled, named
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
+RATE = 0.6  # an estimate of a fused kernel's rate, as a share of a large product's
+SMALL_MASK_SIDE = dense_side(torch.device("cpu"))  # up to which a mask is built whole on any device
 LAST_RANK_WORK = 1.75  # the last of P stretches of causal queries takes 2 - 1/P of the mean work; this is for four
 
 
@@ -126,14 +132,36 @@ def _implementation(node: Node, single_heads: bool, around_ring: bool) -> Rule:
         group = share.group("queries")
         return ring.ring_traffic(q_shape, k_shape, v_shape, q.dtype.itemsize, group, *sizes, node["causal"])
 
+    copies_keys, reorders_queries = single_heads or around_ring, around_ring and node["causal"]
+
+    def saved_bytes(share: Share) -> int:
+        """What a fused kernel saves: each query's log-sum-exp, the copies that it is given, and any dense mask."""
+        (examples, own_heads, rows, _), (_, own_kv_heads, columns, _), *_ = share.operand_shapes
+        if reorders_queries:
+            spans = (token_spans(share.sizes("queries", extent), zigzag=True) for extent in (queries, length))
+            rows, columns = (sum(map(len, by_rank[share.group("queries").index])) for by_rank in spans)
+        copies = (len(key_heads(share)) if single_heads else own_kv_heads) * columns * copies_keys
+        items = examples * (copies + own_heads * rows * reorders_queries) * (width + v.shape[3])
+        if node["bias"] is not None:
+            if node["bias"].dtype == torch.bool:
+                items += math.prod(share.operand_shapes[node.operands.index(node["bias"])])
+        elif not around_ring and (terms or (node["causal"] and rows < queries)) and length <= SMALL_MASK_SIDE:
+            items += examples * rows * columns
+        return items * q.dtype.itemsize + examples * own_heads * rows * precise(q.dtype).itemsize
+
+    saved = [*[0] * (not reorders_queries), *[1, 2] * (not copies_keys), *range(3, len(node.operands))]
+    roles: dict[str, Role] = {"heads": "heads", "queries": "ring"} if around_ring else {"heads": "heads"}
     required = ["heads"] * single_heads + ["queries"] * around_ring
     return Rule(
         operands,
         [by_query(node.result)],
         name=", ".join(["ring"] * around_ring + ["single heads"] * single_heads),
         flops=batch * heads * queries * length * (width + v.shape[3]) * (1 if node["causal"] else 2),
+        rate=RATE,
+        roles=roles,
         local=local,
         eager=True,
+        saves=Saves(saved, [0] * (not reorders_queries), saved_bytes),
         contiguous=frozenset({"queries", *required}),
         exchanges=exchanges if around_ring else None,
         pipelined=True,

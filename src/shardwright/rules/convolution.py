@@ -1,5 +1,6 @@
 """Convolutions, and the pooling, padding and resampling that work on each channel's image."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.graph.ir import Node
+from shardwright.graph.ir import Node, op_name
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Dim, Rule, dim_names, elementwise, from_labels, named
+from shardwright.rules.rule import Dim, Rule, Saves, dim_names, elementwise, from_labels, named
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -39,6 +40,7 @@ def convolution(node: Node) -> Rule:
         [(batch, (group, k), *before), (*channels, *kernel)],
         [(batch, (group, n), *after)],
         flops=2 * math.prod((x if node["transposed"] else out).shape) * math.prod(weight.shape[1:]),
+        roles={f"patches{dim}": "patches" for dim in range(2, x.ndim)},
         local=local,
     )
 
@@ -53,6 +55,13 @@ def _positions(node: Node, dim: int) -> tuple[Dim, Dim]:
     return (patches, named(None, kernel)), (patches,)
 
 
+def _per_channel(node: Node, count: int) -> Rule:
+    """Eager, because PyTorch chooses the kernel by device and memory format. A maximum saves where it was found."""
+    index_bytes = torch.int64.itemsize * ("max_pool" in op_name(node.op) and len(node.results) == 1)
+    saves = Saves(None, range(1, len(node.results)), lambda share: index_bytes * math.prod(share.result_shapes[0]))
+    return elementwise(node, whole=range(-count, 0)).but(eager=True, saves=saves)
+
+
 def _register_image_operators() -> None:
     patterns = (
         *("max_pool{}d", "max_pool{}d_with_indices", "avg_pool{}d", "adaptive_max_pool{}d", "max_unpool{}d"),
@@ -62,8 +71,7 @@ def _register_image_operators() -> None:
     )
     for count in (1, 2, 3):
         ops = [getattr(aten, name) for name in (p.format(count) for p in patterns) if hasattr(aten, name)]
-        # Eager, because PyTorch chooses their kernels by device and memory format.
-        rule(*ops)(lambda node, count=count: elementwise(node, whole=range(-count, 0)).but(eager=True))
+        rule(*ops)(functools.partial(_per_channel, count=count))
 
 
 _register_image_operators()

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.tracer import leaf
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Rule, dim_names, from_labels, trailing
+from shardwright.rules.rule import Rule, Saves, dim_names, from_labels, trailing
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -53,8 +53,14 @@ def only_the_bags(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) ->
 
 @rule(embedding_bag)
 def embedding_bag_rule(node: Node) -> Rule:
+    def saved_bytes(share: Share) -> int:
+        """Each id's bag, each bag's size, and for a maximum, where each was found."""
+        bags, features = share.result_shapes[0]
+        return (node.operands[1].shape[0] + (bags + 1) * (features + 2)) * torch.int64.itemsize
+
     others: list[list[str | None]] = [[None] * operand.ndim for operand in node.operands[1:]]
-    return from_labels(node, [[None, "features"], *others], [None, "features"]).but(eager=True, looks_up=True)
+    factors = from_labels(node, [[None, "features"], *others], [None, "features"])
+    return factors.but(eager=True, saves=Saves(None, (), saved_bytes), looks_up=True)
 
 
 @rule(aten.one_hot)

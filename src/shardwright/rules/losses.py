@@ -12,7 +12,7 @@ from shardwright.graph.tracer import leaf
 from shardwright.ops import statistics
 from shardwright.ops.cross_entropy import split_cross_entropy
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Exchanges, Rule, dim_names, elementwise, from_labels
+from shardwright.rules.rule import Exchanges, Rule, Saves, dim_names, elementwise, from_labels
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -51,8 +51,10 @@ for _loss in (*ELEMENTWISE, aten.multi_margin_loss, aten.multilabel_margin_loss)
 def margin_loss(node: Node) -> Rule | list[Rule]:
     if node["self"].ndim != 2:
         return []
+    flag_bytes = node.result.dtype.itemsize * (node["target"].ndim == 2)  # whether each class is a target
+    saves = Saves(None, (), lambda share: math.prod(share.operand_shapes[0]) * flag_bytes)
     operands: list[list[str | None]] = [["rows", None], ["rows", None][: node["target"].ndim], [None]]
-    return from_labels(node, operands[: len(node.operands)], ["rows"]).but(eager=True)
+    return from_labels(node, operands[: len(node.operands)], ["rows"]).but(eager=True, saves=saves)
 
 
 @leaf(like=lambda logits, target, ignored: logits.new_empty(target.shape, dtype=statistics.precise(logits.dtype)))
@@ -73,9 +75,21 @@ def cross_entropy_rule(node: Node) -> Rule:
         row_bytes = math.prod(share.result_shapes[0]) * statistics.precise(logits.dtype).itemsize
         return [all_reduce_traffic(share.group("classes"), count * row_bytes) for count in (1, 2)], []
 
+    def saved_bytes(share: Share) -> int:
+        """For each row: its maximum and two sums, the target's index, and two flags."""
+        return math.prod(share.result_shapes[0]) * (3 * node.result.dtype.itemsize + torch.int64.itemsize + 2)
+
     classes = frozenset({"classes"})
     factors = from_labels(node, [[*rows, "classes"], rows], rows)
-    return factors.but(local=local, eager=True, contiguous=classes, combined=classes, exchanges=exchanges)
+    return factors.but(
+        roles={"classes": "classes"},
+        local=local,
+        eager=True,
+        saves=Saves([0], (), saved_bytes),
+        contiguous=classes,
+        combined=classes,
+        exchanges=exchanges,
+    )
 
 
 def _classes_last(x: Tensor) -> Tensor:

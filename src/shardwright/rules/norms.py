@@ -12,7 +12,7 @@ from shardwright.graph.ir import Node
 from shardwright.graph.tracer import leaf
 from shardwright.ops import statistics
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Exchanges, Rule, dim_names, elementwise, from_labels, labelled, named
+from shardwright.rules.rule import Exchanges, Rule, Saves, dim_names, elementwise, from_labels, labelled, named
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -28,10 +28,18 @@ def _with_split_statistics(plain: Rule, dims: Sequence[int], local: Any, sums: t
         one = all_reduce_traffic(share.group(*names), count * statistics.precise(x.dtype).itemsize)
         return [one] * sums[0], [one] * sums[1] * x.requires_grad
 
+    def saved_bytes(share: Share) -> int:
+        """A wide copy of the input, another if a weight scales it, and a few numbers for each statistic."""
+        x, shape = share.node.operands[0], share.operand_shapes[0]
+        count = math.prod(size for dim, size in enumerate(shape) if dim not in dims)
+        copies = 1 + any(weight.requires_grad for weight in share.node.operands[1:2])
+        return (copies * math.prod(shape) + count) * statistics.precise(x.dtype).itemsize
+
     split = plain.but(
         name="split statistics",
         local=lambda share, *args, **kwargs: local(share.group(*names), *args, **kwargs),
         eager=True,
+        saves=Saves(None, (), saved_bytes),
         combined=frozenset(names),
         exchanges=exchanges,
         admits=lambda axes: any(axes.get(name) for name in names),
@@ -62,7 +70,7 @@ def log_softmax(node: Node) -> Rule | list[Rule]:
     def split(group: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return statistics.log_softmax(x, dim, group).to(node.result.dtype)
 
-    return _with_split_statistics(elementwise(node), [dim], split, (2, 1))
+    return _with_split_statistics(elementwise(node).but(roles={f"d{dim}": "classes"}), [dim], split, (2, 1))
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -103,7 +111,8 @@ def batch_norm_rule(node: Node) -> list[Rule]:
         [labelled(value, names if value.ndim > 1 else ["d1"]) for value in values]
         for values in (node.operands, node.results)
     )
-    return _with_split_statistics(Rule(operands, results, eager=True), dims, split, (2, 2))
+    saves = Saves(None, (), lambda share: 2 * math.prod(share.result_shapes[1]) * node.results[1].dtype.itemsize)
+    return _with_split_statistics(Rule(operands, results, eager=True, saves=saves), dims, split, (2, 2))
 
 
 @rewrite(aten._native_batch_norm_legit_functional)
@@ -160,12 +169,21 @@ def group_norm(node: Node) -> Rule:
     def local(share: Share, x: Tensor, groups: int, *args: Any) -> Tensor:
         return aten.group_norm.default(x, x.shape[1] // members, *args)
 
-    dims = (batch, channels, *image)
-    return Rule([dims, *[(channels,)] * len(node.operands[1:])], [dims], local=local, eager=True)
+    def saved_bytes(share: Share) -> int:
+        """A mean and a deviation for each group of each example."""
+        return 2 * math.prod(share.operand_shapes[0][:2]) // members * statistics.precise(x.dtype).itemsize
+
+    dims, saves = (batch, channels, *image), Saves(None, (), saved_bytes)
+    return Rule([dims, *[(channels,)] * len(node.operands[1:])], [dims], local=local, eager=True, saves=saves)
 
 
 @rule(aten._weight_norm)
 def weight_norm(node: Node) -> Rule:
+    def norm_bytes(share: Share) -> int:
+        return math.prod(share.operand_shapes[1]) * statistics.precise(node.result.dtype).itemsize
+
     ndim = node.result.ndim
     names = dim_names(ndim, whole=[dim for dim in range(ndim) if dim != node["dim"]])
-    return from_labels(node, [names, names[: node.operands[1].ndim]], names).but(eager=True)
+    return from_labels(node, [names, names[: node.operands[1].ndim]], names).but(
+        eager=True, saves=Saves(None, (), norm_bytes)
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwright.graph.ir import Node
 from shardwright.ops.panels import Panels, gather_then_multiply, multiply_then_scatter
 from shardwright.ops.summa import summa, summa_traffic
-from shardwright.rules.rule import Dims, Exchanges, Factor, Rule
+from shardwright.rules.rule import Dims, Exchanges, Factor, Rule, saves_for_product
 from shardwright.rules.strategy import Share
 
 PANEL_WORK = 1.1  # an estimate: a product in pieces reads its weight once for each, and copies them together
@@ -49,6 +49,8 @@ def _summa(node: Node, plain: Rule, transposed: bool) -> Rule:
         flops=plain.flops,
         local=local,
         eager=True,
+        saves=saves_for_product(node),
+        roles={"row": "grid row", "col": "grid column"},
         contiguous=frozenset({"row", "col"}),
         exchanges=exchanges,
         pipelined=True,
@@ -88,6 +90,8 @@ def _around_ring(node: Node, plain: Rule, transposed: bool, gathers: bool) -> Ru
         flops=plain.flops * PANEL_WORK,
         local=local,
         eager=True,
+        saves=saves_for_product(node),
+        roles={"panels": "panels"},
         contiguous=frozenset({"panels"}),
         exchanges=exchanges,
         pipelined=True,

@@ -7,9 +7,9 @@ it gets a partial gradient. Strategies, local shapes and both directions' collec
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from shardwright.comm.pending import Traffic
 from shardwright.graph.ir import Node, Value
@@ -28,6 +28,24 @@ class Factor(NamedTuple):
 Dim = tuple[Factor, ...]  # outermost first
 Dims = tuple[Dim, ...]
 Exchanges = tuple[Sequence[Traffic], Sequence[Traffic]]  # in forward and in backward
+# What a factor means to a recipe. The batch and the sequence need no entry: they spread from inputs and attention.
+Role = Literal["heads", "classes", "patches", "ring", "panels", "grid row", "grid column"]
+# An axis given to one of these carries the implementation's own pipeline of transfers.
+PIPELINES: frozenset[Role] = frozenset({"ring", "panels", "grid row", "grid column"})
+
+
+class Saves(NamedTuple):
+    """What an implementation that runs under autograd keeps for backward. By default, all that it reads and returns."""
+
+    operands: Collection[int] | None = None
+    results: Collection[int] | None = None
+    more: Callable[["Share"], int] = lambda share: 0  # bytes
+
+    def operand(self, index: int) -> bool:
+        return self.operands is None or index in self.operands
+
+    def result(self, index: int) -> bool:
+        return self.results is None or index in self.results
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +54,15 @@ class Rule:
     results: Sequence[Dims]
     name: str = ""  # tells an operator's implementations apart
     flops: float = 0  # of the whole forward; zero for operators that memory traffic bounds
+    rate: float = 1.0  # of its arithmetic, as a share of a large product's
+    roles: Mapping[str, Role] = field(default_factory=dict)  # by the factor's name
     looks_up: bool = False  # reads only some rows of its first operand
     # What a rank computes, called with its Share and the local arguments. By default, the operator itself.
     local: Callable[..., Any] | None = None
     # Runs under autograd on each step, where others are traced once. For code that reads data or communicates.
     eager: bool = False
+    saves: Saves = Saves()  # noqa: RUF009
+    is_fallback: bool = False  # stands in for a rule that the operator lacks
     opaque: bool = False  # others' code, run eagerly, which may count on the contiguous copies that a graph drops
     contiguous: frozenset[str] = frozenset()  # factors of which `local` needs one unbroken range
     combined: frozenset[str] = frozenset()  # factors over which `local` communicates, so that no result is partial
@@ -63,6 +85,15 @@ class Rule:
     def heavy(self) -> bool:
         """Products and look-ups decide a plan; the other operators follow them."""
         return bool(self.flops or self.looks_up)
+
+    @property
+    def sends_panels(self) -> bool:
+        """Such a rule gives one name to factors that have nothing else in common."""
+        return not PIPELINES.isdisjoint(self.roles.values())
+
+    def factor_at(self, tensor: int, dim: int) -> str:
+        """The name of the outermost factor of a dimension that can be split."""
+        return next(name for name, place in self.places[tensor].items() if place.dim == dim)
 
     @functools.cached_property
     def places(self) -> list[dict[str, "Place"]]:
@@ -88,6 +119,11 @@ def _places(dims: Dims) -> dict[str, Place]:
         for name in factor.names
         if factor.size > 1 and all(other.size for other in dim)
     }
+
+
+def saves_for_product(node: Node) -> Saves:
+    """Each operand, if the other needs a gradient."""
+    return Saves([index for index in (0, 1) if node.operands[1 - index].requires_grad], ())
 
 
 def named(name: str | None, size: int) -> Factor:
@@ -126,4 +162,4 @@ def elementwise(node: Node, whole: Iterable[int] = ()) -> Rule:
 def all_whole(node: Node) -> Rule:
     """For an operator without a rule: every rank runs all of it, just as PyTorch would."""
     operands, results = ([labelled(v, [None] * v.ndim) for v in values] for values in (node.operands, node.results))
-    return Rule(operands, results, name="no rule", eager=True, opaque=True)
+    return Rule(operands, results, name="no rule", eager=True, opaque=True, is_fallback=True)

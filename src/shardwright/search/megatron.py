@@ -6,13 +6,9 @@ Costs alone usually find it. But a user who names the style expects it on any cl
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from shardwright.graph.ir import Node, Value
 from shardwright.rules.strategy import Cut, cut_for
 from shardwright.search.survey import Kind, Survey
-
-LOG_SOFTMAX = (torch.ops.aten.log_softmax.int, torch.ops.aten._log_softmax.default)
 
 
 class Wanted(NamedTuple):
@@ -47,9 +43,8 @@ def _logits(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
 
 
 def _classes(survey: Survey, node: Node) -> str | None:
-    """The factor of a loss's classes. Soft targets, label smoothing and nll_loss reach them through a log-softmax."""
-    name = f"d{node['dim'] % node.result.ndim}" if node.op in LOG_SOFTMAX and node.result.ndim else "classes"
-    return name if any(name in rule.sizes for rule in survey.rules_of(node)) else None
+    rules = survey.rules_of(node)
+    return next((name for rule in rules for name in rule.sizes if rule.roles.get(name) == "classes"), None)
 
 
 def _pairs(survey: Survey) -> Iterator[tuple[Node, Wanted]]:

@@ -7,6 +7,7 @@ from shardwright.graph.ir import Node
 from shardwright.graph.model import parameter
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Split, as_pin, is_chunked, split_dims
 from shardwright.layout.mesh import Mesh
+from shardwright.rules.rule import Rule
 from shardwright.rules.strategy import Choice, Cut, Strategy, make_strategy
 from shardwright.search import recipes
 from shardwright.search.megatron import wanted_splits
@@ -28,7 +29,8 @@ class Menus:
     def strategies(self, kind: Kind) -> list[Strategy]:
         node = self.survey.examples[kind.shape]
         if kind.storage:
-            return [Strategy(self.survey.rules[kind.shape][0], _choices(kind.storage), (), (kind.storage,))]
+            (rule,) = self.survey.rules[kind.shape]
+            return [Strategy(rule, _choices(rule, kind.storage), (), (kind.storage,))]
         candidates = self._candidates(kind, node)
         ranks = [self._ranks(kind, candidates, axis) for axis in range(len(self.mesh.shape))]
         # Nearly always the axes' first preferences go together. Where they don't, the least is given up.
@@ -68,7 +70,7 @@ class Menus:
             self.honoured.add(axis)
         if kind.pin:
             dim = split_dims(kind.pin)[axis]
-            ranks = {c: 0 for c in candidates if c.name == ("" if dim is None else f"d{dim}")}
+            ranks = {c: 0 for c in candidates if c.result_dim == dim and (dim is not None or not c.name)}
         else:
             ranks = self._style_ranks(kind, candidates, axis)
         if kind.decision and (self._is_same_graph or candidates[0].rule.heavy):
@@ -89,7 +91,7 @@ class Menus:
         if kind.role == "parameter" and use.shards_storage:
             # A vector that another style splits has no second dimension to give, and little memory to save.
             shared = node.result.ndim == 1 and not {"tensor", "2.5d"}.isdisjoint(self.request.recipe)
-            return [recipes.anything if shared else recipes.split]
+            return [recipes.no_pipeline if shared else recipes.split]
         style = recipes.completion(axis) if kind.following else use.style
         return style(kind, self.survey.rules[kind.shape][0])
 
@@ -131,5 +133,7 @@ def _departure(candidate: Candidate, decision: Decision, axis: int) -> int:
     return 0 if _spelled(candidate.choice) == wanted else 1 if candidate.name == (wanted or "").partition("[")[0] else 2
 
 
-def _choices(layout: Layout) -> tuple[Choice, ...]:
-    return tuple(Cut(f"d{p.dim}", p.outer, p.size) if isinstance(p, Split) else REPLICATED for p in layout)
+def _choices(rule: Rule, layout: Layout) -> tuple[Choice, ...]:
+    return tuple(
+        Cut(rule.factor_at(-1, p.dim), p.outer, p.size) if isinstance(p, Split) else REPLICATED for p in layout
+    )

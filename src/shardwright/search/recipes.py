@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardwright.layout.mesh import Mesh, axis_index
-from shardwright.rules.rule import Rule
+from shardwright.rules.rule import PIPELINES, Role, Rule
 from shardwright.rules.strategy import Choice, Cut
 from shardwright.search.megatron import Wanted
 from shardwright.search.request import Request
-from shardwright.search.survey import Kind, Tag, sends_panels
+from shardwright.search.survey import Kind, Tag
 
 
 class Candidate(NamedTuple):
@@ -26,6 +26,14 @@ class Candidate(NamedTuple):
     @property
     def name(self) -> str:
         return self.choice.name if isinstance(self.choice, Cut) else ""
+
+    @property
+    def role(self) -> Role | None:
+        return self.rule.roles.get(self.name)
+
+    @property
+    def result_dim(self) -> int | None:
+        return self.rule.places[-1][self.name].dim if self.splits(-1) else None
 
     @property
     def pieces(self) -> int:
@@ -48,17 +56,17 @@ def split(c: Candidate) -> bool:
     return bool(c.name)
 
 
-def anything(c: Candidate) -> bool:
-    """But for the axes of a product sent in panels, which a style takes only by name."""
-    return not (sends_panels(c.rule) and c.name in c.rule.contiguous - {"heads"})
+def no_pipeline(c: Candidate) -> bool:
+    """The axis carries no implementation's own transfers. A style takes those only by their role."""
+    return c.role not in PIPELINES
 
 
 def batch(c: Candidate) -> bool:
-    return "batch" in c.tags and anything(c)
+    return "batch" in c.tags and no_pipeline(c)
 
 
 def features(c: Candidate) -> bool:
-    return anything(c) and any(c.splits(index) for index, is_weight in enumerate(c.kind.weights) if is_weight)
+    return no_pipeline(c) and any(c.splits(index) for index, is_weight in enumerate(c.kind.weights) if is_weight)
 
 
 def vocabulary(c: Candidate) -> bool:
@@ -68,11 +76,11 @@ def vocabulary(c: Candidate) -> bool:
 def megatron(c: Candidate) -> bool:
     if not c.wanted or not c.splits(c.wanted.tensor):
         return False
-    return c.rule.places[c.wanted.tensor][c.name].dim == c.wanted.dim and (anything(c) or c.name == "panels")
+    return c.rule.places[c.wanted.tensor][c.name].dim == c.wanted.dim and (no_pipeline(c) or c.role == "panels")
 
 
 def rows(c: Candidate) -> bool:
-    return split(c) and anything(c) and not features(c)
+    return split(c) and no_pipeline(c) and not features(c)
 
 
 def sequence(c: Candidate) -> bool:
@@ -80,11 +88,11 @@ def sequence(c: Candidate) -> bool:
 
 
 def not_tokens(c: Candidate) -> bool:
-    return split(c) and c.tags.isdisjoint({"batch", "sequence"}) and anything(c)
+    return split(c) and c.tags.isdisjoint({"batch", "sequence"}) and no_pipeline(c)
 
 
 def heads(c: Candidate) -> bool:
-    return not_tokens(c) and c.splits(0) and c.splits(-1) and (c.splits(1) or c.name == "heads")
+    return not_tokens(c) and c.splits(0) and c.splits(-1) and (c.splits(1) or c.role == "heads")
 
 
 def is_weight(kind: Kind) -> bool:
@@ -102,44 +110,44 @@ def is_attention(kind: Kind, rule: Rule) -> bool:
 def data(kind: Kind, rule: Rule) -> list[Test]:
     if is_weight(kind):
         return [whole]
-    return [batch, rows, whole] if is_projection(kind, rule) else [batch, anything]
+    return [batch, rows, whole] if is_projection(kind, rule) else [batch, no_pipeline]
 
 
 def tensor(kind: Kind, rule: Rule) -> list[Test]:
     """How the norms between the pairs are split follows from the costs, and so does a projection with no pair."""
     if is_projection(kind, rule):
-        return [megatron, vocabulary if rule.looks_up else lambda c: features(c) or c.name == "panels", whole]
-    return [heads, anything] if is_attention(kind, rule) else [megatron, anything]
+        return [megatron, vocabulary if rule.looks_up else lambda c: features(c) or c.role == "panels", whole]
+    return [heads, no_pipeline] if is_attention(kind, rule) else [megatron, no_pipeline]
 
 
 def ulysses(kind: Kind, rule: Rule) -> list[Test]:
     if is_projection(kind, rule):
         return [sequence, lambda c: rows(c) or whole(c)]
     if is_attention(kind, rule):
-        return [heads, anything]
-    return [whole] if kind.role == "parameter" else [anything]
+        return [heads, no_pipeline]
+    return [whole] if kind.role == "parameter" else [no_pipeline]
 
 
 def ring(kind: Kind, rule: Rule) -> list[Test]:
     if is_attention(kind, rule):  # with a dense mask, or written out by hand, it gathers K and V instead
-        return [lambda c: sends_panels(c.rule) and c.name == "queries", sequence, anything]
+        return [lambda c: c.role == "ring", sequence, no_pipeline]
     return ulysses(kind, rule)
 
 
 def grid_row(kind: Kind, rule: Rule) -> list[Test]:
     if is_weight(kind):
-        return [anything]
-    return [*[lambda c: c.name == "row"] * is_projection(kind, rule), *data(kind, rule)]
+        return [no_pipeline]
+    return [*[lambda c: c.role == "grid row"] * is_projection(kind, rule), *data(kind, rule)]
 
 
 def grid_column(kind: Kind, rule: Rule) -> list[Test]:
     if is_projection(kind, rule):
-        return [lambda c: c.name == "col", lambda c: features(c) and c.splits(-1), anything]
+        return [lambda c: c.role == "grid column", lambda c: features(c) and c.splits(-1), no_pipeline]
     if is_attention(kind, rule):
-        return [heads, anything]
+        return [heads, no_pipeline]
     if kind.role == "operator" and not is_weight(kind):
         return [lambda c: not_tokens(c) and c.name in c.rule.combined, lambda c: not_tokens(c) or whole(c)]
-    return [anything]
+    return [no_pipeline]
 
 
 def free(kind: Kind, rule: Rule) -> list[Test]:
@@ -150,7 +158,7 @@ def completion(axis: int) -> Style:
     """With the search off, an axis goes where a pin has spread, and nowhere else."""
 
     def implied(c: Candidate) -> bool:
-        return axis in c.tags and anything(c)
+        return axis in c.tags and no_pipeline(c)
 
     def style(kind: Kind, rule: Rule) -> list[Test]:
         return [implied, whole] if kind.role == "operator" else [lambda c: implied(c) or whole(c)]
@@ -182,15 +190,15 @@ STYLES: dict[str, tuple[Style, Test]] = {
     "ring": (ring, _in_projection(sequence)),
 }
 GRID: list[tuple[Style, Test]] = [
-    (grid_row, _in_projection(lambda c: c.name == "row")),
-    (grid_column, _in_projection(lambda c: c.name == "col")),
+    (grid_row, _in_projection(lambda c: c.role == "grid row")),
+    (grid_column, _in_projection(lambda c: c.role == "grid column")),
     STYLES["data"],
 ]
 
 
 def axis_uses(request: Request, mesh: Mesh) -> list[AxisUse]:
     uses = [
-        AxisUse("", free if request.search else completion(axis), anything, False, request.search)
+        AxisUse("", free if request.search else completion(axis), no_pipeline, False, request.search)
         for axis in range(len(mesh.shape))
     ]
     for name in (*STYLES, "2.5d"):

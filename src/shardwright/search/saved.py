@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Value, is_view
 from shardwright.graph.model import block_of, parameter
 from shardwright.layout.layout import REPLICATED
 from shardwright.layout.mesh import Mesh
@@ -30,19 +30,20 @@ class Saved:
                 traced[rule] = _trace(node, survey)
             reads[node] = traced[rule]
         # Q, K and V keep one input between them.
-        keepers = Counter(node.operands[index] for node, (indices, _) in reads.items() for index in indices)
+        keepers = Counter(_owner(_tensors(node)[index]) for node, (indices, _) in reads.items() for index in indices)
         leaving = survey.graph.leaving_blocks()
 
         def kept(value: Value) -> float:
-            return 0.0 if value in survey.weights else value.bytes / keepers[value]
+            return 0.0 if value in survey.weights else value.bytes / keepers[_owner(value)]
+
+        def by_tensor(node: Node, indices: list[int], inner: int) -> tuple[float, ...]:
+            found = [kept(value) if index in indices else 0.0 for index, value in enumerate(_tensors(node))]
+            found[len(node.operands)] += inner
+            return tuple(found)
 
         self._kept = {
             node: Kept(
-                (
-                    *(kept(v) if i in indices else 0.0 for i, v in enumerate(node.operands)),
-                    inner,
-                    *[0.0] * len(node.results[1:]),
-                ),
+                by_tensor(node, indices, inner),
                 node.op is not parameter and bool(block_of(node.module)),
                 sum(result.bytes for result in node.results if result in leaving),
             )
@@ -53,13 +54,26 @@ class Saved:
         return self._kept[node]
 
 
+def _tensors(node: Node) -> tuple[Value, ...]:
+    return *node.operands, *node.results
+
+
+def _owner(value: Value) -> Value:
+    """The value whose memory this one shows all of."""
+    while value.node and is_view(value.node) and value.node.operands[0].bytes == value.bytes:
+        value = value.node.operands[0]
+    return value
+
+
 def _trace(node: Node, survey: Survey) -> tuple[list[int], int]:
-    """The operands that backward reads, itself or through a view, and the bytes of what else it keeps."""
+    """The operands and results that backward reads, itself or through a view, and the bytes of what else it keeps."""
     if node.op is parameter or not any(result.requires_grad for result in node.results):
         return [], 0
     strategy = make_strategy(node, survey.rules_of(node)[0], (REPLICATED,), ALONE)
     assert strategy
+    share, saves = Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))), strategy.rule.saves
     if strategy.rule.eager:
-        return list(range(len(node.operands))), 0
-    code = local_code(Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))))
+        results = [len(node.operands) + index for index in range(len(node.results)) if saves.result(index)]
+        return [*filter(saves.operand, range(len(node.operands))), *results], saves.more(share)
+    code = local_code(share)
     return code.reads, sum(value.bytes for value in code.kept)

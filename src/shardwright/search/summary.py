@@ -62,7 +62,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
 def _why_replicated(node: Node, strategy: Strategy, request: Request) -> str:
     if node.op is parameter or any(isinstance(choice, Cut) for choice in strategy.choices):
         return ""
-    if strategy.rule.name == "no rule":
+    if strategy.rule.is_fallback:
         return f"{op_name(node.op)} has no sharding rule"
     if not strategy.rule.heavy:
         return ""

@@ -126,7 +126,7 @@ class Survey:
     def _through(self, shape: int, index: int, split: Split) -> list[tuple[int, Split]]:
         key = shape, index, split
         if key not in self._across:
-            cuts = [(rule, cut_for(rule, index, split)) for rule in self.rules[shape] if not sends_panels(rule)]
+            cuts = [(rule, cut_for(rule, index, split)) for rule in self.rules[shape] if not rule.sends_panels]
             found = (
                 (other, cut.at(places[cut.name]))
                 for rule, cut in cuts
@@ -142,7 +142,7 @@ class Survey:
             for rule in self.rules_of(node):
                 for value, places in zip((*node.operands, *node.results), rule.places, strict=True):
                     yield from (
-                        (value, Split(*place)) for name, place in places.items() if not name.startswith("patches")
+                        (value, Split(*place)) for name, place in places.items() if rule.roles.get(name) != "patches"
                     )
 
     def _batches(self) -> Iterator[tuple[Value, Split]]:
@@ -162,8 +162,3 @@ class Survey:
             if isinstance(split := layout[axis], Split):
                 yield from ((value, split), (value, Split(split.dim, 1, value.shape[split.dim])))
                 yield from ((value, other) for other in useful.get(value, ()) if other.dim == split.dim)
-
-
-def sends_panels(rule: Rule) -> bool:
-    """Such a rule gives one name to factors that have nothing else in common."""
-    return rule.pipelined and rule.exchanges is not None

@@ -1,13 +1,14 @@
 import functools
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 
 import shardwright as sw
 from tests.search.networks import MLP, SMALL, Attention, Decoder, Stack, built, issued, planned, predicted
-from tests.support.compare import assert_parallel_matches, compute_bound
+from tests.support.compare import assert_parallel_matches, assert_solution_matches, compute_bound, solution_for
 from tests.support.models import CASES
 
 MESH = sw.Mesh(dp=2, tp=2)
@@ -121,8 +122,8 @@ def test_an_option_beside_a_plan_is_not_ignored(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "has version 2.*Upgrade"),
-        ('"version": 1', '"version": "1"', "damaged"),
+        ('"version": 2', '"version": 3', "has version 3.*Upgrade"),
+        ('"version": 2', '"version": "1"', "damaged"),
         ('"shardwright plan"', '"other"', "not a Shardwright plan"),
         ('"regather": true', '"regather": "yes"', "damaged"),
         ('"regather"', '"regahter"', "damaged: 'regather' is missing"),
@@ -143,6 +144,30 @@ def test_a_damaged_file_is_refused(path, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(sw.ShardwrightError, match=message):
         sw.Plan.load(path)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [({"split": {"dp": "oops"}}, "factor 'oops'"), ({"split": {}, "implementation": "oops"}, "implementation 'oops'")],
+)
+@pytest.mark.parametrize("label", ["up: linear", "norm: layer_norm"])
+def test_an_unknown_factor_or_implementation_is_refused(path, label, entry, message):
+    document, (model, batch) = json.loads(path.read_text()), built(MLP)
+    document["operators"][label] = entry
+    path.write_text(json.dumps(document))
+    with pytest.raises(sw.ShardwrightError, match=f"gives '{label}' the {message}"):
+        sw.plan(model, kwargs=batch, plan=path)
+
+
+@pytest.mark.parametrize("name", ["searched", "fsdp_tensor", "grid"])
+def test_a_file_of_version_1_gives_the_plan_that_it_holds(name):
+    path, (model, batch) = Path(__file__).with_name("version_1") / f"{name}.json", built(Stack, depth=2)
+    loaded = sw.Plan.load(path)
+    plan = sw.plan(model, kwargs=batch, plan=path)
+    assert json.loads(path.read_text())["version"] == 1
+    assert predicted(plan) == predicted(loaded) != []
+    assert all(plan.sharding(name) == loaded.sharding(name) for name, _ in model.named_parameters())
+    assert_solution_matches(solution_for(model, kwargs=batch, plan=path), model, (), batch)
 
 
 def test_a_file_cut_anywhere_is_refused(path):

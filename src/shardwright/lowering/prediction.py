@@ -103,12 +103,20 @@ def _resting(program: Program) -> dict[str, int]:
     given = program.rank.given
     stored = sum(given[value].bytes for value in set(program.solution.graph.parameters.values()))
     trained = sum(given[leaf].bytes for leaf in program.backward(program.usual).leaves if leaf in program.rank.weights)
+    trained += _plain_gradients(program)
     others = sum(value.bytes for value in given.values()) - stored
     return {"parameters": stored, "optimizer state": 2 * trained, "buffers and inputs": others}
 
 
+def _plain_gradients(program: Program) -> int:
+    """Where there is plain Python, it is taken to train every parameter that the graph doesn't."""
+    graph = program.solution.graph
+    unseen = set(graph.parameters.values()) - set(program.backward(program.usual).leaves) if graph.plain else ()
+    return sum(program.rank.given[value].bytes for value in unseen if value.requires_grad)
+
+
 def _memory(program: Program) -> dict[str, int]:
-    memory = _resting(program) | {"gradients": 0, "activations": 0, "gathered weights": 0}
+    memory = _resting(program) | {"gradients": _plain_gradients(program), "activations": 0, "gathered weights": 0}
     owners = {node: (phase, task) for phase, tasks in _phases(program).items() for task in tasks for node in task.nodes}
     for value in _liveness(program)[2]:
         phase, task = owners.get(value.node) or ("backward", None)  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.search.request import Decision, Request, checked_options
 from shardwright.search.summary import Placed, Summary
 
-FORMAT, VERSION = "shardwright plan", 1
+FORMAT, VERSION = "shardwright plan", 2
 OPTIONS = ("pins", "search", "recipe", "memory", "recompute", "precision")
 Item = TypeVar("Item")
 
@@ -51,6 +51,7 @@ def read_plan(path: str | os.PathLike[str]) -> Summary:
             "Upgrade Shardwright, or make the plan again with this one."
         )
     try:
+        document = _migrated(document)
         summary = from_json(document)
         unknown = document.keys() - to_json(summary).keys()
         _require(not unknown, f"it has the unknown keys {sorted(unknown)}")
@@ -58,6 +59,12 @@ def read_plan(path: str | os.PathLike[str]) -> Summary:
         fault = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ShardwrightError(f"The plan {path} is damaged: {fault}. Save it again from sw.plan.") from error
     return summary
+
+
+def _migrated(document: dict[str, Any]) -> dict[str, Any]:
+    if type(document["version"]) is int and document["version"] == 1:
+        return {"plain": {}} | document | {"version": 2}
+    return document
 
 
 def to_json(summary: Summary) -> dict[str, Any]:
@@ -88,6 +95,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
             for label, (implementation, factors) in summary.decisions.items()
         },
         "replicated": summary.replicated,
+        "plain": summary.plain,
         "predicted_seconds": summary.figures.seconds,
         "predicted_bytes": summary.figures.memory,
         "collectives": [dataclasses.asdict(collective) for collective in summary.figures.collectives],
@@ -123,7 +131,8 @@ def from_json(document: dict[str, Any]) -> Summary:
         figures = _typed(entry["bytes"], int), _typed(entry["module"], str), _typed(entry["seconds"], float)
         return Collective(entry["phase"], entry["kind"], axes, *figures)
 
-    blocks = {block_of(label.rpartition(": ")[0]) for label in document["operators"]} - {""}
+    modules = [label.rpartition(": ")[0] for label in document["operators"]] + list(document["parameters"])
+    blocks = set(map(block_of, modules)) - {""}
     for block in _typed(document["recomputed"], list):
         _require(block in blocks, f"it recomputes {block!r}, which is no block of its model")
 
@@ -146,6 +155,7 @@ def from_json(document: dict[str, Any]) -> Summary:
             [collective(entry) for entry in _typed(document["collectives"], list)],
         ),
         {label: _typed(reason, str) for label, reason in document["replicated"].items()},
+        {module: _typed(reason, str) for module, reason in document["plain"].items()},
     )
 
 

@@ -96,7 +96,7 @@ def _following(given: Any, model: nn.Module, fields: dict[str, Any]) -> Request:
                 f"The plan is for another model: {name} is {there} in the plan and {here} in this model. "
                 "Make a plan for this one with sw.plan."
             )
-    return summary.as_precedent()
+    return summary.as_precedent(checked=True)
 
 
 def _assumed_cluster(mesh: Mesh | None) -> Cluster:

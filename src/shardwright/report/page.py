@@ -47,12 +47,14 @@ def _sections(summary: Summary, outcome: Outcome | None) -> Iterator[Markup]:
         f"{size(cluster.device.memory)}. Precision: {summary.request.precision or 'as in the model'}."
     )
     yield _headline(summary)
+    if summary.plain:
+        yield tag("p", text.APPROXIMATE, id="approximate")
     if outcome:
         yield _section("comparison", "Beside the usual recipes", _comparison(summary, outcome))
     else:
         yield tag("p", WITHOUT_GRAPH, id="lacks")
     yield _section("mesh", "Mesh", mesh_chart(summary.mesh, cluster.devices_per_host))
-    if outcome:
+    if outcome and outcome.program.tasks:
         yield from _from_program(summary, outcome.program)
     for section in text.explain(summary).split("\n\n")[1:]:
         title, _, lines = section.partition("\n")

@@ -14,6 +14,7 @@ WIDTH = 110
 MAX_ROWS = 14  # of collectives
 MAX_NAMES = 20  # lines of them, in one section
 THE_MODEL = "(the model)"
+APPROXIMATE = "These figures are only approximate: they may miss the work, activations and transfers of plain Python."
 
 
 def headline(summary: Summary) -> list[str]:
@@ -33,13 +34,14 @@ def headline(summary: Summary) -> list[str]:
         ),
         f"  sends   {size(sum(c.bytes for c in collectives))} in {counted(len(collectives), 'collective')}",
         *_wrapped("  saves   ", savings),
+        *textwrap.wrap(APPROXIMATE * bool(summary.plain), WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]
 
 
 def brief(summary: Summary) -> str:
     lines = [*headline(summary), *_layouts("Inputs", summary.inputs, summary.mesh)]
     lines += _layouts("Parameters", summary.parameters, summary.mesh)
-    return "\n".join([*lines, *_replicated(summary)])
+    return "\n".join([*lines, *_replicated(summary), *_plain(summary)])
 
 
 def explain(summary: Summary) -> str:
@@ -49,6 +51,7 @@ def explain(summary: Summary) -> str:
         _layouts("Parameters", summary.parameters, summary.mesh),
         _collectives(summary),
         _replicated(summary),
+        _plain(summary),
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
 
@@ -85,6 +88,13 @@ def _replicated(summary: Summary) -> list[str]:
     groups = grouped((reason, module(label)) for label, reason in summary.replicated.items())
     modules = {module(label) for label in (*summary.decisions, *summary.replicated)}
     return _section("Runs replicated", {reason: condensed(names, modules) for reason, names in groups.items()})
+
+
+def _plain(summary: Summary) -> list[str]:
+    groups = grouped((" ".join(reason.split()), module or THE_MODEL) for module, reason in summary.plain.items())
+    modules = {*(name.rpartition(".")[0] for name in summary.parameters), *(m for g in groups.values() for m in g)}
+    named = {reason: condensed(names, modules) for reason, names in groups.items()}
+    return _section("Runs as plain Python, on gathered weights", named)
 
 
 def _section(title: str, groups: dict[str, list[str]]) -> list[str]:

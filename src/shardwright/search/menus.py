@@ -1,8 +1,10 @@
 """The strategies that are open to each kind of node on one mesh."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 
+from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.graph.ir import Node
 from shardwright.graph.model import parameter
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Split, as_pin, is_chunked, split_dims
@@ -12,7 +14,7 @@ from shardwright.rules.strategy import Choice, Cut, Strategy, make_strategy
 from shardwright.search import recipes
 from shardwright.search.megatron import wanted_splits
 from shardwright.search.recipes import Candidate, Test
-from shardwright.search.request import Decision, Request
+from shardwright.search.request import Decision, Precedent, Request
 from shardwright.search.survey import Kind, Survey
 
 
@@ -21,7 +23,7 @@ class Menus:
         self.survey, self.request, self.mesh = survey, request, mesh
         self.uses = recipes.axis_uses(request, mesh)
         self.honoured: set[int] = set()  # the axes whose style the model can use
-        self._wanted = wanted_splits(survey) if "tensor" in request.recipe else {}
+        self._wanted = wanted_splits(survey) if any(use.style is recipes.tensor for use in self.uses) else {}
         # In another mode labels shift, and only those of products can be trusted.
         labels = {survey.labels[node] for node in survey.prepared.planned if node.op is not parameter}
         self._is_same_graph = request.precedent is not None and request.precedent.decisions.keys() == labels
@@ -80,7 +82,7 @@ class Menus:
     def _style_ranks(self, kind: Kind, candidates: list[Candidate], axis: int) -> dict[Candidate, int]:
         tests = self._preferences(kind, axis)
         # Two KV heads would leave two of four ranks idle, so the query heads are split one by one instead.
-        least = self.mesh.shape[axis] if self.uses[axis].name == "tensor" and candidates[0].rule.heavy else 0
+        least = self.mesh.shape[axis] if self.uses[axis].fills_axis and candidates[0].rule.heavy else 0
         return {
             c: 2 * next((rank for rank, test in enumerate(tests) if test(c)), len(tests)) + (c.pieces < least)
             for c in candidates
@@ -88,9 +90,11 @@ class Menus:
 
     def _preferences(self, kind: Kind, axis: int) -> list[Test]:
         use, node = self.uses[axis], self.survey.examples[kind.shape]
+        if kind.is_plain:  # nothing is known of its use, so it takes the least memory that the recipe lets it
+            return [recipes.whole if use.name and not (use.shards_storage or use.splits_weights) else recipes.split]
         if kind.role == "parameter" and use.shards_storage:
             # A vector that another style splits has no second dimension to give, and little memory to save.
-            shared = node.result.ndim == 1 and not {"tensor", "2.5d"}.isdisjoint(self.request.recipe)
+            shared = node.result.ndim == 1 and any(other.splits_weights for other in self.uses)
             return [recipes.no_pipeline if shared else recipes.split]
         style = recipes.completion(axis) if kind.following else use.style
         return style(kind, self.survey.rules[kind.shape][0])
@@ -115,6 +119,38 @@ class Menus:
         return lambda layout: kind.role != "beside loss" or is_chunked(value.shape, layout, mesh)
 
 
+def check_decisions(survey: Survey, precedent: Precedent | None) -> None:
+    """On the inputs that a given plan was made for, all that it names must exist. Other sizes have other rules."""
+    if not precedent or precedent.inputs != {name: value.shape for name, value in survey.graph.inputs.items()}:
+        return
+    # In another mode labels shift, so a light operator may have another's decision.
+    anywhere = _names([rule for rules in survey.rules for rule in rules])
+    for number, node in dict(zip(survey.kind_of, survey.prepared.planned, strict=True)).items():
+        if not (decision := survey.kinds[number].decision):
+            continue
+        rules = survey.rules_of(node)
+        implementations, factors = _names(rules) if rules[0].heavy else anywhere
+        named = [("implementation", decision.implementation, implementations)]
+        named += [
+            ("factor", _factor(choice), factors) for choice in decision.factors if choice not in (None, PARTIAL_GRAD)
+        ]
+        for what, name, known in named:
+            if name not in known:
+                raise ShardwrightError(
+                    f"The plan gives {survey.labels[node]!r} the {what} {name!r}, which that operator doesn't have."
+                    f"{did_you_mean(name, known)} Correct the plan file, or make the plan again with sw.plan."
+                )
+
+
+def _names(rules: Sequence[Rule]) -> tuple[set[str], set[str]]:
+    """Of the implementations, and of their factors."""
+    return {rule.name for rule in rules}, {name for rule in rules for name in rule.sizes}
+
+
+def _factor(spelled: str | None) -> str:
+    return re.sub(r"\[\d+,\d+\]$", "", spelled or "")
+
+
 def decision_of(strategy: Strategy) -> Decision:
     return Decision(strategy.rule.name, tuple(map(_spelled, strategy.choices)))
 
@@ -130,7 +166,7 @@ def _departure(candidate: Candidate, decision: Decision, axis: int) -> int:
     if candidate.rule.name != decision.implementation:
         return 2
     wanted = decision.factors[axis]
-    return 0 if _spelled(candidate.choice) == wanted else 1 if candidate.name == (wanted or "").partition("[")[0] else 2
+    return 0 if _spelled(candidate.choice) == wanted else 1 if candidate.name == _factor(wanted) else 2
 
 
 def _choices(rule: Rule, layout: Layout) -> tuple[Choice, ...]:

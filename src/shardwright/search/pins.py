@@ -80,6 +80,11 @@ def _matches(graph: Graph, pattern: str, ndim: int) -> Iterator[tuple[str, Value
 def _no_effect(graph: Graph, pattern: str, matched: list[str]) -> ShardwrightError:
     if matched:
         return ShardwrightError(f"The pin {pattern!r} is on {matched[0]}, which nothing reads in this call. Drop it.")
+    if graph.plain and not graph.outputs and not any(fnmatch.fnmatchcase(name, pattern) for name in graph.buffers):
+        return ShardwrightError(
+            f"The pin {pattern!r} matches no parameter, and this model runs as plain Python, where nothing else can be "
+            f"pinned.{_near(pattern, list(graph.parameters))} Use names from named_parameters()."
+        )
     if buffers := [name for name in graph.buffers if fnmatch.fnmatchcase(name, pattern)]:
         return ShardwrightError(f"The pin {pattern!r} is on {buffers[0]}, a buffer. Buffers are kept whole: drop it.")
     known = [*graph.parameters, *graph.inputs, *graph.module_outputs]

@@ -166,14 +166,6 @@ def completion(axis: int) -> Style:
     return style
 
 
-class AxisUse(NamedTuple):
-    name: str  # of the style, or nothing if the search is free
-    style: Style
-    proof: Test  # passed at some node if the model can use the style
-    shards_storage: bool
-    gathers_weights: bool  # whether a parameter may be stored otherwise than it is used
-
-
 def _in_projection(test: Test) -> Test:
     return lambda c: is_projection(c.kind, c.rule) and test(c)
 
@@ -182,28 +174,47 @@ def _has_batch(c: Candidate) -> bool:
     return batch(c) and not is_weight(c.kind)
 
 
-STYLES: dict[str, tuple[Style, Test]] = {
-    "fsdp": (data, _has_batch),  # first, because it may share its axis with a later one
-    "data": (data, _has_batch),
-    "tensor": (tensor, _in_projection(features)),
-    "ulysses": (ulysses, _in_projection(sequence)),
-    "ring": (ring, _in_projection(sequence)),
+class AxisUse(NamedTuple):
+    style: Style
+    proof: Test = no_pipeline  # passed at some node if the model can use the style
+    needs: str = ""  # what the proof looks for, in words
+    splits_weights: bool = False  # as they are used
+    fills_axis: bool = False  # prefers a factor with a piece for every rank
+    name: str = ""  # of the style, or nothing if the recipe doesn't name the axis
+    shards_storage: bool = False
+    gathers_weights: bool = False  # whether a parameter may be stored otherwise than it is used
+
+
+_BATCH = "a batch of more than one row, in the first dimension of the inputs, that reaches a product"
+_DATA = AxisUse(data, _has_batch, _BATCH)
+_SEQUENCE = "attention over a sequence"
+_GRID = "a product with a weight matrix, and a batch of more than one row"
+# What a style does with each of its axes. The last entry stands for any further ones.
+STYLES: dict[str, list[AxisUse]] = {
+    "fsdp": [_DATA],  # first, because it may share its axis with a later one
+    "data": [_DATA],
+    "tensor": [
+        AxisUse(tensor, _in_projection(features), "a product with a weight", splits_weights=True, fills_axis=True)
+    ],
+    "ulysses": [AxisUse(ulysses, _in_projection(sequence), _SEQUENCE)],
+    "ring": [AxisUse(ring, _in_projection(sequence), _SEQUENCE)],
+    "2.5d": [
+        AxisUse(grid_row, _in_projection(lambda c: c.role == "grid row"), _GRID, splits_weights=True),
+        AxisUse(grid_column, _in_projection(lambda c: c.role == "grid column"), _GRID, splits_weights=True),
+        _DATA._replace(needs=_GRID),
+    ],
 }
-GRID: list[tuple[Style, Test]] = [
-    (grid_row, _in_projection(lambda c: c.role == "grid row")),
-    (grid_column, _in_projection(lambda c: c.role == "grid column")),
-    STYLES["data"],
-]
 
 
 def axis_uses(request: Request, mesh: Mesh) -> list[AxisUse]:
     uses = [
-        AxisUse("", free if request.search else completion(axis), no_pipeline, False, request.search)
+        AxisUse(free if request.search else completion(axis), gathers_weights=request.search)
         for axis in range(len(mesh.shape))
     ]
-    for name in (*STYLES, "2.5d"):
+    for name, by_position in STYLES.items():
         for position, axis_name in enumerate(request.recipe.get(name, ())):
-            style, proof = STYLES.get(name) or GRID[position]
             sharded = axis_name in request.recipe.get("fsdp", ())
-            uses[axis_index(mesh, axis_name, f"The recipe's {name!r}")] = AxisUse(name, style, proof, sharded, sharded)
+            use = by_position[min(position, len(by_position) - 1)]
+            axis = axis_index(mesh, axis_name, f"The recipe's {name!r}")
+            uses[axis] = use._replace(name=name, shards_storage=sharded, gathers_weights=sharded)
     return uses

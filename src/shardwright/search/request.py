@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from shardwright.cost.cluster import Cluster, parse_bytes
 from shardwright.errors import ShardwrightError, did_you_mean
-from shardwright.layout.layout import Layout
+from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
 
 STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d")
@@ -30,6 +30,7 @@ class Precedent:
     decisions: dict[str, Decision]
     regather: bool
     recomputed: tuple[str, ...]
+    inputs: dict[str, Shape] | None = None  # that it was made for, if it came from the user and so needs checking
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.mesh import Mesh
 from shardwright.search.forks import Prepared
 from shardwright.search.limit import Outcome, best_of, lower, too_large, within_limit
+from shardwright.search.menus import check_decisions
 from shardwright.search.meshes import candidate_meshes, three_axes, usual_recipes
 from shardwright.search.problem import Problem
 from shardwright.search.request import Request
@@ -21,12 +22,6 @@ __all__ = ["Outcome", "build_problems", "search"]
 log = logging.getLogger("shardwright")
 MAX_OPERATORS = 200_000  # a model of 405 billion parameters in 126 layers has about 9,000
 OVER_LIMIT = "This batch is predicted to need %s bytes a device, over the limit of %s. Plan for the largest batch."
-NEEDS = {
-    "data": "a batch of more than one row, in the first dimension of the inputs, that reaches a product",
-    "tensor": "a product with a weight",
-    "ulysses": "attention over a sequence",
-    "2.5d": "a product with a weight matrix, and a batch of more than one row",
-}
 
 
 @no_garbage_collection()
@@ -43,7 +38,7 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         log.debug("Pricing %s with %s", mesh, recipe)
         return Tradeoffs(Problem(problems[0].survey, problems[0].saved, replace(request, recipe=recipe), mesh), blocks)
 
-    is_open = request.search and not request.recipe and not request.pins
+    is_open = request.search and not request.recipe and not request.pins and bool(prepared.graph.outputs)
     if is_open and not request.mesh:
         wider = (narrowed(*pair) for pair in three_axes(request, prepared.graph.rows()))
         spaces += [space for space in wider if space.problem.elimination.is_narrow]
@@ -67,29 +62,31 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
         )
     meshes, problems = candidate_meshes(request, prepared.graph.rows()), list[Problem]()
     survey = Survey(prepared, request.precedent, meshes[0])
+    check_decisions(survey, request.precedent)
     saved = Saved(survey)
     for mesh in meshes:
         log.debug("Pricing %s", mesh)
         if prepared.pins and mesh != meshes[0]:
             survey = Survey(prepared, request.precedent, mesh)
         problems.append(Problem(survey, saved, request, mesh))
-    if not request.precedent:
-        _check_recipe(problems[0], request)
+    if not request.precedent and not prepared.graph.plain:
+        _check_recipe(problems[0])
     return [problem for problem in problems if problem.elimination.is_narrow] or problems[:1]
 
 
-def _check_recipe(problem: Problem, request: Request) -> None:
+def _check_recipe(problem: Problem) -> None:
     for axis, use in enumerate(problem.menus.uses):
         if use.name and problem.mesh.shape[axis] > 1 and axis not in problem.menus.honoured:
-            need = NEEDS[{"fsdp": "data", "ring": "ulysses"}.get(use.name, use.name)]
             raise ShardwrightError(
-                f"The recipe's {use.name!r} finds nothing to split on {problem.mesh.names[axis]!r}: it needs {need}. "
-                "Change the example inputs or the style, or leave the axis to the search."
+                f"The recipe's {use.name!r} finds nothing to split on {problem.mesh.names[axis]!r}: it needs "
+                f"{use.needs}. Change the example inputs or the style, or leave the axis to the search."
             )
 
 
 def _blocks(prepared: Prepared, request: Request) -> list[str]:
-    modules = (node.module for node in prepared.planned if node.op not in (parameter, fork))
+    # Where there is plain Python, a block may show only by its parameters.
+    skipped = (fork,) if prepared.graph.plain else (parameter, fork)
+    modules = (node.module for node in prepared.planned if node.op not in skipped)
     blocks = list(dict.fromkeys(filter(None, map(block_of, modules))))
     if request.recompute == "full" and not blocks and not request.precedent:
         raise ShardwrightError(

@@ -30,11 +30,13 @@ class Summary:
     recomputed: tuple[str, ...]
     figures: Figures
     replicated: dict[str, str]  # the operators that every rank repeats, and why
+    plain: dict[str, str]  # the modules that run as plain Python, and why; a run adds those that it meets
 
-    def as_precedent(self) -> Request:
+    def as_precedent(self, checked: bool = False) -> Request:
         """The request that gives this plan again, or its like for another batch or mode."""
         storage = {name: placed.layout for name, placed in self.parameters.items()}
-        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed)
+        inputs = {name: placed.shape for name, placed in self.inputs.items()} if checked else None
+        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed, inputs)
         return replace(self.request, mesh=self.mesh, precedent=precedent)
 
 
@@ -56,6 +58,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         tuple(sorted(solution.recomputed, key=lambda block: (len(block), block))),
         outcome.figures,
         {survey.labels[node]: reason for node, reason in reasons.items() if reason and solution.mesh.size > 1},
+        dict(graph.plain),
     )
 
 

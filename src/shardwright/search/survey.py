@@ -36,6 +36,7 @@ class Kind(NamedTuple):
     reach: tuple[frozenset[tuple[Split, Tag]], ...]  # for each operand and result
     weights: tuple[bool, ...]  # for each operand and result: whether it is made of parameters alone
     following: bool
+    is_plain: bool  # a parameter that only plain Python reads
     pin: Layout | None
     storage: Layout | None
     decision: Decision | None
@@ -104,6 +105,7 @@ class Survey:
             tuple(self._tagged.get(value, frozenset()) for value in values),
             tuple(value in self.weights for value in values),
             node in prepared.following,
+            role == "parameter" and bool(self.graph.plain) and len(self._touching[node.result]) == 1,
             self.pins.get(node.result),
             precedent.storage[node.result.name] if precedent and role == "parameter" else None,
             precedent.decisions.get(self.labels[node]) if precedent else None,

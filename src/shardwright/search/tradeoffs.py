@@ -31,7 +31,8 @@ class Tradeoffs:
     def __init__(self, problem: Problem, blocks: list[str]) -> None:
         """Early blocks are recomputed first, as their activations are held the longest."""
         self.problem, self.order, self.blocks, request = problem, blocks, len(blocks), problem.request
-        self.regathers: tuple[bool, ...] = (True,) if "fsdp" in request.recipe else (False, True)
+        is_sharded = any(use.shards_storage for use in problem.menus.uses) or problem.survey.graph.plain
+        self.regathers: tuple[bool, ...] = (True,) if is_sharded else (False, True)
         self.recomputed = range(
             self.blocks * (request.recompute == "full"), self.blocks * (request.recompute != "none") + 1
         )

@@ -99,6 +99,12 @@ def forward_hook_ids(module: nn.Module) -> list[int]:
     return [*module._forward_pre_hooks, *module._forward_hooks]
 
 
+def timeout_seconds(group: Any, device: torch.device) -> float:
+    """How long the process group lets a collective wait."""
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

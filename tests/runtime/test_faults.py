@@ -104,4 +104,4 @@ def test_a_lost_rank_is_named(tmp_path, how, size):
         pool.run(lose_a_rank, tmp_path, how)
     for rank in range(size - 1):
         message = (tmp_path / str(rank)).read_text()
-        assert "over dp for " in message and f"because rank {size - 1} died or stalled" in message
+        assert "to run backward failed" in message and f"because rank {size - 1} died or stalled" in message

@@ -52,7 +52,7 @@ def parallelize(
     `weights` is a hub name or a path of safetensors, from which each rank reads only its shards. What is on `meta` and
     not in them is initialised. `timeout` is how many seconds a rank then waits for another before it gives up.
     """
-    world = World.of(options.get("mesh"))
+    world = World.of(options.get("mesh"), timeout)
     with torch.enable_grad():
         call = world.together(lambda: _checked_call(model, args, kwargs, compile, batch, weights, timeout))
         request = _request(world, model, options | {"plan": plan})

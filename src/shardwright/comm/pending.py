@@ -5,7 +5,7 @@ import datetime
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -61,6 +61,31 @@ def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
         _send_timeouts[group] = timeout
 
 
+class Watch:
+    """Keeps the collectives of some stretch of work, for whoever must tidy up if it fails."""
+
+    def __init__(self, explain: Callable[[str, RuntimeError], ShardwrightError]) -> None:
+        self.explain, self.started = explain, 0
+        self.in_flight: dict[Pending[Any], None] = {}
+
+    def finish(self) -> None:
+        for collective in list(self.in_flight):
+            collective.wait()
+
+
+_watches: list[Watch] = []
+
+
+@contextlib.contextmanager
+def watching(explain: Callable[[str, RuntimeError], ShardwrightError]) -> Iterator[Watch]:
+    """`explain` makes the error for a collective that fails within, from its name and the backend's error."""
+    _watches.append(Watch(explain))
+    try:
+        yield _watches[-1]
+    finally:
+        _watches.pop()
+
+
 class Pending(Generic[Result]):
     """A collective that has been started. Its result can be had only by waiting."""
 
@@ -77,9 +102,14 @@ class Pending(Generic[Result]):
                 record.append(traffic)
             with explaining_failure(self._traffic.kind, self._traffic.group, self._module):
                 self._works = launch()
+            for watch in _watches:
+                watch.started += 1
+                watch.in_flight[self] = None
 
     def wait(self) -> Result:
         """Call this once."""
+        for watch in _watches:
+            watch.in_flight.pop(self, None)
         process_group = self._traffic.group.process_group
         timeout = [_send_timeouts[process_group]] if process_group and process_group in _send_timeouts else []
         with explaining_failure(self._traffic.kind, self._traffic.group, self._module):
@@ -101,22 +131,31 @@ def explaining_failure(kind: CollectiveKind, group: Group, module: str = "") -> 
         with torch.profiler.record_function(name()) if torch_private.is_profiling() else contextlib.nullcontext():
             yield
     except RuntimeError as error:
-        absent = _absent_ranks(group.process_group) if group.process_group else []
-        suspect = f"rank {' or '.join(map(str, absent))}" if absent else "another rank"
-        raise ShardwrightError(
-            f"The {name()} failed, most likely because {suspect} died or stalled. "
-            f"Look for the first error in the ranks' logs. The backend said: {error}"
-        ) from error
+        if _watches:
+            raise _watches[-1].explain(name(), error) from error
+        absent = []
+        if members := group.process_group:
+            absent = absent_ranks(members.get_group_store(), dist.get_process_group_ranks(members))
+        raise ShardwrightError(blame(name(), absent, error)) from error
 
 
-def _absent_ranks(group: dist.ProcessGroup) -> list[int]:
-    """The ranks that see a failure sign in at the group's store. The one that caused it doesn't."""
-    absent = [rank for rank in dist.get_process_group_ranks(group) if rank != dist.get_rank()]
+def blame(attempt: str, absent: list[int], error: RuntimeError) -> str:
+    suspect = f"rank {' or '.join(map(str, absent))}" if absent else "another rank"
+    return (
+        f"The {attempt} failed, most likely because {suspect} died or stalled, or went on to something else. "
+        f"Look for the first error in the ranks' logs. The backend said: {error}"
+    )
+
+
+def absent_ranks(store: dist.Store, ranks: list[int], at_most: int = 1) -> list[int]:
+    """The ranks that see a failure sign in at the store. The one that caused it doesn't."""
+    absent = [rank for rank in ranks if rank != dist.get_rank()]
     deadline = time.monotonic() + ROLL_CALL_SECONDS
-    with contextlib.suppress(RuntimeError):  # the store may have died with its rank
-        store = group.get_group_store()
+    try:
         store.set(f"shardwright/failed/{dist.get_rank()}", "")
-        while len(absent) > 1 and time.monotonic() < deadline:
+        while len(absent) > at_most and time.monotonic() < deadline:
             time.sleep(0.05)
             absent = [rank for rank in absent if not store.check([f"shardwright/failed/{rank}"])]
+    except RuntimeError:  # unless the launcher keeps the store, it dies with rank 0
+        return [0] if 0 in absent else absent
     return absent

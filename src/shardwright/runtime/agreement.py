@@ -1,106 +1,126 @@
-"""Check, before every call, that all ranks are about to do the same. Otherwise they would hang or be wrong."""
+"""What the ranks compare before a call and before its backward. If they differed, they would hang or be wrong."""
 
-import hashlib
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwright.capture import Call
-from shardwright.comm.buckets import reduce_bucket
-from shardwright.errors import ShardwrightError
 from shardwright.ops.differentiable import all_gather
+from shardwright.runtime.control import Mark, digest
 from shardwright.runtime.world import World
 
+__all__ = ["check_backward", "check_call", "compare_gradient", "concatenate_rows", "digest", "require_equal"]
+
 SAMPLES = 1 << 16  # elements of each input whose order is compared
+PIECE = 1 << 23  # elements of a gradient that are read at a time
 ROUNDING = 1e-2  # of a gradient's length
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+PRIME = (1 << 52) - 47  # a float holds any remainder
+SAME_CALL = "Give every rank the same whole batch, or pass batch='per-rank' and rows of one shape"
+SAME_STATE = "Give it the same value on every rank, as with torch.distributed.broadcast"
+SAME_BACKWARD = "Run the same backward on every rank"
+SAME_LOSS = (
+    "They computed different losses from the model's outputs, so their weights would drift apart. The outputs are the "
+    "whole batch's on every rank: use the same targets on all, or under batch='per-rank', pass the targets to forward "
+    "and compute the loss there"
+)
 
 
-def digest(description: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(description).encode(), digest_size=7).digest())
+def check_call(
+    world: World, what: str, call: Call, facts: Mapping[str, Any], origin: int, state: Mapping[str, Tensor] = {}
+) -> bool:
+    """One meeting. Returns whether all ranks have the same program for the call; `origin` is 0 for none.
 
-
-def check_call(world: World, call: Call, tensors: list[Tensor], mode: dict[str, int], origin: int) -> bool:
-    """One small all-reduce. Returns whether all ranks have the same program for the call; `origin` is 0 for none."""
+    `what` names the entry point, as in "call the model". The contents of `state` are compared, as the inputs' are.
+    """
     if world.size == 1:
         return bool(origin)
-    contents = sum((_checksum(x) * (2 * i + 1) for i, x in enumerate(tensors)), torch.tensor(0, device=world.device))
-    known = torch.tensor([origin, digest((call.key(), call.shapes, mode))], device=world.device)
-    mine = torch.cat([known, contents.view(1)])
-    *extremes, any_refused = _largest(world, torch.cat([mine, ~mine, mine.new_zeros(1)]))
-    largest, least = extremes[:3], [~mark for mark in extremes[3:]]  # the maximum of ~x is the minimum of x
-    if any_refused:
-        world.together(lambda: None)
-    if largest[1:] != least[1:]:
-        inputs = list(zip(call.names, tensors, strict=True))
-        facts: dict[str, Any] = {f"the mode ({name})": value for name, value in mode.items()}
-        facts |= {"the mode (grad enabled)": call.grad_enabled}
-        facts |= {"the inputs' names and order": call.names}
-        facts |= {f"the shape or type of {name}": (list(x.shape), x.dtype, x.requires_grad) for name, x in inputs}
-        facts |= {"the arguments that aren't tensors": call.key()[1:]}
-        facts |= {f"the contents of {name}": f"checksum {int(_checksum(x))}" for name, x in inputs}
-        require_equal(
-            world, facts, "Give every rank the same whole batch, or pass batch='per-rank' and rows of one shape"
-        )
-    return largest[0] == least[0] != 0
+    with world.control.preparing(what):
+        inputs = dict(zip(call.names, call.tensors, strict=True))
+        facts = {"the model that they call": f"number {world.number}", **facts}
+        facts |= {"the mode (grad enabled)": call.grad_enabled, "the inputs' names and order": call.names}
+        for name, x in (*inputs.items(), *state.items()):
+            facts[f"the shape or type of {name}"] = list(x.shape), x.dtype, x.requires_grad
+        facts["the arguments that aren't tensors"] = call.key()[1:]
+        marks = [Mark(f"the contents of {name}", SAME_CALL, _checksum(x)) for name, x in inputs.items()]
+        marks += [Mark(f"the contents of {name}", SAME_STATE, _checksum(x)) for name, x in state.items()]
+    origins = world.control.meet(what, facts, SAME_CALL, marks=marks, number=origin)
+    return origins.least == origins.most != 0
 
 
-def check_gradients(world: World, grads: Sequence[Tensor | None]) -> None:
-    """Every rank must have computed the same loss from the whole outputs, but for rounding."""
+def check_backward(
+    world: World, what: str, grads: Sequence[Tensor | None], is_whole: Sequence[bool], facts: Mapping[str, Any]
+) -> None:
+    """One meeting. The gradients of the whole outputs must be equal on all ranks, but for rounding."""
     if world.size == 1:
         return
-    marks = torch.zeros(len(grads), 2, device=world.device)  # each gradient's length, and one projection of it
-    for mark, grad in zip(marks, grads, strict=True):
-        if grad is not None:
-            flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten().float()
-            mark[0], mark[1] = flat.norm(), flat @ torch.arange(len(flat), device=flat.device).sin()
-    both = reduce_bucket(world.everyone, [torch.stack([marks, -marks])], "max", module="the start of backward")
-    largest, negated_least = both.wait()[0]
-    if (largest + negated_least > ROUNDING * largest[:, :1]).any():
-        raise ShardwrightError(
-            "The ranks computed different losses from the model's outputs, so their weights would drift apart. "
-            "The outputs are the whole batch's on every rank: use the same targets on all, or under "
-            "batch='per-rank', pass the targets to forward and compute the loss there."
-        )
+    marks, world.marks = world.marks, []
+    with world.control.preparing(what):
+        reached = [index for index, grad in enumerate(grads) if grad is not None]
+        for index, grad in enumerate(grads):
+            if grad is not None and is_whole[index]:
+                marks += _gradient_marks(f"the gradient of output {index}", grad)
+    world.control.meet(what, {**facts, "the outputs that the loss uses": reached}, SAME_BACKWARD, marks=marks)
 
 
-def call_or_refuse(world: World, make: Callable[[], Call]) -> Call:
-    """A rank that refuses a call still joins the others' check of it, so that they refuse too."""
-    try:
-        return make()
-    except ShardwrightError:
-        _largest(world, torch.ones(7, dtype=torch.int64, device=world.device))
-        return world.together(make)
+def compare_gradient(world: World, whole: Tensor) -> None:
+    """For a split output that has been gathered. Backward keeps only this rank's part of its gradient."""
+    if world.size > 1 and whole.requires_grad:
+        whole.register_hook(lambda grad: world.marks.extend(_gradient_marks("a gathered output's gradient", grad)))
 
 
-def _largest(world: World, marks: Tensor) -> list[int]:
-    return reduce_bucket(world.everyone, [marks], "max", owned=True, module="the start of a call").wait()[0].tolist()
+def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:
+    world.control.require_equal(facts, fix)
 
 
-def require_equal(world: World, facts: dict[str, Any], fix: str) -> None:
-    first, *others = world.gather(facts)
-    for rank, theirs in zip(world.ranks[1:], others, strict=True):
-        for name in first | theirs:
-            if first.get(name) != theirs.get(name):
-                raise ShardwrightError(
-                    f"The ranks differ in {name}: rank {world.ranks[0]} has {first.get(name)}, and rank {rank} has "
-                    f"{theirs.get(name)}. {fix}."
-                )
+def _gradient_marks(name: str, grad: Tensor) -> list[Mark]:
+    """Its length, and one projection of it."""
+    grad = grad.detach().to_dense()
+    grad = torch.atleast_1d(torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad)
+    sums, rows = torch.zeros(2, dtype=torch.float64, device=grad.device), 0
+    with torch.autocast(grad.device.type, enabled=False):
+        for piece in _pieces(grad) if grad.numel() else ():
+            matrix = piece.float().reshape(-1, piece.shape[-1])
+            down, across = _weights(rows, len(matrix), grad.device), _weights(0, matrix.shape[1], grad.device)
+            sums += torch.stack([torch.linalg.vector_norm(matrix).double().square(), down @ (matrix @ across)])
+            rows += len(matrix)
+    sums[0].sqrt_()
+    slack = sums[0] * (ROUNDING / 2)
+    bounds = torch.stack([sums - slack, sums + slack], 1).where(sums.isfinite().all(), -1)  # overflows are all alike
+    return [Mark(name, SAME_LOSS, pair) for pair in bounds]
+
+
+def _pieces(x: Tensor) -> Iterator[Tensor]:
+    """Views, cut by the shape alone so that strides make no difference."""
+    row = math.prod(x.shape[1:])
+    if row <= PIECE:
+        yield from x.split(PIECE // row)
+    else:
+        for part in x:
+            yield from _pieces(part)
+
+
+def _weights(start: int, count: int, device: torch.device) -> Tensor:
+    """Like random numbers, but the same on any device."""
+    index = torch.arange(start + 1, start + count + 1, device=device) % 65521
+    return (index * index % 65521).float().sin() * 2**0.25
 
 
 def _checksum(x: Tensor) -> Tensor:
     """A sum sees a change in any element, and a weighted sample sees a change of their order."""
     bits = x.detach().contiguous().as_strided([x.numel()], [1]).view(BITS[x.element_size()])
     sample = bits[:: (len(bits) // SAMPLES) | 1].long()
-    return bits.sum(dtype=bits.dtype) + (sample * torch.arange(2, 2 * len(sample) + 2, 2, device=x.device)).sum()
+    total = bits.sum(dtype=bits.dtype) + (sample * torch.arange(2, 2 * len(sample) + 2, 2, device=x.device)).sum()
+    return (total % PRIME).double().repeat(2)
 
 
-def concatenate_rows(world: World, call: Call, tensors: list[Tensor]) -> list[Tensor]:
+def concatenate_rows(world: World, call: Call, tensors: list[Tensor], what: str = "call the model") -> list[Tensor]:
     """The whole batch from each rank's own rows. Inputs without the batch's first dimension stay as they are."""
-    everyones = world.gather({name: list(x.shape) for name, x in zip(call.names, tensors, strict=True)})
+    everyones = world.gather({name: list(x.shape) for name, x in zip(call.names, tensors, strict=True)}, what)
     rows = [Counter(shape[0] for shape in shapes.values() if shape).most_common(1) for shapes in everyones]
     sizes = [common[0][0] if common else 0 for common in rows]
     gathered = []

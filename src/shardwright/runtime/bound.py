@@ -11,7 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Value
 from shardwright.lowering.instructions import Seed
 from shardwright.runtime.accumulation import Accumulation
-from shardwright.runtime.agreement import check_gradients
+from shardwright.runtime.agreement import check_backward
 from shardwright.runtime.shards import Sharding
 from shardwright.runtime.step import Step
 from shardwright.runtime.world import World
@@ -42,8 +42,6 @@ class Bound(NamedTuple):
     def backward(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradient of each of the step's sources."""
         step, shardings = self.step, self.shardings
-        if any(step.graph.outputs[index].ndim for index in step.program.usual):  # the loss is the caller's
-            check_gradients(self.world, grads)
         reductions = step.program.backward(step.reached(grads)).last_reductions.values()
         replicas = {leaf: axes for leaves, axes in reductions for leaf in leaves if leaf in shardings}
         parameters = {leaf: (getattr(*self.holders[leaf]), axes) for leaf, axes in replicas.items()}
@@ -59,7 +57,9 @@ class Bound(NamedTuple):
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bound: Bound, seed: Seed, *tensors: Tensor) -> Any:
-        results, ctx.saved, watched = bound.step.forward(seed, bound.shardings, tensors)
+        ctx.call = bound.world.control.meetings
+        with bound.world.control.running("call the model"):
+            results, ctx.saved, watched = bound.step.forward(seed, bound.shardings, tensors)
         ctx.bound, ctx.versions = bound, [(tensor, torch_private.version(tensor)) for tensor in watched]
         outputs = tuple(result.detach() for result in results)  # a saved output would hold its own autograd node
         ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in bound.step.program.differentiable))
@@ -68,6 +68,18 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        bound, control = ctx.bound, ctx.bound.world.control
+        with control.preparing("run backward"):
+            _Run.check(ctx)
+        facts = {"the call that backward is for": f"number {ctx.call}", "no_sync": bound.accumulation.is_on}
+        check_backward(bound.world, "run backward", grads, [x is None for x in bound.outputs], facts)
+        retains = torch_private.backward_retains_graph()
+        ctx.versions = ctx.versions if retains else None
+        with control.running("run backward"):
+            return None, None, *bound.backward(dict(ctx.saved) if retains else ctx.saved, grads)
+
+    @staticmethod
+    def check(ctx: Any) -> None:
         if torch.is_grad_enabled():
             raise ShardwrightError("A parallelized model has no gradients of gradients. Drop create_graph=True.")
         if ctx.versions is None:
@@ -77,7 +89,3 @@ class _Run(torch.autograd.Function):
                 "A parameter, input or output that backward needs was changed in place after forward. "
                 "Step the optimizer after backward, and clone an output before changing it."
             )
-        if torch_private.backward_retains_graph():
-            return None, None, *ctx.bound.backward(dict(ctx.saved), grads)
-        ctx.versions = None
-        return None, None, *ctx.bound.backward(ctx.saved, grads)

@@ -1,6 +1,5 @@
 """The forward of a parallelized model: find or build the step for this call, and run it."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, TypeVar
 
@@ -23,7 +22,7 @@ from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.template import filled, merged
 from shardwright.runtime.accumulation import Accumulation
-from shardwright.runtime.agreement import call_or_refuse, check_call, concatenate_rows
+from shardwright.runtime.agreement import check_call, concatenate_rows
 from shardwright.runtime.bound import Bound
 from shardwright.runtime.heap import keep_freed_memory
 from shardwright.runtime.parameters import holder, note_shape
@@ -59,13 +58,14 @@ class Runner:
         device = self.world.device
         if device.type == "cpu":
             keep_freed_memory()
-        own_call = functools.partial(self._checked_call, args, kwargs)
-        call = self.world.together(own_call) if self.per_rank else call_or_refuse(self.world, own_call)
+        with self.world.control.preparing("call the model"):
+            call = self._checked_call(args, kwargs)
         call = whole_call(self.world, call, self.per_rank)
         tensors, kind = [tensor.to(device) for tensor in call.tensors], self._kind(call)
         key = kind, tuple(call.shapes)
         bound = self._steps.get(key) or self._resized(kind, call)
-        if not check_call(self.world, call, tensors, self._mode(kind), bound.origin if bound else 0) or not bound:
+        facts = {f"the mode ({name})": value for name, value in self._mode(kind).items()}
+        if not check_call(self.world, "call the model", call, facts, bound.origin if bound else 0) or not bound:
             bound = self._new(kind, call)
         _keep(self._steps, key, bound, KEPT_STEPS)
         if bound.step.is_random and torch_private.is_in_backward():

@@ -1,12 +1,14 @@
 """The ranks that run one model: joining them, their groups, and making them fail together."""
 
 import atexit
+import datetime
 import functools
 import itertools
 import math
 import os
 import sys
 import time
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,6 +23,7 @@ from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure, set_timeout
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
+from shardwright.runtime.control import GO_ON, Control, Mark
 from shardwright.runtime.threads import gloo_in_background
 
 Result = TypeVar("Result")
@@ -31,10 +34,10 @@ _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakre
 class World:
     """All the ranks of the job, or those of a DeviceMesh."""
 
-    def __init__(self, part: DeviceMesh | None = None) -> None:
+    def __init__(self, part: DeviceMesh | None = None, timeout: float | None = None) -> None:
         _pause_at_exit()
         if not dist.is_initialized():
-            _start()
+            _start(timeout)
         self._part, self._cache = part, _shared.setdefault(dist.group.WORLD, {})  # type: ignore[arg-type]
         on_gpu = (
             part.device_type == "cuda" if part else "nccl" in dist.get_backend_config() and torch.cuda.is_available()
@@ -47,56 +50,57 @@ class World:
                 f"({dist.get_rank()}): slice it from init_device_mesh without reordering its dimensions."
             )
         self.is_whole_job = len(self.ranks) == dist.get_world_size()
+        usual = torch_private.timeout_seconds(dist.group.WORLD, self.device)
+        self._seconds = timeout or usual
+        self._groups: list[dist.ProcessGroup] = []
         self.everyone = Group.of(self._process_group([self.ranks]), ("all ranks",))
         self.rank, self.size = self.everyone.index, self.everyone.size
+        self.control = self._control()
+        self._adopt(*self._groups, *(part.get_all_groups() if part else ()))
+        self.control.meet("set up a model")
+        self.control.seconds = max(self._seconds, usual)  # all have come, and one may now plan for long
+        self.number = self.control.meetings  # tells the ranks' models apart
+        self.marks: list[Mark] = []  # for the next backward to compare
 
     @classmethod
-    def of(cls, mesh: object) -> "World":
-        """For the `mesh` option."""
-        return cls(mesh if isinstance(mesh, DeviceMesh) else None)
+    def of(cls, mesh: object, timeout: object = None) -> "World":
+        """For the options as they were given: refusing a bad one on all ranks takes a World."""
+        seconds = timeout if isinstance(timeout, int | float) and 0 < timeout < math.inf else None
+        return cls(mesh if isinstance(mesh, DeviceMesh) else None, seconds)
 
     def set_timeout(self, seconds: float) -> None:
-        """Of every group that this rank has for a model so far, since models share them."""
-        meshes = [self._part] if self._part else [x for x in self._cache.values() if isinstance(x, DeviceMesh)]
-        groups = [self.everyone.process_group, *self._cache.values()]
-        for group in (*groups, *(group for mesh in meshes for group in mesh.get_all_groups())):
-            if isinstance(group, dist.ProcessGroup):
-                set_timeout(group, seconds)
+        """Of every group that these ranks have for a model so far, since models share them."""
+        self._seconds = self.control.seconds = seconds
+        for group in self.control.groups:
+            set_timeout(group, seconds)
 
-    def together(self, action: Callable[[], Result]) -> Result:
+    def begin(self, what: str) -> None:
+        """Start something other than a step, once all ranks are about to and all earlier steps have been compared."""
+        self.control.meet(what)
+        self.control.settle()
+
+    def together(self, action: Callable[[], Result], what: str = GO_ON) -> Result:
         """Do something that needs no other rank. If it fails on any, it fails on all."""
-        try:
-            result, failure = action(), None
-        except Exception as error:
-            failure = error
-        reports = self.gather(failure and (str(failure) if isinstance(failure, ShardwrightError) else repr(failure)))
-        if isinstance(failure, ShardwrightError):
-            raise failure
-        for rank, report in enumerate(reports):
-            if report:
-                raise ShardwrightError(f"On rank {self.ranks[rank]}: {report}") from failure
+        with self.control.preparing(what):
+            result = action()
+        self.control.meet(what)
         return result
 
     def from_first(self, action: Callable[[], Result]) -> Result:
         """Do something on the first rank, and give all of them its result or its error."""
-        box = [self.together(lambda: None if self.rank else action())]
-        if self.size > 1:
-            with explaining_failure("broadcast", self.everyone):
-                dist.broadcast_object_list(box, group=self.everyone.process_group, group_src=0, device=self.device)
-        return box[0]  # type: ignore[return-value]
+        with self.control.preparing(GO_ON):
+            result = None if self.rank else action()
+        return self.control.broadcast(result)  # type: ignore[return-value]
 
-    def gather(self, item: Result) -> list[Result]:
-        items = [item] * self.size
-        if self.size > 1:
-            with explaining_failure("all_gather", self.everyone):
-                dist.all_gather_object(items, item, group=self.everyone.process_group)
-        return items
+    def gather(self, item: Result, what: str = GO_ON) -> list[Result]:
+        return self.control.gather(item, what)
 
     def device_mesh(self, mesh: Mesh) -> DeviceMesh:
         if not self._part and (mesh, self.device) not in self._cache:
             ranks = torch.tensor(self.ranks, device="cpu").view(mesh.shape)
             with gloo_in_background(self.device):
                 self._cache[mesh, self.device] = DeviceMesh(self.device.type, ranks, mesh_dim_names=mesh.names)
+            self._adopt(*self._cache[mesh, self.device].get_all_groups())
             # Flattening it, as clip_grad_norm_'s warning advises, would make full_tensor() wrong for ragged shards.
             torch_private.mute_advice_to_flatten()
         return self._part or self._cache[mesh, self.device]
@@ -110,7 +114,27 @@ class World:
                 names, size = tuple(mesh.names[axis] for axis in axes), math.prod(mesh.shape[axis] for axis in axes)
                 family = grid.movedim(axes, tuple(range(-count, 0))).reshape(-1, size).tolist()
                 groups[axes] = Group.of(self._process_group(family), names) if size > 1 else Group(names, 1, 0)
+        self._adopt(*self._groups)
         return groups.__getitem__
+
+    def _control(self) -> Control:
+        key = Control, *self.ranks
+        if key not in self._cache:
+            group, store = self.everyone.process_group, None
+            if self.size > 1 and dist.get_backend(group) != "fake":
+                name = [uuid.uuid4().hex]  # the store may hold the keys of an earlier job
+                with explaining_failure("broadcast", self.everyone):
+                    dist.broadcast_object_list(name, group=group, group_src=0, device=self.device)
+                store = dist.PrefixStore(f"shardwright/{name[0]}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+            with gloo_in_background(self.device):
+                self._cache[key] = Control(self.ranks, store, self._seconds)
+        self._cache[key].seconds = self._seconds
+        return self._cache[key]
+
+    def _adopt(self, *groups: dist.ProcessGroup) -> None:
+        for group in groups:
+            self.control.groups[group] = self.device
+            set_timeout(group, self._seconds)
 
     def _process_group(self, family: list[list[int]]) -> dist.ProcessGroup:
         """This rank's, among groups that hold each rank once."""
@@ -120,14 +144,17 @@ class World:
             is_default = len(ranks) == dist.get_world_size()
             existing = [dist.group.WORLD, *(self._part.get_all_groups() if self._part else ())]
             made = next((group for group in existing if dist.get_process_group_ranks(group) == ranks), None)
+            timeout = datetime.timedelta(seconds=self._seconds)
             with gloo_in_background(self.device):
                 if made is None and self.is_whole_job:  # safe whatever groups the user has made on some ranks only
-                    made = dist.new_subgroups_by_enumeration(family)[0]
-                made = made or dist.new_group(ranks, use_local_synchronization=True)
+                    made = dist.new_subgroups_by_enumeration(family, timeout)[0]
+                made = made or dist.new_group(ranks, timeout, use_local_synchronization=True)
+            set_timeout(made, self._seconds)
             # NCCL needs all of a group's ranks in its first call, and an exchange may leave some out.
             collectives.all_reduce(Group.of(made), torch.zeros(1, device=self.device)).wait()
             self._cache[key] = None if is_default else made
-        return self._cache[key] or dist.group.WORLD  # type: ignore[return-value]
+        self._groups.append(group := self._cache[key] or dist.group.WORLD)  # type: ignore[arg-type]
+        return group  # type: ignore[return-value]
 
 
 def _own_gpu() -> torch.device:
@@ -145,7 +172,7 @@ def _pause_at_exit() -> None:
     atexit.register(time.sleep, 0.2)
 
 
-def _start() -> None:
+def _start(seconds: float | None) -> None:
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else 1
     has_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= on_host
@@ -153,7 +180,7 @@ def _start() -> None:
     if has_gpus:
         _own_gpu()  # but no device_id: with one, making any NCCL group would need all the job's ranks
     if launched:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=seconds) if seconds else None)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,4 +1,4 @@
-"""Run a function on fresh one-thread gloo ranks, on loopback or on two hosts with a slow link between them."""
+"""Run a function on fresh one-thread ranks, on loopback or on two hosts with a slow link between them."""
 
 import contextlib
 import functools
@@ -29,12 +29,18 @@ class Network(NamedTuple):
 
 
 def launch(
-    function: Callable[..., Result], ranks: int, *args: Any, link: str | None = None, timeout: float = 900
+    function: Callable[..., Result],
+    ranks: int,
+    *args: Any,
+    link: str | None = None,
+    gpus: int = 0,
+    timeout: float = 900,
 ) -> list[Result]:
     """Each rank's `function(*args)`, called once the process group has started.
 
     The function is a module-level one, and its arguments and result are plain data. With a `link` such as "2gbit", the
-    ranks are shared between two network namespaces, which takes root and iproute2.
+    ranks are shared between two network namespaces, which takes root and iproute2. With `gpus`, they use NCCL
+    on that many, and otherwise gloo.
     """
     if link and ranks % 2:
         raise ValueError(f"Two hosts need an even number of ranks, not {ranks}.")
@@ -43,7 +49,7 @@ def launch(
         raise ValueError(f"The ranks can't import {function.__name__}. Start its module with `python -m`.")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "job").write_bytes(pickle.dumps((module.name, function.__qualname__, args)))
+        (folder / "job").write_bytes(pickle.dumps((module.name, function.__qualname__, args, gpus)))
         network = stack.enter_context(two_hosts(link)) if link else Network("127.0.0.1", "lo", [[]])
         per_host = ranks // len(network.prefixes)
         shared = os.environ | {
@@ -58,6 +64,8 @@ def launch(
         for rank in range(ranks):
             command = [*network.prefixes[rank // per_host], sys.executable, "-m", __spec__.name, str(folder)]
             env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % per_host)}
+            if 0 < gpus < ranks:  # NCCL lets ranks share a GPU only if it takes them for different hosts
+                env |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": network.interface, "NCCL_IB_DISABLE": "1"}
             log = stack.enter_context((folder / f"log{rank}").open("w"))
             processes.append(subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log))
             stack.callback(processes[-1].wait)
@@ -73,7 +81,9 @@ def _await(processes: list[subprocess.Popen[bytes]], folder: Path, timeout: floa
             if code:
                 raise RankFailed(f"Rank {rank} exited with {code}:\n{(folder / f'log{rank}').read_text()[-4000:]}")
         if time.monotonic() > deadline:
-            raise RankFailed(f"The ranks were still running after {timeout} s.")
+            raise RankFailed(
+                f"The ranks were still running after {timeout} s:\n{(folder / 'log0').read_text()[-4000:]}"
+            )
         time.sleep(0.2)
 
 
@@ -107,11 +117,14 @@ def _configure(command: str) -> None:
 
 
 def _run_rank(folder: Path) -> None:
+    import torch
     import torch.distributed as dist
 
-    module, name, args = pickle.loads((folder / "job").read_bytes())
+    module, name, args, gpus = pickle.loads((folder / "job").read_bytes())
     function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    dist.init_process_group("gloo")
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    dist.init_process_group("nccl" if gpus else "gloo")
     (folder / f"result{dist.get_rank()}").write_bytes(pickle.dumps(function(*args)))
     dist.barrier()
     dist.destroy_process_group()

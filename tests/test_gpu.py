@@ -1,15 +1,21 @@
-"""The one-rank NCCL path. Skipped without a GPU."""
+"""What only a GPU can check: its attention kernels and the one-rank NCCL path. Skipped without one."""
 
+import contextlib
 import copy
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 import shardwright as sw
-from benchmarks.models import llama, tokens
+from shardwright.ops import tiles
+from shardwright.ops.attention import attention
+from shardwright.ops.ring import ring_attention
+from tests.ops.launch import shard, simulated
+from tests.ops.reference import MASK_NAMES, attention_inputs, leaf, masks, plain_attention, result_and_gradients
 from tests.support.models import CASES
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -39,25 +45,82 @@ def in_fresh_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def step_over_the_plain_one():
-    plain = llama(2048, 5632, 8, 16, 4, 32000).to("cuda", torch.bfloat16)
-    batch = tokens(plain, 4, 2048)
-    models = sw.parallelize(copy.deepcopy(plain), kwargs=batch), plain
-    optimizers = [torch.optim.AdamW(model.parameters(), fused=True) for model in models]
-
-    def seconds(model, optimizer):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(3):
-            model(**batch).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    ours, theirs = map(min, zip(*(map(seconds, models, optimizers) for _ in range(6)), strict=True))
-    return ours / theirs
+KERNELS = {
+    "float32": (torch.float32, contextlib.nullcontext),
+    "bf16": (torch.bfloat16, contextlib.nullcontext),
+    "bf16 without cuDNN": (
+        torch.bfloat16,
+        lambda: sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+    ),
+}
 
 
-def test_one_gpu_takes_a_step_within_three_percent_of_the_plain_models():
-    assert in_fresh_process(step_over_the_plain_one) < 1.03
+def on_gpu(structure):
+    return tree_map_only(torch.Tensor, torch.Tensor.cuda, structure)
+
+
+def assert_near(actual, expected):
+    for x, exact in zip(actual, expected, strict=True):
+        assert (x.cpu() - exact).norm() <= (1e-4 if x.dtype == torch.float32 else 1.5e-2) * exact.norm()
+
+
+@pytest.mark.parametrize("mask", MASK_NAMES)
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("side", "start"), [(2048, 0), (32, 3)])
+def test_attention_kernels(monkeypatch, side, start, kernel, mask):
+    monkeypatch.setattr(tiles, "ACCELERATOR_SIDE", side)
+    dtype, choosing = KERNELS[kernel]
+    (inputs, grad), options = attention_inputs(67, 67, features=(64, 64), dtype=dtype), masks(67, 67)[mask]
+    with choosing():
+        actual = result_and_gradients(
+            lambda q, k, v: attention(q[:, :, start:], k, v, query_start=start, **on_gpu(options)),
+            *on_gpu((inputs, grad[:, :, start:])),
+        )
+    exact = [x.double() for x in inputs], grad[:, :, start:].double()
+    assert_near(actual, result_and_gradients(lambda *qkv: plain_attention(*qkv, **options)[:, :, start:], *exact))
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "padded causal", "window", "documents"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_ring(kernel, mask):
+    dtype, choosing = KERNELS[kernel]
+    (inputs, grad), options = attention_inputs(96, 96, features=(64, 64), dtype=dtype), masks(96, 96)[mask]
+    exact = [x.double() for x in inputs], grad.double()
+    expected = result_and_gradients(lambda *qkv: plain_attention(*qkv, **options), *exact)
+
+    def check(group):
+        *mine, seed = (shard(x, 2, group).cuda() for x in (*inputs, grad))
+        with torch.autograd.set_multithreading_enabled(False):  # the ranks would share the device's thread
+            actual = result_and_gradients(
+                lambda *qkv: ring_attention(*qkv, group, [32] * 3, [32] * 3, **on_gpu(options)), mine, seed
+            )
+        assert_near(actual, [shard(x, 2, group) for x in expected])
+
+    with choosing():
+        simulated(3, check, native=True)
+
+
+@pytest.mark.parametrize("mask", ["padded causal", "documents"])
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("start", [0, 32])
+def test_backward_drops_what_forward_dropped(start, kernel, mask):
+    dtype, choosing = KERNELS[kernel]
+    (inputs, grad), options = attention_inputs(64, 64, features=(64, 64), dtype=dtype), masks(64, 64)[mask]
+    identity, grad = torch.eye(64).expand(2, 2, 64, 64), grad[:, :, start:]
+
+    def dropped(q, k, v):
+        torch.manual_seed(0)
+        return attention(q[:, :, start:], k, v, query_start=start, dropout=0.25, **on_gpu(options))
+
+    def weights(q, k):
+        return plain_attention(q, k, identity.double(), **options)[:, :, start:]
+
+    with choosing():
+        kept = dropped(*(leaf(x).cuda() for x in (*inputs[:2], identity.to(dtype)))).cpu() != 0
+        actual = result_and_gradients(dropped, *on_gpu((inputs, grad)))
+    exact = [x.double() for x in inputs]
+    assert kept[weights(*exact[:2]) > 0].double().mean() == pytest.approx(0.75, abs=0.05)
+    expected = result_and_gradients(
+        lambda q, k, v: weights(q, k) * kept / 0.75 @ v.repeat_interleave(2, 1), exact, grad.double()
+    )
+    assert_near(actual, expected)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
@@ -153,3 +154,10 @@ def without_generated_code() -> contextlib.AbstractContextManager[object]:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+
+
+def attention_backend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, dropout: float, causal: bool
+) -> SDPBackend:
+    """The kernel that scaled_dot_product_attention would pick."""
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, bias, dropout, causal, enable_gqa=q.shape[1] != k.shape[1]))

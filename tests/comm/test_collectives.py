@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -125,16 +127,30 @@ def test_on_real_subgroups(ranks):
     ranks(4).run(check_on_subgroups)
 
 
-@pytest.mark.parametrize(("sizes", "sends"), [([2, 2], False), ([2, 1], True)])
-def test_the_backends_own_gather_is_used_only_for_equal_shards(sizes, sends):
+@pytest.mark.parametrize("sizes", [[2, 2], [2, 1], [0, 3]], ids=str)
+def test_ragged_shards_use_the_backends_own_collectives_too(sizes):
     def run(rank, group_of):
-        group, calls = group_of(("x",)), []
-        exchange = group.exchange
-        group.exchange = lambda *args: calls.append(args) or exchange(*args)
-        collectives.all_gather(group, randn(sizes[rank]), 0, sizes).wait()
-        return bool(calls)
+        group = group_of(("x",))
+        group.exchange = lambda *args: pytest.fail("a send")
+        for check in (check_all_gather, check_reduce_scatter, check_buckets):
+            check(group, sizes)
 
-    assert simulate(Mesh(x=2), run, native=True) == [sends] * 2
+    simulate(Mesh(x=2), run, native=True)
+
+
+def check_short_integers():
+    group, sizes = NativeGroup.of(dist.group.WORLD), [2, 1]
+    x = torch.tensor([-300, 7, 9000], dtype=torch.int16)
+    mine = x.split(sizes)[group.index]
+    with warnings.catch_warnings(action="error"):  # of deprecated names
+        assert_exact(collectives.all_gather(group, mine, 0, sizes).wait(), x)
+        assert_exact(collectives.reduce_scatter(group, x, 0, sizes).wait(), 2 * mine)
+        assert_exact(collectives.all_reduce(group, x).wait(), 2 * x)
+        assert_exact(collectives.broadcast(group, x[group.index], (), 1).wait(), x[1])
+
+
+def test_a_type_that_the_backends_lack_travels_too(ranks):
+    ranks(2).run(check_short_integers)
 
 
 def test_a_backends_failure_names_the_collective_and_the_module():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardwright.ops import fused, tiles
+from shardwright.ops import tiles
 from shardwright.ops.attention import attention
 from tests.ops.reference import (
     MASK_NAMES,
@@ -153,33 +153,6 @@ def test_dropout_drops_weights_at_its_rate_and_backward_drops_the_same(small_til
     assert not torch.equal(kept[1, :, :4, :4], kept[1, :, 4:8, :4])
     assert not torch.equal(kept, dropped(q, k, identity, seed=1) != 0)
     assert_exact(result_and_gradients(dropped, [q, k, v], grad), result_and_gradients(whole, [q, k, v], grad))
-
-
-def test_the_accelerator_kernel_is_called_as_its_schema_asks():
-    """Meta tensors take the CUDA branch. This checks signatures and shapes, not numbers."""
-    (q, k, v), grad = attention_inputs(5, 7, features=(8, 16), dtype=torch.float16)
-    q, k, v, grad, bias = (x.to("meta") for x in (q, k, v, grad, torch.zeros(2, 1, 1, 7, dtype=torch.float16)))
-    out, lse = fused.fused_forward(q, k, v, bias, False, 1.0)
-    gradients = fused.fused_backward(grad, q, k, v, out, lse, bias, False, 1.0)
-    assert [x.shape for x in (out, lse, *gradients)] == [grad.shape, q.shape[:3], q.shape, k.shape, v.shape]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mask", MASK_NAMES)
-def test_the_accelerator_kernel_matches_whole_attention(monkeypatch, mask):
-    monkeypatch.setattr(tiles, "ACCELERATOR_SIDE", 8)
-    inputs, grad = attention_inputs(45, 45, dtype=torch.float32)
-    options, grad = masks(45, 45)[mask], grad[:, :, 3:]
-    on_gpu = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, options)
-
-    def local(q, k, v):
-        return attention(q[:, :, 3:].cuda(), k.cuda(), v.cuda(), query_start=3, **on_gpu).cpu()
-
-    def whole(*qkv):
-        return plain_attention(*(x.double() for x in qkv), **options)[:, :, 3:].float()
-
-    actual, expected = (result_and_gradients(fn, inputs, grad) for fn in (local, whole))
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_mask_may_have_any_strides(small_tiles):

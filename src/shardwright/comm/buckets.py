@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwright.comm.group import Group, Reduction, Waitable
+from shardwright.comm.group import WIDER, Group, Reduction, Waitable
 from shardwright.comm.pending import CollectiveKind, Pending, Traffic, all_reduce_traffic
 from shardwright.comm.routes import Route, select
 
@@ -24,7 +24,10 @@ def reduce_bucket(
     flat = tensors[0].contiguous().view(-1) if owned and len(tensors) == 1 else _pack(tensors)
     traffic = all_reduce_traffic(group, flat.nbytes)
     if group.size != 2 or lasting or not group.prefers_sends(flat):
-        return Pending(traffic, lambda: group.all_reduce(flat, reduction), lambda: _unpack(flat, shapes), module)
+        wide, dtype = _reducible(flat), flat.dtype
+        return Pending(
+            traffic, lambda: group.all_reduce(wide, reduction), lambda: _unpack(wide.to(dtype), shapes), module
+        )
     # Two ranks swap their terms: a ring's bytes in one hop, and the same result on both.
     peer, theirs, combine = 1 - group.index, torch.empty_like(flat), torch.add if reduction == "sum" else torch.maximum
     return Pending(
@@ -42,38 +45,46 @@ def route_bucket(
     me, everyone = group.index, range(group.size)
     send_counts = [sum(route.sends.counts[peer] for route in routes) for peer in everyone]
     receive_counts = [sum(route.receives.counts[peer] for route in routes) for peer in everyone]
+    traffic = Traffic(kind, group, (sum(send_counts) - send_counts[me]) * tensors[0].element_size())
+    shapes, dtype = [route.shape for route in routes], tensors[0].dtype
+    if kind != "all_to_all" and group.size > 1 and not group.prefers_sends(tensors[0]):
+        # The backend's own collectives need equal shards. Padding costs less than sends, which cross between hosts
+        # once for each pair of ranks. Every rank sees the same sizes here.
+        if kind == "all_gather":
+            width = max(receive_counts)
+            piece, whole = _outgoing(tensors, routes, [me], width), tensors[0].new_empty(width * group.size)
+            return Pending(
+                traffic, lambda: group.all_gather(whole, piece), lambda: _assemble(whole, routes, width), module
+            )
+        whole = _reducible(_outgoing(tensors, routes, everyone, max(send_counts)))
+        total = whole.new_empty(max(send_counts))
+        return Pending(
+            traffic,
+            lambda: group.reduce_scatter(total, whole),
+            lambda: _unpack(total[: send_counts[me]].to(dtype), shapes),
+            module,
+        )
+
     outgoing = _outgoing(tensors, routes, [me] if kind == "all_gather" else everyone)
     pieces = [outgoing] * group.size if kind == "all_gather" else list(outgoing.split(send_counts))
-    # The backend's own gather and reduce-scatter need equal shards. Every rank sees the same sizes here.
-    shards = receive_counts if kind == "all_gather" else send_counts
-    native = kind != "all_to_all" and group.size > 1 and len(set(shards)) == 1 and not group.prefers_sends(outgoing)
 
     def by_sends(slots: Sequence[Tensor]) -> Sequence[Waitable]:
         others = [peer for peer in everyone if peer != me]
         return group.exchange({peer: pieces[peer] for peer in others}, {peer: slots[peer] for peer in others})
 
-    traffic = Traffic(kind, group, (sum(send_counts) - send_counts[me]) * outgoing.element_size())
     if kind == "reduce_scatter":
-        shapes = [route.shape for route in routes]
-        if native:
-            total = torch.empty_like(pieces[me])
-            return Pending(
-                traffic, lambda: group.reduce_scatter(total, outgoing), lambda: _unpack(total, shapes), module
-            )
         terms = [pieces[me] if peer == me else torch.empty_like(pieces[me]) for peer in everyone]
         return Pending(traffic, lambda: by_sends(terms), lambda: _unpack(_sum(terms, me), shapes), module)
 
     incoming = outgoing.new_empty(sum(receive_counts))
     slots = incoming.split(receive_counts)
-    pending = Pending(
-        traffic,
-        lambda: group.all_gather(incoming, outgoing) if native else by_sends(slots),
-        lambda: _assemble(incoming, routes),
-        module,
-    )
-    if not native:
-        slots[me].copy_(pieces[me])
+    pending = Pending(traffic, lambda: by_sends(slots), lambda: _assemble(incoming, routes), module)
+    slots[me].copy_(pieces[me])
     return pending
+
+
+def _reducible(flat: Tensor) -> Tensor:
+    return flat.to(WIDER[flat.dtype]) if flat.dtype in WIDER else flat
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:
@@ -88,24 +99,31 @@ def _unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _outgoing(tensors: Sequence[Tensor], routes: Sequence[Route], peers: Sequence[int]) -> Tensor:
-    if len(tensors) == 1 and (len(peers) == 1 or routes[0].sends.consecutive):
+def _outgoing(tensors: Sequence[Tensor], routes: Sequence[Route], peers: Sequence[int], width: int = 0) -> Tensor:
+    """The peers' messages one after another, each padded with zeros to `width` if it is shorter."""
+    gaps = [max(0, width - sum(route.sends.counts[peer] for route in routes)) for peer in peers]
+    if len(tensors) == 1 and (len(peers) == 1 or routes[0].sends.consecutive) and not any(gaps):
         return tensors[0].contiguous().view(-1)
     views = [(tensor.reshape(route.sends.shape), route.sends) for tensor, route in zip(tensors, routes, strict=True)]
-    return _pack([select(view, sends.boxes[peer]) for peer in peers for view, sends in views])
+    pieces = []
+    for peer, gap in zip(peers, gaps, strict=True):
+        pieces += [select(view, sends.boxes[peer]) for view, sends in views]
+        pieces += [tensors[0].new_zeros(()).expand(gap)] if gap else []
+    return _pack(pieces)
 
 
-def _assemble(incoming: Tensor, routes: Sequence[Route]) -> list[Tensor]:
-    if len(routes) == 1 and routes[0].receives.consecutive:
-        return [incoming.view(routes[0].shape)]
+def _assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[Tensor]:
+    """From messages that are laid out as `_outgoing` does it."""
+    counts = [sum(peer) for peer in zip(*(route.receives.counts for route in routes), strict=True)]
+    total = sum(counts)
+    is_unbroken = not width or all(count == min(width, max(0, total - i * width)) for i, count in enumerate(counts))
+    if len(routes) == 1 and routes[0].receives.consecutive and is_unbroken:
+        return [incoming[:total].view(routes[0].shape)]
     results = [incoming.new_empty(route.receives.shape) for route in routes]
-    slots = [
-        select(result, route.receives.boxes[peer])
-        for peer in range(len(routes[0].receives.boxes))
-        for result, route in zip(results, routes, strict=True)
-    ]
-    for slot, piece in zip(slots, _unpack(incoming, [slot.shape for slot in slots]), strict=True):
-        slot.copy_(piece)
+    for peer, message in enumerate(incoming.split([max(width, count) for count in counts])):
+        slots = [select(result, route.receives.boxes[peer]) for result, route in zip(results, routes, strict=True)]
+        for slot, piece in zip(slots, _unpack(message[: counts[peer]], [slot.shape for slot in slots]), strict=True):
+            slot.copy_(piece)
     return [result.view(route.shape) for result, route in zip(results, routes, strict=True)]
 
 

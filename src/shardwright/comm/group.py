@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Reduction = Literal["sum", "max"]
+# The backends lack these types. They are moved as bytes, and reduced in the wider type.
+WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
 class Waitable(Protocol):
@@ -41,7 +44,7 @@ class Group:
     def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Sequence[Waitable]:
         """Send to and receive from peers, by their index, in one batch so that NCCL can't deadlock."""
         operations = [
-            dist.P2POp(operation, tensor, group=self.process_group, group_peer=peer)
+            dist.P2POp(operation, _movable(tensor), group=self.process_group, group_peer=peer)
             for operation, tensors in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in tensors.items()
             if tensor.numel()
@@ -53,13 +56,20 @@ class Group:
         return [dist.all_reduce(tensor, operation, self.process_group, async_op=True)]
 
     def all_gather(self, whole: Tensor, piece: Tensor) -> Sequence[Waitable]:
-        return [dist.all_gather_into_tensor(whole, piece, self.process_group, async_op=True)]
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in 2.13
+        return [gather(_movable(whole), _movable(piece), self.process_group, async_op=True)]
 
     def reduce_scatter(self, piece: Tensor, whole: Tensor) -> Sequence[Waitable]:
-        return [dist.reduce_scatter_tensor(piece, whole, group=self.process_group, async_op=True)]
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        return [scatter(piece, whole, group=self.process_group, async_op=True)]
 
     def broadcast(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
-        return [dist.broadcast(tensor, group=self.process_group, group_src=root, async_op=True)]
+        return [dist.broadcast(_movable(tensor), group=self.process_group, group_src=root, async_op=True)]
 
     def reduce(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         return [dist.reduce(tensor, group=self.process_group, group_dst=root, async_op=True)]
+
+
+def _movable(tensor: Tensor) -> Tensor:
+    is_known = tensor.dtype not in WIDER and tensor.dtype != torch.uint64
+    return tensor if is_known else tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -18,6 +18,7 @@ Action = Callable[[], object]
 
 TRIALS = 5
 TRIAL_SECONDS = 0.02  # an action is repeated to fill this
+QUEUED = 20  # tiny messages, to time a GPU's latency
 SLOW_SECONDS = 0.08  # messages stop growing once one takes this long, which outlasts a rate limiter's burst
 
 
@@ -96,7 +97,7 @@ class Probe:
     def _latency(self, ring: Ring) -> float:
         send = partial(self._send, self._bytes(4), ring)
         if self._device.type != "cpu":
-            return self._seconds(send)[0]
+            return self._seconds_on_device(send)
         # A CPU sends with the core that computes. In a step its caches are cold, and the ranks are a little apart.
         side = self._sizes.matrix_side
         x, weights = self._random(side // 8, side), self._random(4, side, side)
@@ -110,6 +111,24 @@ class Probe:
         trials = [statistics.mean(map(send_after_product, [*weights] * 4)) for _ in range(TRIALS)]
         # A rank that is always early waits for the other's products, which are priced already.
         return -self._slowest(-min(trials))
+
+    def _seconds_on_device(self, action: Action) -> float:
+        """Without Python's time, which a step hides too: the calls are queued while products keep the device busy."""
+        matrix = self._random(self._sizes.matrix_side, self._sizes.matrix_side)
+        issuing, product = self._seconds(action, lambda: matrix @ matrix, trials=1)
+        trials = []
+        for _ in range(TRIALS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            for _ in range(1 + int(2 * QUEUED * issuing / product)):
+                matrix @ matrix
+            action()  # the ranks' products end at different times
+            start.record()
+            for _ in range(QUEUED):
+                action()
+            end.record()
+            end.synchronize()
+            trials.append(self._slowest(start.elapsed_time(end) / 1e3 / QUEUED))
+        return min(trials)
 
     def _large_message(self, ring: Ring) -> tuple[Tensor, float]:
         """The message to time a link with, and its time. It grows by steps, because the link may be very slow."""

@@ -104,7 +104,11 @@ class Eager:
         node, rule = self.share.node, self.share.strategy.rule
         if rule.opaque:
             tensors = tuple(x.contiguous() for x in tensors)
-        operands = [x.detach().requires_grad_(v.requires_grad) for x, v in zip(tensors, node.operands, strict=True)]
+        # A mask stays the object that it is, by which attention finds the host's copy of it.
+        operands = [
+            x.detach().requires_grad_(v.requires_grad) if v.requires_grad or x.requires_grad else x
+            for x, v in zip(tensors, node.operands, strict=True)
+        ]
         if torch.is_inference_mode_enabled() or not any(value.requires_grad for value in node.results):
             with torch.no_grad():
                 return [*(x.detach() for x in run_share(self.share, operands, device)), Tape([], [])]

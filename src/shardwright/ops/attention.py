@@ -1,5 +1,6 @@
 """Attention of some of the queries over all keys, under masks that are never built whole."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwright.ops.blockwise import RunningGradients, RunningOutput, Tiling, zeros_by_token
+from shardwright.ops.fused import can_fuse, stock_operands
 from shardwright.ops.masks import Mask, both
-from shardwright.ops.tiles import dense_side
+from shardwright.ops.tiles import Tile, dense_side
 
 
 def attention(
@@ -43,13 +45,18 @@ def attention(
     mask = Mask.of(keys, rows, cols, relations, causal).within(query_span, key_span)
     masked = bias is not None or bool(mask.terms) or bool(mask.causal and query_start)
     unfused = bool(dropout) and q.is_cpu  # the stock kernel would keep every score
-    if bias is None and (masked or unfused) and max(len(query_span), len(key_span)) > dense_side(q.device):
-        return _TiledAttention.apply(q, k, v, Tiling(q, v, [query_span], mask, scale, dropout))
-    if q.shape[1] != k.shape[1] and q.is_cuda and (masked or q.element_size() > 2):
-        # Of CUDA's fused kernels only flash takes grouped heads, and it takes neither a mask nor float32.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    # A GPU's kernels skip what causality and bands hide, so they beat a dense mask at any length.
+    worth_tiles = max(len(query_span), len(key_span)) > dense_side(q.device) or (q.is_cuda and can_fuse(q, v, dropout))
+    if bias is None and (masked or unfused) and worth_tiles:
+        tiling = Tiling(q, v, [query_span], mask, scale, dropout)
+        tiles = [tile for tile, _, _ in itertools.islice(tiling.tiles([key_span]), 2)]
+        if [(tile.queries, tile.keys) for tile in tiles] == [(query_span, key_span)]:
+            return _OneTile.apply(q, k, v, tiling, tiles[0])
+        return _TiledAttention.apply(q, k, v, tiling)
     dense = _fold(bias, mask.visible(query_span, key_span, q.device)) if masked else None
-    causal, grouped = mask.causal and not masked, q.shape[1] != k.shape[1]
+    causal = mask.causal and not masked
+    q, k, v, dense = stock_operands(q, k, v, dense, causal, dropout)
+    grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, dense, dropout, causal, scale=scale, enable_gqa=grouped)
 
 
@@ -66,6 +73,24 @@ def _empty_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Te
     """Zeros that depend on every operand: a rank with an empty shard must still join backward's collectives."""
     nothing = sum(x.unsqueeze(0)[:0].sum() for x in (q, k, v, bias) if x is not None)
     return q.new_zeros(*q.shape[:3], v.shape[3]) + nothing
+
+
+class _OneTile(torch.autograd.Function):
+    """With nothing to merge, it does without sums in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, tile: Tile) -> Tensor:
+        with torch.autocast(q.device.type, enabled=False):
+            out, lse = tiling.kernel.forward(tile, q, k, v)
+        out, ctx.kernel, ctx.tile = out.to(q.dtype), tiling.kernel, tile
+        ctx.save_for_backward(q, k, v, out, lse.nan_to_num(neginf=0.0))
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.autocast(grad.device.type, enabled=False):
+            return *(x.to(grad.dtype) for x in ctx.kernel.backward(ctx.tile, grad, *ctx.saved_tensors)), None, None
 
 
 class _TiledAttention(torch.autograd.Function):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from shardwright.ops.fused import can_fuse
-from shardwright.ops.kernels import FusedKernel, PlainKernel, sum_dtype
+from shardwright.ops.fused import can_fuse, takes_bands
+from shardwright.ops.kernels import FusedKernel, PlainKernel, draw_seed, sum_dtype
 from shardwright.ops.masks import Mask
 from shardwright.ops.tiles import Tile, cut_into_tiles, dense_side
 
@@ -21,15 +21,16 @@ class Tiling:
         self._queries = queries if q.shape[0] and q.shape[1] else []
         self._mask = mask
         self._side = dense_side(q.device)
-        self._fused = not dropout and can_fuse(q, v)
+        self._fused = can_fuse(q, v, dropout)
+        self._banded_rows = len(q) if self._fused and mask.dense and takes_bands(q, v, dropout) else 0
         scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-        seed = int(torch.randint(2**62, (), device=q.device)) if dropout else 0
-        self.kernel = FusedKernel(scale) if self._fused else PlainKernel(scale, dropout, seed)
+        seed = draw_seed(q.device) if dropout and not self._fused else 0
+        self.kernel = FusedKernel(scale, dropout) if self._fused else PlainKernel(scale, dropout, seed)
 
     def tiles(self, keys: Spans) -> Iterator[tuple[Tile, slice, slice]]:
         """Each tile, and where its queries and its keys lie in the local tensors."""
         for (query_span, query_shift), (key_span, key_shift) in itertools.product(_local(self._queries), _local(keys)):
-            for tile in cut_into_tiles(self._mask, query_span, key_span, self._side, self._fused):
+            for tile in cut_into_tiles(self._mask, query_span, key_span, self._side, self._fused, self._banded_rows):
                 rows = slice(tile.queries.start + query_shift, tile.queries.stop + query_shift)
                 yield tile, rows, slice(tile.keys.start + key_shift, tile.keys.stop + key_shift)
 

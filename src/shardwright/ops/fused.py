@@ -1,51 +1,190 @@
 """PyTorch's private attention operators: the only ones that give and take the log-sum-exp."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from shardwright import torch_private
+from shardwright.ops.bands import Band
 
 aten = torch.ops.aten
+Gradients = tuple[Tensor, Tensor, Tensor]
 
 
-def can_fuse(q: Tensor, v: Tensor) -> bool:
-    if q.device.type == "cpu":
-        return q.shape[-1] == v.shape[-1]
-    aligned = q.shape[-1] % 8 == 0 and v.shape[-1] % 8 == 0
-    return q.is_cuda and torch.version.hip is None and q.dtype != torch.float64 and aligned
+class Options(NamedTuple):
+    causal: bool
+    scale: float
+    dropout: float
 
 
-def fused_forward(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. For a query that sees no key, both are zero."""
-    if q.device.type == "cpu":
+class Call:
+    """One kernel on one tile. Operands are [B, H, S, D], and K and V may have fewer heads."""
+
+    zeroes_blind_queries = True  # those that see no key
+
+    def __init__(self, options: Options) -> None:
+        self.causal, self.scale, self.dropout = options
+        self._random_state: list[Tensor] = []
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp."""
+        raise NotImplementedError
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
+    ) -> Gradients:
+        """This tile's share of the gradients, given `out` and `lse` over all keys."""
+        raise NotImplementedError
+
+
+class Cpu(Call):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return aten._scaled_dot_product_flash_attention_for_cpu(
-            *map(_in_rows, (q, k, v)), 0.0, causal, attn_mask=bias, scale=scale
+            *map(_in_rows, (q, k, v)), 0.0, self.causal, attn_mask=bias, scale=self.scale
         )
-    out, lse, _, _ = aten._scaled_dot_product_efficient_attention(
-        *_efficient_operands(q, k, v, bias), True, 0.0, causal, scale=scale
-    )
-    return out, lse[..., : q.shape[2]]
 
-
-def fused_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """This tile's share of the gradients, given `out` and `lse` over all keys."""
-    if q.device.type == "cpu":
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
+    ) -> Gradients:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *map(_in_rows, (grad, q, k, v, out)), lse, 0.0, causal, attn_mask=bias, scale=scale
+            *map(_in_rows, (grad, q, k, v, out)), lse, 0.0, self.causal, attn_mask=bias, scale=self.scale
         )
-    lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()  # it is read in blocks of 32
-    no_seed = torch.zeros((), dtype=torch.int64)
-    grad_q, grad_k, grad_v, _ = aten._scaled_dot_product_efficient_attention_backward(
-        _by_token(grad), *_efficient_operands(q, k, v, bias), _by_token(out), lse, no_seed, no_seed, 0.0,
-        [True, True, True, False], causal, scale=scale,
-    )  # fmt: skip
-    if k.shape[1] != q.shape[1]:
-        grad_k, grad_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (grad_k, grad_v))
-    return grad_q, grad_k, grad_v
+
+
+class Cudnn(Call):
+    """The fastest from Hopper on. It takes grouped heads and a mask."""
+
+    zeroes_blind_queries = False
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
+            *map(_by_token, (q, k, v)), _aligned(bias, k), True, self.dropout, self.causal, scale=self.scale
+        )
+        self._random_state = [seed, offset]
+        return out, lse.view(q.shape[:3])
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
+    ) -> Gradients:
+        return aten._scaled_dot_product_cudnn_attention_backward(
+            *map(_by_token, (grad, q, k, v, out)), lse.contiguous().unsqueeze(-1), *self._random_state,
+            _aligned(bias, k), None, None, q.shape[2], k.shape[2], self.dropout, self.causal, scale=self.scale,
+        )  # fmt: skip
+
+
+class Flash(Call):
+    """It takes grouped heads, and no mask but a band."""
+
+    def __init__(self, options: Options, band: Band | None) -> None:
+        super().__init__(options)
+        self._band = band
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        sizes, keywords = self._arguments(q, k)
+        out, lse, *self._random_state, _ = aten._flash_attention_forward(
+            *map(self._tokens, (q, k, v)), *sizes, False, **keywords
+        )
+        return _heads(out, q), lse.unflatten(1, (len(q), -1)).transpose(0, 1) if self._band else lse
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
+    ) -> Gradients:
+        sizes, keywords = self._arguments(q, k)
+        lse = lse.transpose(0, 1).flatten(1) if self._band else lse
+        grad_q, grad_k, grad_v = aten._flash_attention_backward(
+            *map(self._tokens, (grad, q, k, v, out)), lse.contiguous(), *sizes, *self._random_state, **keywords
+        )
+        return _heads(grad_q, q), _heads(grad_k, k), _heads(grad_v, v)
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        x = x.transpose(1, 2).contiguous()
+        return x.flatten(0, 1) if self._band else x
+
+    def _arguments(self, q: Tensor, k: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not self._band:
+            return (None, None, q.shape[2], k.shape[2], self.dropout, self.causal), {"scale": self.scale}
+        edges, longest, before, after = self._band
+        window = {"window_size_left": before, "window_size_right": after}
+        return (edges, edges, longest, longest, self.dropout, self.causal), {"scale": self.scale, **window}
+
+
+class Efficient(Call):
+    """For float32, and for masks on older GPUs. It has no grouped heads, and takes a mask of full shape."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, lse, *self._random_state = aten._scaled_dot_product_efficient_attention(
+            *self._operands(q, k, v, bias), True, self.dropout, self.causal, scale=self.scale
+        )
+        return out, lse[..., : q.shape[2]]
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
+    ) -> Gradients:
+        lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()  # it is read in blocks of 32
+        grad_q, grad_k, grad_v, _ = aten._scaled_dot_product_efficient_attention_backward(
+            _by_token(grad), *self._operands(q, k, v, bias), _by_token(out), lse, *self._random_state, self.dropout,
+            [True, True, True, False], self.causal, scale=self.scale,
+        )  # fmt: skip
+        if k.shape[1] != q.shape[1]:
+            grad_k, grad_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (grad_k, grad_v))
+        return grad_q, grad_k, grad_v
+
+    def _operands(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
+        bias = _aligned(bias, k)
+        bias = None if bias is None else bias.expand(*q.shape[:3], -1)
+        return _by_token(q), _by_token(_repeated(k, q)), _by_token(_repeated(v, q)), bias
+
+
+def can_fuse(q: Tensor, v: Tensor, dropout: float) -> bool:
+    if q.is_cpu:
+        return q.shape[-1] == v.shape[-1] and not dropout
+    aligned = q.shape[-1] % 8 == 0 and v.shape[-1] % 8 == 0
+    return q.is_cuda and torch.version.hip is None and q.dtype != torch.float64 and aligned and dropout < 1
+
+
+def takes_bands(q: Tensor, v: Tensor, dropout: float) -> bool:
+    if not q.is_cuda or q.shape[-1] != v.shape[-1]:
+        return False
+    like = q.new_empty(1, 1, 8, q.shape[-1]).requires_grad_(q.requires_grad or v.requires_grad)
+    question = torch.backends.cuda.SDPAParams(like, like, like, None, dropout, False, False)
+    return torch.backends.cuda.can_use_flash_attention(question)
+
+
+def choose_call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, band: Band | None, options: Options) -> Call:
+    """The kernel that PyTorch would train this tile with, or else the one that takes the most."""
+    if q.is_cpu:
+        return Cpu(options)
+    if band:
+        return Flash(options, band)
+    with torch.inference_mode(False), torch.enable_grad():  # some sizes have a forward kernel only
+        q, k, v = (x.new_empty(x.shape[-1], requires_grad=True).expand(x.shape) for x in (q, k, v))
+        backend = torch_private.attention_backend(q, k, v, bias, options.dropout, options.causal)
+    if backend == SDPBackend.FLASH_ATTENTION:
+        return Flash(options, None)
+    return Cudnn(options) if backend == SDPBackend.CUDNN_ATTENTION else Efficient(options)
+
+
+def stock_operands(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, dropout: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """In the form in which scaled_dot_product_attention finds a fused kernel, and so builds no matrix of scores."""
+    q, k, v = map(_adjacent, (q, k, v))
+    bias = None if bias is None else _adjacent(bias)
+    is_grouped = q.is_cuda and q.shape[1] != k.shape[1]
+    if is_grouped and torch_private.attention_backend(q, k, v, bias, dropout, causal) == SDPBackend.MATH:
+        k, v = _repeated(k, q), _repeated(v, q)
+    return q, k, v, bias
+
+
+def _adjacent(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _repeated(x: Tensor, q: Tensor) -> Tensor:
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
 def _in_rows(x: Tensor) -> Tensor:
@@ -54,15 +193,18 @@ def _in_rows(x: Tensor) -> Tensor:
 
 
 def _by_token(x: Tensor) -> Tensor:
-    """The CUDA kernel assumes [B, S, H, D] in memory for some operands, and aligned strides for all."""
+    """CUDA's kernels assume [B, S, H, D] in memory for some operands, and aligned strides for all."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _efficient_operands(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The CUDA kernel has no grouped heads, and takes a mask of full shape whose rows are aligned."""
-    if k.shape[1] != q.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    if bias is not None:
-        keys = k.shape[2]
-        bias = F.pad(bias.expand(-1, -1, -1, keys), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
-    return _by_token(q), _by_token(k), _by_token(v), bias
+def _heads(tokens: Tensor, like: Tensor) -> Tensor:
+    """[B, S, H, D] or [B * S, H, D] as [B, H, S, D]."""
+    return tokens.view(len(like), like.shape[2], *tokens.shape[-2:]).transpose(1, 2)
+
+
+def _aligned(bias: Tensor | None, k: Tensor) -> Tensor | None:
+    """A mask with an entry for each key, in rows that start at aligned addresses."""
+    keys = k.shape[2]
+    if bias is None or (bias.shape[-1] == keys and keys % 16 == 0):
+        return bias
+    return F.pad(bias.expand(-1, -1, -1, keys), (0, -keys % 16))[..., :keys]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shardwright.comm.group import Group
@@ -34,7 +35,7 @@ class HeadSplit:
         """For keys or values. The gradients of a head that went to several ranks add up in the indexing."""
         needed = [sorted(set(self._used(index))) for index in range(self.group.size)]
         outgoing = [head for heads in needed for head in heads]
-        x = x if len(outgoing) == self.kv_heads else x[:, outgoing]
+        x = x if len(outgoing) == self.kv_heads else _take(x, outgoing)
         return start_all_to_all(x, HEADS, [len(heads) for heads in needed], TOKENS, tokens, self.group)
 
     def regroup(self, x: Tensor) -> Tensor:
@@ -42,8 +43,14 @@ class HeadSplit:
         used = self._used(self.group.index)
         if len({used.count(head) for head in used}) <= 1:
             return x
-        return x[:, [head - used[0] for head in used]]
+        return _take(x, [head - used[0] for head in used])
 
     def _used(self, index: int) -> list[int]:
         """The key head of each of a rank's query heads."""
         return [head * self.kv_heads // self.heads for head in self.query_heads(index)]
+
+
+def _take(x: Tensor, heads: Sequence[int]) -> Tensor:
+    """Indexing by a list would copy the list to the device, and wait for that."""
+    each = x.split(1, HEADS)
+    return torch.cat([each[head] for head in heads] or [x[:, :0]], HEADS)

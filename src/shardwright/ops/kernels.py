@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwright.ops.fused import fused_backward, fused_forward
+from shardwright.ops.fused import Call, Options, choose_call
 from shardwright.ops.tiles import Tile
 
 
@@ -13,31 +13,36 @@ def sum_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-@dataclass(frozen=True)
 class FusedKernel:
-    scale: float
+    def __init__(self, scale: float, dropout: float) -> None:
+        self._scale, self._dropout = scale, dropout
+        self._calls: dict[tuple[range, range], Call] = {}  # backward needs each tile's kernel and random state
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp, which is -inf for a query that sees no key."""
-        visible = tile.mask.visible_by_terms(tile.queries, tile.keys)
-        out, lse = fused_forward(q, k, v, _additive(visible, q.dtype), tile.mask.causal, self.scale)
+        """The output, and the log-sum-exp. For a query that sees no key, they are zero and -inf."""
+        visible = None if tile.band else tile.mask.visible_by_terms(tile.queries, tile.keys)
+        bias, options = _additive(visible, q.dtype), Options(tile.mask.causal, self._scale, self._dropout)
+        call = self._calls[tile.queries, tile.keys] = choose_call(q, k, v, bias, tile.band, options)
+        out, lse = call.forward(q, k, v, bias)
         if visible is None:
             return out, lse
         sees_a_key, first_key = visible.max(-1)
         if tile.mask.causal:
             sees_a_key = sees_a_key & (first_key <= torch.arange(len(tile.queries), device=q.device))
+        if not call.zeroes_blind_queries:
+            out.masked_fill_(~sees_a_key.unsqueeze(-1), 0.0)
         return out, lse.masked_fill(~sees_a_key, -torch.inf)
 
     def backward(
         self, tile: Tile, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        bias = _additive(tile.mask.visible_by_terms(tile.queries, tile.keys), q.dtype)
-        return fused_backward(grad, q, k, v, out, lse, bias, tile.mask.causal, self.scale)
+        bias = None if tile.band else _additive(tile.mask.visible_by_terms(tile.queries, tile.keys), q.dtype)
+        return self._calls[tile.queries, tile.keys].backward(grad, q, k, v, out, lse, bias)
 
 
 @dataclass(frozen=True)
 class PlainKernel:
-    """For any device and shape, and for dropout, whose mask is a function of the seed and the tile."""
+    """For any device and shape. Dropout's mask is a function of the seed and the tile."""
 
     scale: float
     dropout: float
@@ -72,6 +77,15 @@ class PlainKernel:
             return 1.0 - self.dropout
         generator = torch.Generator(weights.device).manual_seed(hash((self.seed, tile.queries.start, tile.keys.start)))
         return torch.empty_like(weights).bernoulli_(1 - self.dropout, generator=generator).div_(1 - self.dropout)
+
+
+def draw_seed(device: torch.device) -> int:
+    """From the device's default generator, which it advances. Drawing a number on a GPU would wait for it."""
+    if device.type != "cuda":
+        return int(torch.randint(2**62, (), device=device))
+    generator = torch.cuda.default_generators[device.index]
+    generator.set_offset(generator.get_offset() + 4)  # it moves in fours
+    return hash((generator.initial_seed(), generator.get_offset()))
 
 
 def _additive(visible: Tensor | None, dtype: torch.dtype) -> Tensor | None:

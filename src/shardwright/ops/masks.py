@@ -1,26 +1,27 @@
 """Attention masks in O(S) memory: comparisons between a value per query and a value per key."""
 
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.ops.bands import Band, Comparison, cut, find_band
 
 _OPPOSITE = {"le": "gt", "lt": "ge", "ge": "lt", "gt": "le", "eq": "ne", "ne": "eq"}
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A key is visible only where `rows <relation> cols`. The host's copies settle whole tiles without a sync."""
+    """A key is visible only where `rows <relation> cols`. The host's copy settles whole tiles without a wait."""
 
-    relation: str
     rows: Tensor  # [B or 1, queries or 1]
     cols: Tensor  # [B or 1, keys or 1]
-    host_rows: np.ndarray
-    host_cols: np.ndarray
+    host: Comparison
 
     @property
     def dense(self) -> bool:
@@ -28,12 +29,12 @@ class Term:
         return self.rows.shape[1] > 1
 
     def visible(self, queries: range, keys: range) -> Tensor:
-        compare = getattr(operator, self.relation)
-        return compare(_cut(self.rows, queries)[:, None, :, None], _cut(self.cols, keys)[:, None, None, :])
+        compare = getattr(operator, self.host.relation)
+        return compare(cut(self.rows, queries)[:, None, :, None], cut(self.cols, keys)[:, None, None, :])
 
     def always(self, relation: str, queries: range, keys: range) -> np.ndarray:
         """For each row of the batch, whether the extremes prove `relation` for every pair."""
-        rows, cols = _cut(self.host_rows, queries), _cut(self.host_cols, keys)
+        rows, cols = cut(self.host.rows, queries), cut(self.host.cols, keys)
         if relation == "ne":
             return (rows.max(1) < cols.min(1)) | (rows.min(1) > cols.max(1))
         compare = getattr(operator, relation)
@@ -51,22 +52,29 @@ class Mask:
     def of(
         cls, keys: Tensor | None, rows: Sequence[Tensor], cols: Sequence[Tensor], relations: Sequence[str], causal: bool
     ) -> "Mask":
+        copies = _host_copies(keys, rows, cols, relations)
         if keys is not None:
-            rows, cols, relations = [*rows, keys.new_ones(1, 1, 1, 1)], [*cols, keys], [*relations, "eq"]
-        sides = [side.flatten(1) for pair in zip(rows, cols, strict=True) for side in pair]
-        copies = _to_host(sides)
-        terms = zip(relations, sides[::2], sides[1::2], copies[::2], copies[1::2], strict=True)
-        return cls(tuple(Term(*term) for term in terms), causal)
+            rows, cols = [*rows, keys.new_ones(1, 1, 1, 1)], [*cols, keys]
+        terms = zip(rows, cols, copies, strict=True)
+        return cls(tuple(Term(row.flatten(1), col.flatten(1), copy) for row, col, copy in terms), causal)
+
+    @property
+    def dense(self) -> bool:
+        return any(term.dense for term in self.terms)
+
+    def band(self, span: range, batch: int) -> Band | None:
+        """For a square on the diagonal of a mask with terms."""
+        return find_band(tuple(term.host for term in self.terms), self.causal, span, batch, self.terms[0].cols.device)
 
     def within(self, queries: range, keys: range) -> "Mask":
         """The same mask for a tile that isn't empty, without what hides nothing there."""
-        terms = tuple(term for term in self.terms if not term.always(term.relation, queries, keys).all())
+        terms = tuple(term for term in self.terms if not term.always(term.host.relation, queries, keys).all())
         return Mask(terms, self.causal and keys[-1] > queries[0])
 
     def hides_all(self, queries: range, keys: range) -> bool:
         hidden = np.array(self.causal and keys[0] > queries[-1])
         for term in self.terms:
-            hidden = hidden | term.always(_OPPOSITE[term.relation], queries, keys)
+            hidden = hidden | term.always(_OPPOSITE[term.host.relation], queries, keys)
         return bool(hidden.all())
 
     def visible_by_terms(self, queries: range, keys: range) -> Tensor | None:
@@ -89,15 +97,27 @@ def both(first: Tensor | None, second: Tensor) -> Tensor:
     return second if first is None else first & second
 
 
-def _cut(values: Any, span: range) -> Any:
-    return values if values.shape[1] == 1 else values[:, span.start : span.stop]
+_copies: dict[Hashable, tuple[list[Comparison], list[weakref.ref[Tensor]]]] = {}
 
 
-def _to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """Copy in one piece, since each copy waits for the device."""
+def _host_copies(
+    keys: Tensor | None, rows: Sequence[Tensor], cols: Sequence[Tensor], relations: Sequence[str]
+) -> list[Comparison]:
+    """A copy waits for the device, so it is made in one piece, and kept while the tensors live.
+
+    A step hands the same objects to all its layers, in forward and in a recomputation, and new ones in its next call.
+    """
+    tensors = [side for pair in zip(rows, cols, strict=True) for side in pair] + ([] if keys is None else [keys])
     if not tensors:
         return []
-    dtype = torch.float64 if any(tensor.is_floating_point() for tensor in tensors) else torch.int64
-    flat = torch.cat([tensor.detach().flatten().to(dtype) for tensor in tensors]).cpu()
-    pieces = flat.split([tensor.numel() for tensor in tensors])
-    return [piece.view(tensor.shape).numpy() for piece, tensor in zip(pieces, tensors, strict=True)]
+    key = tuple(relations), tuple((id(x), torch_private.version(x)) for x in tensors)
+    if key not in _copies:
+        dtype = torch.float64 if any(x.is_floating_point() for x in tensors) else torch.int64
+        flat = torch.cat([x.detach().flatten().to(dtype) for x in tensors]).cpu().numpy()
+        pieces = np.split(flat, np.cumsum([x.numel() for x in tensors[:-1]], dtype=int))
+        sides = [piece.reshape(x.flatten(1).shape) for piece, x in zip(pieces, tensors, strict=True)]
+        if keys is not None:
+            relations, sides = [*relations, "eq"], [*sides[:-1], np.ones((1, 1), flat.dtype), sides[-1]]
+        copies = [Comparison(*term) for term in zip(relations, sides[::2], sides[1::2], strict=True)]
+        _copies[key] = copies, [weakref.ref(x, lambda _: _copies.pop(key, None)) for x in tensors]
+    return _copies[key][0]

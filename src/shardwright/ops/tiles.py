@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardwright.ops.bands import Band
 from shardwright.ops.masks import Mask
 
 # The longest side of a tile that takes memory for every pair. Accelerators need larger tiles to hide their launches.
@@ -18,18 +19,27 @@ class Tile(NamedTuple):
     queries: range
     keys: range
     mask: Mask
+    band: Band | None = None  # the same mask, for a kernel to apply
 
 
 def dense_side(device: torch.device) -> int:
     return CPU_SIDE if device.type == "cpu" else ACCELERATOR_SIDE
 
 
-def cut_into_tiles(mask: Mask, queries: range, keys: range, side: int, fused: bool) -> Iterator[Tile]:
-    """Cover what is visible. Only tiles with a dense mask, or without a `fused` kernel, need to be small."""
+def cut_into_tiles(
+    mask: Mask, queries: range, keys: range, side: int, fused: bool, banded_rows: int = 0
+) -> Iterator[Tile]:
+    """Cover what is visible. Only tiles with a dense mask, or without a `fused` kernel, need to be small.
+
+    `banded_rows` is the size of the batch if the kernel takes bands.
+    """
     if not queries or not keys or mask.hides_all(queries, keys):
         return
     mask = mask.within(queries, keys)
-    dense = not fused or any(term.dense for term in mask.terms)
+    if banded_rows and mask.dense and queries == keys and (band := mask.band(queries, banded_rows)):
+        yield Tile(queries, keys, mask, band)
+        return
+    dense = not fused or mask.dense
     if mask.causal and queries != keys:
         diagonal = range(max(queries.start, keys.start), min(queries.stop, keys.stop))
         left, below = range(keys.start, diagonal.start), range(diagonal.stop, queries.stop)
@@ -42,7 +52,7 @@ def cut_into_tiles(mask: Mask, queries: range, keys: range, side: int, fused: bo
         parts = []
         yield Tile(queries, keys, mask)
     for part in parts:
-        yield from cut_into_tiles(mask, *part, side, fused)
+        yield from cut_into_tiles(mask, *part, side, fused, banded_rows)
 
 
 def halves(span: range) -> tuple[range, range]:

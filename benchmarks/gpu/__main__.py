@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.gpu.report import main
+
+sys.exit(main())

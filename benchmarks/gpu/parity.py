@@ -1,0 +1,37 @@
+"""The loss and every gradient under a plan, against the plain model in float32 on the same device."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+
+import shardwright as sw
+from benchmarks.gpu.common import Row, device, largest_error
+
+FLOAT32 = 1e-4
+BF16 = 2.0  # times the error of the plain model in bfloat16
+
+
+def loss_and_gradients(model, batch):
+    loss = model(**batch).loss
+    loss.backward()
+    grads = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
+    return [x.detach().flatten().float() for x in (loss, *grads)]
+
+
+def parity(cases):
+    """Each case is a job, a recipe's style or None, and a precision."""
+    rows = []
+    for job, style, precision in cases:
+        plain, batch = job.make(torch.float32)
+        rounded, model = copy.deepcopy(plain).bfloat16(), copy.deepcopy(plain)
+        expected = loss_and_gradients(plain, batch)
+        limit = BF16 * largest_error(loss_and_gradients(rounded, batch), expected) if precision else FLOAT32
+        recipe = {style: "ranks"} if style else None
+        model = sw.parallelize(model, kwargs=batch, recipe=recipe, precision=precision, compile=job.compile)
+        error = torch.tensor(largest_error(loss_and_gradients(model, batch), expected), device=device())
+        dist.all_reduce(error.nan_to_num_(torch.inf), dist.ReduceOp.MAX)
+        cells = {"batch": str(job), "plan": style or "searched", "precision": precision or "float32"}
+        figures = {"error": f"{error.item():.1e}", "limit": f"{limit:.1e}"}
+        rows.append(Row(cells | figures, "" if error <= limit else "parity"))
+    return rows

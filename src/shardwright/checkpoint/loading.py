@@ -1,5 +1,7 @@
 """Each rank's first values for a model that it never holds whole."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ def starting_values(model: nn.Module, runner: Runner, stored: dict[str, list[Sto
     tensors = dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
     device, values = runner.world.device, dict[str, Tensor]()
 
-    def own_part(name: str, whole: Tensor) -> Tensor:
+    def own_part(name: str, whole: Any) -> Tensor:
         if name in runner.shardings:
             return runner.shardings[name].cut(whole, tensors[name].dtype, device)
         return whole[...].to(device, tensors[name].dtype, copy=True)

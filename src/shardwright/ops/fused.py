@@ -61,18 +61,22 @@ class Cudnn(Call):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
-            *map(_by_token, (q, k, v)), _aligned(bias, k), True, self.dropout, self.causal, scale=self.scale
+            *map(_by_token, (q, k, v)), self._finite(bias, k), True, self.dropout, self.causal, scale=self.scale
         )
-        self._random_state = [seed, offset]
+        self._random_state, self._lse_shape = [seed, offset], lse.shape  # which differs between versions
         return out, lse.view(q.shape[:3])
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
     ) -> Gradients:
         return aten._scaled_dot_product_cudnn_attention_backward(
-            *map(_by_token, (grad, q, k, v, out)), lse.contiguous().unsqueeze(-1), *self._random_state,
-            _aligned(bias, k), None, None, q.shape[2], k.shape[2], self.dropout, self.causal, scale=self.scale,
+            *map(_by_token, (grad, q, k, v, out)), lse.contiguous().view(self._lse_shape), *self._random_state,
+            self._finite(bias, k), None, None, q.shape[2], k.shape[2], self.dropout, self.causal, scale=self.scale,
         )  # fmt: skip
+
+    def _finite(self, bias: Tensor | None, k: Tensor) -> Tensor | None:
+        """Some versions make NaN of a stretch of keys that is all -inf."""
+        return None if bias is None else _aligned(bias.clamp(min=torch.finfo(torch.float16).min), k)
 
 
 class Flash(Call):

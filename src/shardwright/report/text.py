@@ -20,6 +20,7 @@ APPROXIMATE = "These figures are only approximate: they may miss the work, activ
 def headline(summary: Summary) -> list[str]:
     figures = summary.figures
     seconds, memory, collectives = figures.seconds, figures.memory, figures.collectives
+    reserve = summary.request.cluster.device.memory - summary.request.limit
     savings = ["weights are gathered again for backward"] * summary.regather
     savings += [f"recomputes {counted(len(summary.recomputed), 'block')}"] * bool(summary.recomputed)
     return [
@@ -32,6 +33,7 @@ def headline(summary: Summary) -> list[str]:
             f"  memory  {size(sum(memory.values()))} of {size(summary.request.limit)}: ",
             [f"{size(part)} {kind}" for kind, part in memory.items() if part],
         ),
+        *_wrapped("  reserve ", [f"{size(reserve)} of the device, for the runtime and the allocator"] * (reserve > 0)),
         f"  sends   {size(sum(c.bytes for c in collectives))} in {counted(len(collectives), 'collective')}",
         *_wrapped("  saves   ", savings),
         *textwrap.wrap(APPROXIMATE * bool(summary.plain), WIDTH, initial_indent="  ", subsequent_indent="  "),

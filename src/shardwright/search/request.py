@@ -10,6 +10,7 @@ from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
 
 STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d")
+USABLE_PERCENT = 92  # of a device's memory; the rest is for its context, NCCL's buffers and the allocator's slack
 MAX_AXES = 4  # strategies multiply with each axis
 
 Axes = tuple[str, ...]
@@ -47,7 +48,7 @@ class Request:
 
     @property
     def limit(self) -> int:
-        return self.memory or self.cluster.device.memory
+        return self.memory or self.cluster.device.memory * USABLE_PERCENT // 100
 
     def named_axes(self) -> Axes:
         in_pins = (axis for pin in self.pins.values() for axes in pin for axis in axes)

@@ -27,7 +27,7 @@ class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
     """A few of Tensor's methods switch devices, which a build for the CPU can't. Their operators don't."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.__getitem__:
+        if function is torch.Tensor.__getitem__ and args[0].is_cuda:
             x, slices = args
             for dim, cut in enumerate(slices if isinstance(slices, tuple) else [slices]):
                 x = aten.slice(x, dim, cut.start, cut.stop)

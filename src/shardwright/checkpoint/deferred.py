@@ -67,8 +67,9 @@ class Deferred:
     def _box(self, view: Tensor) -> Box | None:
         if not view.numel() or view.dtype != self.tensor.dtype:
             return None
-        last = view.storage_offset() + sum((size - 1) * step for size, step in _extents(view))
-        ends = np.unravel_index([view.storage_offset(), last], self.tensor.shape)
+        first = int(view.storage_offset())
+        last = first + sum((size - 1) * step for size, step in _extents(view))
+        ends = np.unravel_index([first, last], self.tensor.shape)
         box = tuple(range(start, stop + 1) for start, stop in ends)
         is_whole = view.numel() == self.tensor.numel() == last + 1
         return box if is_whole or _extents(view) == _extents(select(self.tensor, box)) else None
@@ -103,15 +104,16 @@ class Deferring(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        target, *others = _tensors((args, kwargs)) or [None]
-        if target is not None and not others and self.covers(target) and kwargs.get("generator") is None:
+        tensors = _tensors((args, kwargs))
+        if len(tensors) == 1 and self.covers(target := tensors[0]) and kwargs.get("generator") is None:
             if op.is_view:
                 return op(*args, **kwargs)
-            is_elementwise = op in OVERWRITING or (torch.Tag.pointwise in op.tags and torch_private.mutates(op))
+            in_place = torch_private.mutates(op) and args and args[0] is target
+            is_elementwise = op in OVERWRITING or (in_place and torch.Tag.pointwise in op.tags)
             deferred = self._pending[target.untyped_storage()]
             if is_elementwise and deferred.note(target, lambda x: op(x, *args[1:], **kwargs), op in OVERWRITING):
                 return target
-        self.realise((args, kwargs))
+        self.realise(tensors)
         return op(*args, **kwargs)
 
 

@@ -32,7 +32,7 @@ def find_band(
 ) -> Band | None:
     """The band that equals the mask on the square `span` x `span`, if there is one."""
     length = len(span)
-    place = np.arange(batch * length).reshape(batch, length)
+    place: np.ndarray = np.arange(batch * length).reshape(batch, length)
     row_start = place[:, :1]
     first, stop = np.zeros_like(place) + row_start, place + 1 if causal else np.full_like(place, length) + row_start
     for term in terms:

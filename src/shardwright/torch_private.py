@@ -161,3 +161,42 @@ def attention_backend(
 ) -> SDPBackend:
     """The kernel that scaled_dot_product_attention would pick."""
     return SDPBackend(torch._fused_sdp_choice(q, k, v, bias, dropout, causal, enable_gqa=q.shape[1] != k.shape[1]))
+
+
+def dtensor_base() -> Any:
+    """What a tensor with its own __torch_dispatch__ can inherit. Before 2.12, DTensor's takes its subclasses' place."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor if torch.__version__ >= "2.12" else torch.Tensor
+
+
+def dtensor_spec(tensor: Any) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(tensor.device_mesh, tensor.placements, TensorMeta(tensor.shape, tensor.stride(), tensor.dtype))
+
+
+def strided_shard(dim: int, outer: int) -> Any:
+    """The placement that chunks each of a dimension's `outer` equal parts."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    return Shard(dim) if outer == 1 else _StridedShard(dim, split_factor=outer)
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Optimizers and clipping take their fast paths only for the exact types on these lists."""
+    from torch.optim.optimizer import _foreach_supported_types as of_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as of_clipping
+
+    of_optimizers.append(kind)
+    of_clipping.append(kind)
+
+
+wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a tensor without data another's shape and strides."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())

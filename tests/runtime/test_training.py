@@ -187,7 +187,10 @@ def factored_state_dicts():
     case = CASES["gpt2"]
     expected = dict(case.build(n_layer=1).state_dict())
     model = parallel(case.build(n_layer=1), case.batch(), **TENSOR)
-    assert model.transformer.h[0].attn.c_attn.weight.ndim > 2 and model.config.n_layer == 1
+    assert (
+        model.transformer.h[0].attn.c_attn.weight.shape == expected["transformer.h.0.attn.c_attn.weight"].shape
+        and model.config.n_layer == 1
+    )
     state = copy.deepcopy(model.to("cpu").state_dict())
     assert_same({name: whole(x) for name, x in state.items()}, expected)
     for given, wanted in (({name: -x for name, x in expected.items()}, -1), (state, 1)):

@@ -132,9 +132,7 @@ def assert_parallel_matches(model, args=(), kwargs=None, tolerance=1e-9, **optio
     pairs = [(x, grad) for x, grad in zip(actual, grads, strict=True) if grad is not None]
     torch.autograd.backward(*zip(*pairs, strict=True))
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    found = {
-        name: None if p.grad is None else whole(p.grad).reshape(p.original_shape) for name, p in parameters.items()
-    }
+    found = {name: None if p.grad is None else whole(p.grad) for name, p in parameters.items()}
     torch.testing.assert_close(found, {name: gradients[name] for name in parameters}, **close)
     torch.testing.assert_close(dict(named_buffers(model)), buffers, **close)
     return model

@@ -23,7 +23,6 @@ from shardwright.runtime.agreement import require_equal
 from shardwright.runtime.parameters import broadcast_buffers, check_tensors, shard_parameters
 from shardwright.runtime.runner import Runner, whole_call
 from shardwright.runtime.solving import solve_together
-from shardwright.runtime.state import translate_state_dicts
 from shardwright.runtime.world import World
 from shardwright.search.request import Request
 from shardwright.search.search import search
@@ -76,7 +75,6 @@ def parallelize(
 
     shard_parameters(model, runner.shardings, shard)
     broadcast_buffers(model, world, values)
-    translate_state_dicts(model, runner.shardings)
     runner.keep(call, bound)
     if timeout is not None:
         world.set_timeout(timeout)

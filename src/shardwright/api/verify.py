@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from shardwright import torch_private
 from shardwright.api.parallelize import parallelize
 from shardwright.capture import Call
-from shardwright.capture.state import named_buffers, original_shape
+from shardwright.capture.state import named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.planning.planner import checked_model
-from shardwright.runtime.parameters import broadcast_buffers, holder, whole_tensor
+from shardwright.runtime.parameters import broadcast_buffers, holder
 from shardwright.runtime.runner import runner_of, whole_call
+from shardwright.runtime.tensors import whole_tensor
 from shardwright.runtime.world import World
 
 Results = dict[str, Tensor | None]
@@ -112,7 +113,7 @@ def _run(model: nn.Module, call: Call, device: torch.device) -> Results:
         torch.autograd.backward(trained, [torch.randn(x.shape, generator=generator).to(x) for x in trained])
     leaves = [*reversed(list(model.named_parameters())), *zip(names, inputs, strict=True)]
     gradients = {
-        f"the gradient of {name}": None if x.grad is None else whole_tensor(x.grad).reshape(original_shape(x))
+        f"the gradient of {name}": None if x.grad is None else whole_tensor(x.grad)
         for name, x in leaves
         if x.requires_grad
     }

@@ -33,14 +33,9 @@ def settings(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def original_shape(parameter: Tensor) -> tuple[int, ...]:
-    """A sharded parameter may be held in a factored shape."""
-    return getattr(parameter, "original_shape", None) or tuple(parameter.shape)
-
-
 def stand_in(tensor: Tensor, mode: Any, in_bf16: bool = False) -> Tensor:
     with mode:
-        empty = torch.empty(original_shape(tensor), dtype=tensor.dtype, device="cpu")
+        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if isinstance(tensor, nn.Parameter):
             lowered = in_bf16 and empty.dtype == torch.float32
             return nn.Parameter(empty.bfloat16() if lowered else empty, tensor.requires_grad)

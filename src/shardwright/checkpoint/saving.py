@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwright import torch_private
-from shardwright.capture.state import original_shape
 from shardwright.checkpoint import manifest
 from shardwright.checkpoint.folders import shared_folder
 from shardwright.checkpoint.parts import Part, read_parts, write_parts
@@ -20,6 +18,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.runtime.agreement import require_equal
 from shardwright.runtime.runner import Runner, runner_of
 from shardwright.runtime.state import distinct_state
+from shardwright.runtime.tensors import ShardedTensor
 from shardwright.runtime.world import World
 
 RECORD = "record.pt"  # all that is not sharded or a buffer
@@ -80,9 +79,9 @@ def _contents(runner: Runner, optimizer: Optimizer | None, extra: Any) -> tuple[
         for index, entries in saved["state"].items():
             name = names[index]
             for key, value in entries.items():
-                if not isinstance(value, DTensor):
+                if not isinstance(value, ShardedTensor) or (value.is_whole and value.shape != state[name].shape):
                     plain[name][key] = value
-                elif value.shape == state[name].shape and value.placements == runner.shardings[name].placements:
+                elif value.sharding.matches(runner.shardings[name]) and not value.partial:
                     sharded.append((name, key, value.dtype))
                     parts[f"optimizer.{name}.{key}"] = _part(runner, name, _local(value))
                 else:
@@ -165,8 +164,8 @@ def _part(runner: Runner, name: str, local: Tensor) -> Part:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return (torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+    return (torch_private.local_tensor(tensor) if isinstance(tensor, ShardedTensor) else tensor).detach()
 
 
 def _shapes(state: dict[str, Tensor]) -> dict[str, list[int]]:
-    return {name: list(original_shape(tensor)) for name, tensor in state.items()}
+    return {name: list(tensor.shape) for name, tensor in state.items()}

@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.capture import Call, capture
-from shardwright.capture.state import original_shape
 from shardwright.cost.cluster import Cluster
 from shardwright.cost.measure import measure_alone
 from shardwright.errors import ShardwrightError
@@ -85,7 +84,7 @@ def _following(given: Any, model: nn.Module, fields: dict[str, Any]) -> Request:
                 f"{name}={value!r} differs from the plan's {getattr(summary.request, name)!r}. "
                 "Drop the option, or make the plan again with it."
             )
-    shapes = {name: original_shape(tensor) for name, tensor in model.named_parameters(remove_duplicate=False)}
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters(remove_duplicate=False)}
     planned = {name: placed.shape for name, placed in summary.parameters.items()}
     for name in shapes | planned:
         if shapes.get(name) != planned.get(name):

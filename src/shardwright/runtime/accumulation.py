@@ -1,13 +1,13 @@
-"""`no_sync()`: replicas keep their own terms of a gradient, in a partial DTensor, until a backward outside it."""
+"""`no_sync()`: replicas keep their own terms of a gradient, in a partial tensor, until a backward outside it."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from shardwright import torch_private
 from shardwright.graph.ir import Value
+from shardwright.runtime.tensors import ShardedTensor
 
 
 class Accumulation:
@@ -26,14 +26,13 @@ class Accumulation:
     def owed(self, parameters: Mapping[Value, tuple[Tensor, tuple[int, ...]]]) -> dict[Value, Tensor]:
         """The terms that wait for a sum over each parameter's axes.
 
-        Any that are left out, as when a hook must see this backward's gradient alone, are still summed by DTensor.
+        Any that are left out, as when a hook must see this backward's gradient alone, are summed when they are read.
         """
         owed = {}
         for value, (parameter, axes) in parameters.items() if self._was_used else ():
             grad = parameter.grad
-            if not isinstance(grad, DTensor) or torch_private.has_backward_hooks(parameter):
+            if not isinstance(grad, ShardedTensor) or torch_private.has_backward_hooks(parameter):
                 continue
-            partial = tuple(axis for axis, placement in enumerate(grad.placements) if placement.is_partial())
-            if partial == axes and torch_private.will_accumulate(parameter):
+            if grad.partial == axes and torch_private.will_accumulate(parameter):
                 owed[value] = torch_private.local_tensor(grad)
         return owed

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright import torch_private
-from shardwright.capture.state import named_buffers, original_shape
+from shardwright.capture.state import named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.shards import Sharding
@@ -29,19 +28,6 @@ def ties(named: Iterable[tuple[str, Tensor]]) -> list[list[str]]:
     for name, tensor in list(named):
         names.setdefault(id(tensor), []).append(name)
     return list(names.values())
-
-
-def whole_tensor(tensor: Tensor) -> Tensor:
-    """Plain, dense and in its original shape."""
-    shape = original_shape(tensor)
-    if not isinstance(tensor, DTensor):
-        return tensor.to_dense().reshape(shape)
-    # One axis at a time: on a mesh that the user has flattened, DTensor's merged gather misplaces ragged shards.
-    placements = list(tensor.placements)
-    for axis in reversed(range(len(placements))):
-        placements[axis] = Replicate()
-        tensor = tensor.redistribute(placements=tuple(placements))
-    return tensor.to_local().reshape(shape)
 
 
 def check_tensors(model: nn.Module) -> None:
@@ -75,15 +61,9 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
         old, sharding = model.get_parameter(first), shardings[first]
         new = nn.Parameter(sharding.wrap(shard(first, old)), old.requires_grad)
         vars(new).update(vars(old))
-        note_shape(new, sharding)
         vars(old)["replaced_by_shardwright"] = first
         for name in (first, *others):
             setattr(*holder(model, name), new)
-
-
-def note_shape(parameter: Tensor, sharding: Sharding) -> None:
-    """Done again before each use, because Module.to drops a DTensor's attributes."""
-    vars(parameter)["original_shape"] = sharding.shape
 
 
 def broadcast_buffers(model: nn.Module, world: World, loaded: dict[str, Tensor] | None = None) -> None:

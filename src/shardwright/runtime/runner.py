@@ -25,7 +25,7 @@ from shardwright.runtime.accumulation import Accumulation
 from shardwright.runtime.agreement import check_call, concatenate_rows
 from shardwright.runtime.bound import Bound
 from shardwright.runtime.heap import keep_freed_memory
-from shardwright.runtime.parameters import holder, note_shape
+from shardwright.runtime.parameters import holder
 from shardwright.runtime.resizing import Resizer
 from shardwright.runtime.settings import baked_in
 from shardwright.runtime.shards import Sharding
@@ -162,7 +162,6 @@ class Runner:
         for name, tensor in self.model.named_parameters(remove_duplicate=False):
             if name not in self.shardings or getattr(tensor, "placements", None) != self.shardings[name].placements:
                 raise ShardwrightError(f"{name} was added or replaced after parallelize. Change the model before it.")
-            note_shape(tensor, self.shardings[name])
         return capture(self.model, call, self.summary.request.precision)
 
     def _sharding(self, shape: Shape, layout: Layout) -> Sharding:

@@ -1,39 +1,73 @@
-"""Between whole tensors, a rank's shards and DTensors."""
+"""Between whole tensors and a rank's shards."""
 
+import functools
 import itertools
-import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
+from shardwright import torch_private
 from shardwright.comm import collectives
+from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure
 from shardwright.comm.routes import Box, select
-from shardwright.layout.layout import Layout, Shape, as_chunked, local_shape, split_dims
-from shardwright.layout.mesh import Coordinates, Mesh, peers
+from shardwright.layout.layout import Layout, Shape, Split, as_chunked, local_shape, replicated, split_dims
+from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, peers
 from shardwright.rules.strategy import Groups
+from shardwright.runtime.tensors import wrap
 
 Block = tuple[Box, Tensor]
+KEPT_REPLICAS = 64
 
 
 class Sharding:
-    """One tensor's layout on this rank. `view` is its shape as a DTensor: factored, where Shard needs that."""
+    """One tensor's layout on this rank. `view` is its shape factored, so that each axis chunks one dimension."""
 
     def __init__(self, shape: Shape, layout: Layout, mesh: Mesh, here: Coordinates, device_mesh: DeviceMesh) -> None:
         self.shape, self.layout, self.mesh, self.here, self.device_mesh = shape, layout, mesh, here, device_mesh
         self.view, self._dims = as_chunked(shape, layout, mesh)
-        self.placements = tuple(Replicate() if dim is None else Shard(dim) for dim in self._dims)
         self.local_shape = local_shape(shape, layout, mesh, here)
         self._local_view = tuple(map(len, self.box(here)))
-        self._strides = tuple(math.prod(self.view[dim + 1 :]) for dim in range(len(self.view)))
+        self.split_axes = tuple(axis for axis, dim in enumerate(self._dims) if dim is not None and mesh.shape[axis] > 1)
+        self.has_empty_shards = not all(self.box(tuple(size - 1 for size in mesh.shape)))
+        self._replicas: dict[Shape, Sharding] = {}
+
+    @functools.cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        if self.view == self.shape:
+            return tuple(Replicate() if dim is None else Shard(dim) for dim in self._dims)
+        return tuple(
+            torch_private.strided_shard(x.dim, x.outer) if isinstance(x, Split) else Replicate() for x in self.layout
+        )
+
+    def matches(self, other: "Sharding") -> bool:
+        return self is other or (
+            (self.shape, self.layout) == (other.shape, other.layout) and self.device_mesh == other.device_mesh
+        )
+
+    def replica(self, shape: Shape) -> "Sharding":
+        """For a tensor that each of the same ranks holds whole."""
+        if shape not in self._replicas:
+            if len(self._replicas) >= KEPT_REPLICAS:
+                self._replicas.clear()
+            self._replicas[shape] = Sharding(
+                tuple(shape), replicated(self.mesh), self.mesh, self.here, self.device_mesh
+            )
+        return self._replicas[shape]
+
+    def groups(self, axes: Iterable[int] | None = None) -> list[Group]:
+        """One for each of the axes, or for each of the mesh's."""
+        axes = range(len(self.here)) if axes is None else axes
+        return [Group.of(self.device_mesh.get_group(axis), (self.mesh.names[axis],)) for axis in axes]
 
     def box(self, rank: Coordinates) -> Box:
-        """What a rank holds of the view."""
+        """What a rank holds of the view or, given only its first coordinates, what all ranks with those do."""
         sides = [range(size) for size in self.view]
-        for dim, parts, index in zip(self._dims, self.mesh.shape, rank, strict=True):
+        for dim, parts, index in zip(self._dims, self.mesh.shape, rank, strict=False):
             if dim is not None:
                 step = -(-len(sides[dim]) // parts)
                 sides[dim] = sides[dim][index * step : (index + 1) * step]
@@ -57,17 +91,26 @@ class Sharding:
 
     def cut(self, whole: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         """This rank's shard of anything that can be sliced like the original tensor. Only the shard is read."""
-        local = torch.empty(self._local_view, dtype=dtype, device=device)
+        local = torch.empty(self.local_shape, dtype=dtype, device=device)
+        if isinstance(whole, Tensor):
+            local.view(self._local_view).copy_(select(whole.reshape(self.view), self.box(self.here)))
+            return local
         for box, block in self.blocks(local):
             block.copy_(select(whole, box) if box else whole[...])
         return local
 
-    def wrap(self, local: Tensor, partial: tuple[int, ...] = ()) -> DTensor:
-        """`partial` has the axes over which a sum is still to be taken."""
-        placements = [Partial() if axis in partial else placement for axis, placement in enumerate(self.placements)]
-        local = local if local.shape == self._local_view else local.reshape(self._local_view)
-        shape = torch.Size(self.view)
-        return DTensor.from_local(local, self.device_mesh, placements, shape=shape, stride=self._strides)
+    def join(self, local: Tensor) -> Tensor:
+        """The whole tensor, from all ranks' shards."""
+        piece = local.reshape(self._local_view).to(self.device_mesh.device_type)
+        for axis, group in zip(self.split_axes[::-1], self.groups(self.split_axes[::-1]), strict=True):
+            dim = cast(int, self._dims[axis])
+            sizes = chunk_sizes(len(self.box(self.here[:axis])[dim]), group.size)
+            piece = collectives.all_gather(group, piece, dim, sizes).wait()
+        return piece.to(local.device).contiguous().view(self.shape)
+
+    def wrap(self, local: Tensor, partial: tuple[int, ...] = ()) -> Tensor:
+        """Differentiable. `partial` has the axes over which a sum is still to be taken."""
+        return wrap(local if local.shape == self.local_shape else local.reshape(self.local_shape), self, partial)
 
     def from_first(self, whole: Tensor, groups: Groups, device: torch.device) -> Tensor:
         """This rank's shard of the first rank's tensor: scattered once, and then broadcast to its replicas."""

@@ -1,6 +1,6 @@
 """Run an unmodified PyTorch model across many devices, on a plan found automatically."""
 
-from shardwright import ops
+from shardwright import integrations, ops  # noqa: F401 (integrations makes its libraries known)
 from shardwright.api.parallelize import parallelize
 from shardwright.api.verify import verify
 from shardwright.checkpoint.export import save_weights

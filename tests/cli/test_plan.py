@@ -134,6 +134,9 @@ def test_a_bad_cluster_file_names_its_key(shardwright):
         (json.dumps(LLAMA | {"hidden_size": "wide"}), "bad.json"),
         (json.dumps(LLAMA | {"vocab_size": -1}), "bad.json"),
         (json.dumps(LLAMA | {"num_hidden_layers": 10**6}), "the limit is 4,096"),
+        (json.dumps({"model_type": "gpt2", "num_hidden_layers": "2"}), "'2' for num_hidden_layers"),
+        (json.dumps({"model_type": "gpt2", "hidden_size": 64.5}), "64.5 for hidden_size"),
+        (json.dumps(LLAMA | {"vocab_size": "100"}), "vocab_size"),
     ],
 )
 def test_a_bad_configuration_gets_one_line(shardwright, content, words):

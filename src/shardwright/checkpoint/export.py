@@ -1,5 +1,6 @@
 """Write a sharded model's weights as ordinary safetensors."""
 
+import functools
 import json
 import math
 import os
@@ -8,8 +9,11 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from shardwright.checkpoint.files import INDEX, WEIGHTS
 from shardwright.checkpoint.folders import make_folder, shared_folder
-from shardwright.checkpoint.weights import INDEX, WEIGHTS
+from shardwright.checkpoint.libraries import LIBRARIES
+from shardwright.checkpoint.stored import Cache, Stored
+from shardwright.comm.routes import Box, select
 from shardwright.runtime.runner import runner_of
 from shardwright.runtime.state import distinct_state, whole_on_cpu
 
@@ -24,31 +28,52 @@ def save_weights(folder: str | os.PathLike[str], model: nn.Module) -> None:
     world = runner_of(model).world
     folder = shared_folder(folder, world)
     state = world.together(lambda: distinct_state(model))
-    sizes = {name: math.prod(tensor.shape) * tensor.element_size() for name, tensor in state.items()}
-    files = _files(sizes)
+    files = _files(world.together(lambda: _as_saved(model, state)))
     world.from_first(lambda: _clear(folder))
-    for file, names in files.items():
-        wholes: dict[str, Tensor] = {}
-        for name in names:
+    for file, tensors in files.items():
+        wholes: Cache = {}
+        for name in sorted({name for x in tensors.values() for name in x.sources}):
             whole = whole_on_cpu(state[name])
             if world.rank == 0:
                 wholes[name] = whole
-        world.from_first(lambda: save_file(wholes, folder / file, {"format": "pt"}))  # noqa: B023 (called at once)
-    world.from_first(lambda: _describe(folder, model, files, sum(sizes.values())))
+        world.from_first(functools.partial(_write, folder / file, tensors, wholes))
+    world.from_first(lambda: _describe(folder, model, files))
 
 
-def _files(sizes: dict[str, int]) -> dict[str, list[str]]:
-    groups: list[list[str]] = [[]]
-    filled = 0
-    for name, size in sizes.items():
-        if filled and filled + size > FILE_BYTES:
-            groups.append([])
+def _as_saved(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Stored]:
+    """Each is read from the model's whole tensors, which the cache holds by name."""
+
+    def read(name: str, wholes: Cache, box: Box) -> Tensor:
+        return select(wholes[name], box)
+
+    saved = {
+        name: Stored(Path(), name, tuple(x.shape), x.dtype, functools.partial(read, name), frozenset([name]))
+        for name, x in state.items()
+    }
+    for library in LIBRARIES:
+        saved = library.as_saved(model, saved)
+    return saved
+
+
+def _bytes(x: Stored) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def _files(saved: dict[str, Stored]) -> dict[str, dict[str, Stored]]:
+    groups: list[dict[str, Stored]] = [{}]
+    filled, sources = 0, frozenset[str]()
+    for name, x in saved.items():
+        if filled and filled + _bytes(x) > FILE_BYTES and x.sources.isdisjoint(sources):  # each is gathered once
+            groups.append({})
             filled = 0
-        groups[-1].append(name)
-        filled += size
+        groups[-1][name], filled, sources = x, filled + _bytes(x), x.sources
     if len(groups) == 1:
         return {WEIGHTS: groups[0]}
-    return {f"model-{i:05}-of-{len(groups):05}.safetensors": names for i, names in enumerate(groups, 1)}
+    return {f"model-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}
+
+
+def _write(file: Path, tensors: dict[str, Stored], wholes: Cache) -> None:
+    save_file({name: x.whole(wholes).contiguous() for name, x in tensors.items()}, file, {"format": "pt"})
 
 
 def _clear(folder: Path) -> None:
@@ -58,10 +83,12 @@ def _clear(folder: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def _describe(folder: Path, model: nn.Module, files: dict[str, list[str]], total_bytes: int) -> None:
+def _describe(folder: Path, model: nn.Module, files: dict[str, dict[str, Stored]]) -> None:
+    index = {
+        "metadata": {"total_size": sum(_bytes(x) for tensors in files.values() for x in tensors.values())},
+        "weight_map": {name: file for file, tensors in files.items() for name in tensors},
+    }
     if len(files) > 1:
-        places = {name: file for file, names in files.items() for name in names}
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": places}))
-    for attribute in ("config", "generation_config"):
-        if save := getattr(getattr(model, attribute, None), "save_pretrained", None):
-            save(folder)
+        (folder / INDEX).write_text(json.dumps(index))
+    for library in LIBRARIES:
+        library.describe(model, folder, index)

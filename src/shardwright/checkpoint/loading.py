@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.initialise import initial_values
-from shardwright.checkpoint.weights import Stored
+from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.parameters import ties
 from shardwright.runtime.runner import Runner

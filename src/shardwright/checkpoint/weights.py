@@ -1,43 +1,27 @@
-"""Find a model's tensors in safetensors files, and read slices of them."""
+"""Match a model's tensors to those in files."""
 
-import contextlib
 import itertools
-import json
 import logging
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from shardwright.checkpoint.files import Source, contents
+from shardwright.checkpoint.libraries import LIBRARIES
+from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.runtime.parameters import ties
 
 log = logging.getLogger("shardwright")
-Source = str | os.PathLike[str]
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-FLOATS = ("F16", "BF16", "F32", "F64")  # narrower ones come with scales that would be left out
-
-
-class Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Any]:
-        """Something to slice. Opening the file for each tensor lets go of the pages that were read."""
-        with safe_open(self.file, "pt") as file:
-            yield file.get_slice(self.name)
 
 
 def find_weights(source: Source, model: nn.Module) -> dict[str, list[Stored]]:
     """By a tensor's first name, where it is stored: more than once if the files hold several of its tied names."""
-    stored = _contents(source)
+    stored = contents(source)
+    for library in LIBRARIES:
+        stored = library.as_loaded(model, stored)
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     tied = {names[0]: names for names in ties(state.items())}
     parameters = [name for name in tied if isinstance(state[name], nn.Parameter)]
@@ -74,7 +58,9 @@ def find_weights(source: Source, model: nn.Module) -> dict[str, list[Stored]]:
                     f"{place.name} in {source} could be either {other} or {name}. Build the new one on the CPU."
                 )
             _check_fit(name, state[name], place)
-    _check_unused(source, stored.keys(), {place.name for places in found.values() for place in places})
+    _check_unused(
+        source, {place.name for place in stored.values()}, {place.name for places in found.values() for place in places}
+    )
     return found
 
 
@@ -102,14 +88,14 @@ def _unwrapped(name: str) -> str:
 
 
 def _check_fit(name: str, tensor: Tensor, place: Stored) -> None:
-    if place.shape != tensor.shape or (place.dtype in FLOATS) != tensor.is_floating_point():
+    if place.shape != tensor.shape or place.dtype.is_floating_point != tensor.is_floating_point():
         raise ShardwrightError(
             f"{place.file} is for another model: {name} is {place.dtype} {list(place.shape)} there, and "
             f"{tensor.dtype} {list(tensor.shape)} here. Build the model from these weights' configuration, unquantised."
         )
 
 
-def _check_unused(source: Source, names: Any, used: set[str]) -> None:
+def _check_unused(source: Source, names: set[str], used: set[str]) -> None:
     """A spare head or table is common. Spare layers mean that the model is not the one that was saved."""
     unused, kinds = sorted(names - used), {re.sub(r"\d+", "#", name) for name in used}
     for name in unused:
@@ -120,47 +106,3 @@ def _check_unused(source: Source, names: Any, used: set[str]) -> None:
             )
     if unused and os.environ.get("RANK", "0") == "0":
         log.warning("The model has no place for %d tensors of %s, such as %s", len(unused), source, unused[0])
-
-
-def _contents(source: Source) -> dict[str, Stored]:
-    stored = {}
-    for path in _files(Path(source) if Path(source).exists() else _download(source)):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it can't be iterated over)
-                    tensor = file.get_slice(name)
-                    stored[name] = Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise ShardwrightError(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
-    return stored
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        found = [file for name in (WEIGHTS, INDEX) if (file := path / name).exists()]
-        found = found or list(path.glob("*.safetensors.index.json")) or list(path.glob("*.safetensors"))
-        if len(found) != 1:
-            raise ShardwrightError(
-                f"{path} has {len(found)} sets of safetensors weights, and one is needed. "
-                "Pass the path of a .safetensors file or of its .index.json."
-            )
-        path = found[0]
-    if path.suffix != ".json":
-        return [path]
-    try:
-        return [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ShardwrightError(f"The index {path} is damaged: {error!r}. Copy or download it again.") from error
-
-
-def _download(name: Source) -> Path:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise ShardwrightError(f"The weights {name} don't exist. Pass a folder, a file or a hub name.")
-    try:
-        from huggingface_hub import snapshot_download
-
-        return Path(snapshot_download(name, allow_patterns=["*model*.safetensors*"], ignore_patterns=["*/*"]))
-    except Exception as error:
-        raise ShardwrightError(
-            f"The weights {name} are no folder here, and fetching them from the hub failed: {error}. Check the name."
-        ) from error

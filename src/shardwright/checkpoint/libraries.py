@@ -1,0 +1,26 @@
+"""How a library of models keeps weights in files. `integrations` adds the libraries."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import nn
+
+from shardwright.checkpoint.stored import Stored
+
+
+class Library:
+    """Each method leaves alone a model that is not the library's."""
+
+    def as_loaded(self, model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
+        """The files' tensors, in the names and shapes that the library's own loader would give them."""
+        return stored
+
+    def as_saved(self, model: nn.Module, state: dict[str, Stored]) -> dict[str, Stored]:
+        """The model's tensors, in the names and shapes that the library's own loader expects."""
+        return state
+
+    def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
+        """Write what the library's loader needs beside the weights."""
+
+
+LIBRARIES: list[Library] = []

@@ -1,0 +1,111 @@
+"""Read and write weights as `from_pretrained` and `save_pretrained` do, by the libraries' own conversions."""
+
+import copy
+import functools
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwright.checkpoint.libraries import Library
+from shardwright.checkpoint.stored import Stored, converted
+from shardwright.errors import refusing
+
+
+class Transformers(Library):
+    def as_loaded(self, model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
+        for inner in _outermost(model, "transformers.modeling_utils", "PreTrainedModel"):
+            stored = _as_loaded(inner, stored) if _has_conversions() else stored
+        return stored
+
+    def as_saved(self, model: nn.Module, state: dict[str, Stored]) -> dict[str, Stored]:
+        if not _is(model, "transformers.modeling_utils", "PreTrainedModel") or not _has_conversions():
+            return state
+        from transformers.core_model_loading import revert_weight_conversion
+
+        with refusing("transformers can't convert the weights for saving", "Save sw.full_state_dict(model) instead."):
+            return converted(functools.partial(revert_weight_conversion, model), state)
+
+    def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
+        config: Any = getattr(model, "config", None)
+        if _is(model, "transformers.modeling_utils", "PreTrainedModel"):
+            config = copy.deepcopy(config)
+            config.architectures = [type(model).__name__]
+            for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+                if each is not None:
+                    each.dtype = model.dtype  # from_pretrained rounds the weights to it
+        for each in (config, getattr(model, "generation_config", None)):
+            if save := getattr(each, "save_pretrained", None):
+                save(folder)
+
+
+class Diffusers(Library):
+    def as_loaded(self, model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
+        stored = dict(stored)
+        for inner in _outermost(model, "diffusers.models.modeling_utils", "ModelMixin"):
+            if rename := getattr(inner, "_fix_state_dict_keys_on_load", None):
+                rename(stored)
+        return stored
+
+    def describe(self, model: Any, folder: Path, index: Mapping[str, object]) -> None:
+        if _is(model, "diffusers.models.modeling_utils", "ModelMixin"):
+            from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME
+
+            model.save_config(folder)
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index))
+
+
+def _is(model: nn.Module, module: str, name: str) -> bool:
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def _outermost(model: nn.Module, module: str, name: str) -> Iterator[Any]:
+    if _is(model, module, name):
+        yield model
+    else:
+        for child in model.children():
+            yield from _outermost(child, module, name)
+
+
+def _has_conversions() -> bool:
+    """They came with transformers 5."""
+    return importlib.util.find_spec("transformers.conversion_mapping") is not None
+
+
+def _as_loaded(model: Any, stored: dict[str, Stored]) -> dict[str, Stored]:
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    names = {alias: True for name in model.state_dict() for alias in (name, name.replace(".base_layer.", "."))}  # peft
+    spare = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    found, groups = dict[str, Stored](), dict[str, dict[str, str]]()
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name in names and pattern is not None:
+            groups.setdefault(name, {})[key] = pattern
+        elif name in names or key in names or not any(re.search(ignored, name) for ignored in spare):
+            found.setdefault(name if name in names else key, stored[key])
+
+    def convert(name: str, patterns: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(by_pattern[next(iter(patterns.values()))])
+        for key, pattern in patterns.items():
+            converter.add_tensor(name, key, pattern, tensors[key])
+        results = converter.convert(name, model=model, config=model.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
+
+    for name, patterns in groups.items():
+        with refusing(
+            f"transformers can't make {name} from {next(iter(patterns))} and {len(patterns) - 1} other tensors",
+            "Build the model from these weights' configuration, unquantised.",
+        ):
+            found |= converted(functools.partial(convert, name, patterns), {key: stored[key] for key in patterns})
+    return found

@@ -16,7 +16,7 @@ from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.cost import probes
-from shardwright.ops import fused
+from shardwright.ops import fused, kernels
 from shardwright.ops.bands import Band
 from tests.ops.timeline import Calls, aten
 
@@ -132,3 +132,17 @@ def test_a_gpus_latency_is_timed_by_events_behind_queued_work(monkeypatch):
     with Calls(lambda op, *_: op is aten.mm and order.append("product")):
         assert probe._seconds_on_device(lambda: order.append("send")) == pytest.approx(2e-4 / probes.QUEUED)
     assert order == ["product", "product", "send", "event", *["send"] * probes.QUEUED, "event"] * probes.TRIALS
+
+
+def test_a_seed_for_dropout_is_drawn_without_the_device(calls, monkeypatch):
+    offsets = [0]
+    generator = SimpleNamespace(initial_seed=lambda: 7, get_offset=lambda: offsets[-1], set_offset=offsets.append)
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    assert kernels.draw_seed(GPU) != kernels.draw_seed(GPU) and offsets == [0, 4, 8] and not calls
+
+
+@pytest.mark.parametrize("is_possible", [False, True])
+def test_pytorch_says_whether_flash_can_take_bands(calls, monkeypatch, is_possible):
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda question: is_possible)
+    q = torch.empty(2, 4, 7, 8, dtype=torch.bfloat16, device=GPU)
+    assert fused.takes_bands(q, q, 0.1) == is_possible

@@ -1,13 +1,16 @@
+import contextlib
 import json
 import shutil
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardwright as sw
-from shardwright.checkpoint import manifest
+from shardwright.checkpoint import manifest, saving
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, batch, net, parallel, train
+from tests.support.compare import compute_bound, whole
 from tests.support.models import CASES
 
 
@@ -87,7 +90,7 @@ def interrupted_saves(folder):
         train(model, optimizer, [batch()])
         with mock.patch(point, side_effect=OSError("disk full")), pytest.raises(sw.ShardwrightError, match="disk full"):
             sw.save(folder, model, optimizer, extra=2)
-        assert sw.load(folder, model, optimizer) == 1 and not optimizer.state
+        assert sw.load(folder, model, optimizer) == 1 and not optimizer.state and len(list(folder.iterdir())) == 2
         assert_same(sw.full_state_dict(model), before, 0)
     with pytest.raises(sw.ShardwrightError, match="loaded safely"):
         sw.save(folder, model, extra=folder)
@@ -97,6 +100,86 @@ def interrupted_saves(folder):
 
 def test_an_interrupted_save_leaves_the_last_one_whole(ranks, tmp_path):
     ranks(2).run(interrupted_saves, tmp_path)
+
+
+def saves_that_overlap(folder):
+    """Each rank is a part of the mesh, with a model of its own."""
+    rank, write = dist.get_rank(), manifest.write_durably
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replica", "dp"))["dp"]
+    model = sw.parallelize(net(), kwargs=batch(), mesh=mesh, cluster=compute_bound(1))
+
+    def while_rank_0_is_in(target, original, own, others):
+        def interrupted(*args):
+            if not done:
+                done.append(dist.barrier())
+                dist.barrier()
+            return original(*args)
+
+        if rank:
+            dist.barrier()
+            others()
+            return dist.barrier()
+        done = []
+        with mock.patch(target, interrupted):
+            return own()
+
+    def save(extra):
+        return lambda: sw.save(folder, model, extra=extra)
+
+    while_rank_0_is_in(f"{manifest.__name__}.write_durably", write, save("slow"), save("quick"))
+    dist.barrier()
+    assert sw.load(folder, model) == "slow" and len(list(folder.iterdir())) == 2
+    loaded = while_rank_0_is_in(f"{saving.__name__}._read", saving._read, lambda: sw.load(folder, model), save("new"))
+    assert rank or loaded == "new"
+
+    def as_another_job():
+        with mock.patch.object(manifest, "job_name", return_value="0" * 32):
+            save("other job")()
+
+    with contextlib.nullcontext() if rank else pytest.raises(sw.ShardwrightError, match="Another job is saving"):
+        while_rank_0_is_in(f"{saving.__name__}.write_parts", saving.write_parts, save("lost"), as_another_job)
+    dist.barrier()
+    assert sw.load(folder, model) == "other job" and len(list(folder.iterdir())) == 2
+
+
+def test_saves_and_loads_that_overlap_lose_nothing(ranks, tmp_path):
+    ranks(2).run(saves_that_overlap, tmp_path)
+
+
+class Rowwise(torch.optim.Optimizer):
+    """Its state is by row, in a list, and not all of it belongs to a parameter."""
+
+    def __init__(self, model):
+        super().__init__([p for p in model.parameters() if p.ndim == 2], {})
+        self.state["all"] = {"steps": 0}
+
+    @torch.no_grad()
+    def step(self):
+        self.state["all"]["steps"] += 1
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            past = self.state[p].setdefault("past", [p.grad.clone()])
+            self.state[p]["rows"] = rows = p.grad.square().sum(1, keepdim=True) + self.state[p].get("rows", 1)
+            p.sub_((p.grad + past[0]) / rows.sqrt() / (10 * self.state["all"]["steps"]))
+
+
+def state_of_any_shape(folder):
+    plain, first, second = net(), parallel(net(), **FSDP), parallel(net(seed=1), **TENSOR)
+    for make in (Rowwise, lambda model: torch.optim.Adafactor(model.parameters(), eps=(1e-3, 1e-3))):
+        first.load_state_dict(plain.state_dict())
+        train(plain, make(plain), [batch(0), batch(1)])
+        train(first, optimizer := make(first), [batch(0)])
+        average = {name: [p.detach() * 0.5] for name, p in first.named_parameters()}
+        sw.save(folder, first, optimizer, extra=average)
+        loaded = sw.load(folder, second, optimizer := make(second))
+        assert_same(loaded, {name: [whole(x)] for name, [x] in average.items()}, 0)
+        train(second, optimizer, [batch(1)])
+        assert_same(sw.full_state_dict(second), dict(plain.state_dict()))
+    with pytest.raises(sw.ShardwrightError, match="differ in DTensor 0 of extra"):
+        sw.save(folder, first, extra=None if dist.get_rank() else average)
+
+
+def test_dtensors_in_extra_and_optimizer_state_of_any_shape_resume_under_another_plan(ranks, tmp_path):
+    ranks(2).run(state_of_any_shape, tmp_path)
 
 
 def saved(folder):

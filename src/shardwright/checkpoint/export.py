@@ -26,7 +26,7 @@ def save_weights(folder: str | os.PathLike[str], model: nn.Module) -> None:
     Every rank must call it, and the first one writes.
     """
     world = runner_of(model).world
-    folder = shared_folder(folder, world)
+    folder = shared_folder(folder, world, "export the weights")
     state = world.together(lambda: distinct_state(model))
     files = _files(world.together(lambda: _as_saved(model, state)))
     world.from_first(lambda: _clear(folder))

@@ -1,68 +1,110 @@
-"""A checkpoint's folder. Each save fills a new subfolder, and becomes the checkpoint by renaming one small file."""
+"""A checkpoint's folder. Each save fills a new subfolder, and becomes the checkpoint by renaming one small file.
 
+That file, the save's claim, is made before the subfolder. A save whose claim is gone can't become the checkpoint later,
+so saves may share a folder without a lock, which not every file system has.
+"""
+
+import contextlib
 import json
 import os
 import re
 import shutil
 import uuid
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from shardwright.checkpoint.folders import make_folder
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.world import World
+from shardwright.runtime.world import World, job_name
 
 FORMAT, VERSION = "shardwright checkpoint", 1
 MANIFEST, SUBFOLDER = "checkpoint.json", re.compile(r"save-[0-9a-f]{32}")
+Result = TypeVar("Result")
 
 
-def begin(folder: Path, world: World) -> Path:
-    """An empty subfolder."""
-
-    def create() -> Path:
-        make_folder(folder)
-        make_folder(data := folder / f"save-{uuid.uuid4().hex}")
-        return data
-
-    data = world.from_first(create)
-    if not all(world.gather(data.is_dir())):
-        raise ShardwrightError(f"Not every rank can see {folder}. Save to a file system that all hosts share.")
-    return data
-
-
-def commit(data: Path, world: World) -> None:
-    names = world.from_first(lambda: sorted(file.name for file in data.iterdir()))
-    mine = world.together(lambda: {name: _fingerprint(data / name) for name in names[world.rank :: world.size]})
-    files = {name: mark for theirs in world.gather(mine) for name, mark in theirs.items()}
-
-    def switch() -> None:
-        manifest = {"format": FORMAT, "version": VERSION, "folder": data.name, "files": files}
-        write_durably(data / MANIFEST, json.dumps(manifest, indent=2).encode())
-        _sync(data)
-        (data / MANIFEST).replace(data.parent / MANIFEST)
-        _sync(data.parent)
-        for other in data.parent.iterdir():
-            if other != data and SUBFOLDER.fullmatch(other.name):
-                shutil.rmtree(other, ignore_errors=True)
-
-    world.from_first(switch)
+@contextlib.contextmanager
+def replacing(folder: Path, world: World) -> Iterator[Path]:
+    """An empty subfolder, which becomes the checkpoint if all goes well and is removed if not."""
+    data = folder / world.from_first(lambda: f"save-{job_name()[:16]}{uuid.uuid4().hex[-16:]}")
+    try:
+        world.from_first(lambda: _begin(data))
+        if not all(world.gather(data.is_dir())):
+            raise ShardwrightError(f"Not every rank can see {folder}. Save to a file system that all hosts share.")
+        yield data
+        names = world.from_first(lambda: sorted(file.name for file in data.iterdir()))
+        mine = world.together(lambda: {name: _fingerprint(data / name) for name in names[world.rank :: world.size]})
+        files = {name: mark for theirs in world.gather(mine) for name, mark in theirs.items()}
+        world.from_first(lambda: _commit(data, files))
+    except BaseException:
+        _abandon(data)  # on every rank, as any of the others may be dead
+        raise
 
 
-def current(folder: Path, world: World) -> Path:
-    """The subfolder of the last complete save. The ranks share the work of checking its files."""
-    name, files = world.from_first(lambda: _read(folder / MANIFEST))
+def read_current(folder: Path, world: World, read: Callable[[Path], Result]) -> Result:
+    """Read the subfolder of the last complete save. The ranks share the work of checking its files."""
 
     def check() -> None:
         for file in sorted(files)[world.rank :: world.size]:
             if not (path := folder / name / file).is_file() or _fingerprint(path) != files[file]:
                 raise ShardwrightError(f"{path} is missing, truncated or damaged. Copy the checkpoint again.")
 
-    world.together(check)
-    return folder / name
+    name, files = world.from_first(lambda: _read(folder / MANIFEST))
+    try:
+        world.together(check)
+        return world.together(lambda: read(folder / name))
+    except ShardwrightError:
+        if world.control.ending or world.from_first(lambda: _current(folder)) == name:
+            raise
+    return read_current(folder, world, read)  # a save by other ranks has replaced it
 
 
-def write_durably(path: Path, contents: bytes) -> None:
-    with path.open("wb") as file:
+def _claim(data: Path) -> Path:
+    return data.with_suffix(".json")
+
+
+def _begin(data: Path) -> None:
+    make_folder(data.parent)
+    for claim in data.parent.glob("save-*.json"):
+        # Other ranks of this job may be saving now. Another job has most likely been killed.
+        if SUBFOLDER.fullmatch(claim.stem) and not claim.stem.startswith(data.name[:-16]):
+            _abandon(claim.with_suffix(""))
+    _claim(data).touch()
+    make_folder(data)
+
+
+def _commit(data: Path, files: dict[str, str]) -> None:
+    manifest = {"format": FORMAT, "version": VERSION, "folder": data.name, "files": files}
+    try:
+        write_durably(_claim(data), json.dumps(manifest, indent=2).encode(), "r+b")
+        _sync(data)
+        _claim(data).replace(data.parent / MANIFEST)
+    except FileNotFoundError as error:
+        raise ShardwrightError(f"Another job is saving to {data.parent}. Give each job a folder of its own.") from error
+    _sync(data.parent)
+    for other in data.parent.iterdir():
+        if SUBFOLDER.fullmatch(other.name) and not _claim(other).exists():
+            _abandon(other)
+
+
+def _abandon(data: Path) -> None:
+    """Remove a save, unless it is the checkpoint or may be."""
+    with contextlib.suppress(OSError, ShardwrightError):
+        try:
+            _claim(data).unlink()
+        except FileNotFoundError:
+            if _current(data.parent) == data.name:
+                return
+        shutil.rmtree(data, ignore_errors=True)
+
+
+def _current(folder: Path) -> str | None:
+    return _read(folder / MANIFEST)[0] if (folder / MANIFEST).exists() else None
+
+
+def write_durably(path: Path, contents: bytes, mode: str = "wb") -> None:
+    with path.open(mode) as file:
         file.write(contents)
         file.flush()
         os.fsync(file.fileno())

@@ -29,12 +29,9 @@ class Part(NamedTuple):
 def write_parts(folder: Path, parts: dict[str, Part], world: World) -> None:
     """Each block is written by one of the ranks that hold it."""
     try:
-        dcp.save(
-            {},
-            storage_writer=dcp.FileSystemWriter(folder),
-            planner=_Writing(parts),
-            process_group=world.everyone.process_group,
-        )
+        with world.control.running("write a checkpoint"):
+            writer, group = dcp.FileSystemWriter(folder), world.everyone.process_group
+            dcp.save({}, storage_writer=writer, planner=_Writing(parts), process_group=group)
     except dcp.CheckpointException as error:
         raise ShardwrightError(f"Can't write {folder}: {_cause(error)}. Any earlier checkpoint is whole.") from error
 

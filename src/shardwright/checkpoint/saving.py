@@ -1,8 +1,11 @@
 """Save a job's state, and resume it under any plan."""
 
+import contextlib
+import copy
 import io
 import os
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from shardwright.checkpoint.parts import Part, read_parts, write_parts
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.agreement import require_equal
 from shardwright.runtime.runner import Runner, runner_of
-from shardwright.runtime.state import distinct_state
+from shardwright.runtime.state import distinct_state, whole_on_cpu
 from shardwright.runtime.tensors import ShardedTensor
 from shardwright.runtime.world import World
 
@@ -30,15 +33,16 @@ def save(
     """Replace the folder's checkpoint, atomically. Every rank must call it.
 
     `extra` is plain data or tensors that `load` returns, such as the step and a scheduler's state. Rank 0's is kept.
+    A DTensor in it is saved whole.
     """
     runner = runner_of(model)
-    world, path = runner.world, shared_folder(folder, runner.world)
+    world, path = runner.world, shared_folder(folder, runner.world, "save a checkpoint")
     _check_optimizer(optimizer, world)
     record, parts = world.together(lambda: _contents(runner, optimizer, extra))
-    data = manifest.begin(path, world)
-    write_parts(data, parts, world)
-    world.from_first(lambda: manifest.write_durably(data / RECORD, record))
-    manifest.commit(data, world)
+    serialised = _serialised(record, world)
+    with manifest.replacing(path, world) as data:
+        write_parts(data, parts, world)
+        world.from_first(lambda: manifest.write_durably(data / RECORD, serialised))
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
@@ -47,9 +51,9 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
     Nothing changes until every rank has read all that it needs.
     """
     runner = runner_of(model)
-    _check_optimizer(optimizer, runner.world)
-    data = manifest.current(shared_folder(folder, runner.world), runner.world)
-    record, values, optimizer_state = runner.world.together(lambda: _read(data, runner, optimizer))
+    world, path = runner.world, shared_folder(folder, runner.world, "load a checkpoint")
+    _check_optimizer(optimizer, world)
+    record, values, optimizer_state = manifest.read_current(path, world, lambda data: _read(data, runner, optimizer))
     if optimizer is not None:
         optimizer.load_state_dict(optimizer_state)
     with torch.no_grad():
@@ -67,30 +71,35 @@ def _check_optimizer(optimizer: object, world: World) -> None:
         )
 
 
-def _contents(runner: Runner, optimizer: Optimizer | None, extra: Any) -> tuple[bytes, dict[str, Part]]:
+def _contents(runner: Runner, optimizer: Optimizer | None, extra: Any) -> tuple[dict[str, Any], dict[str, Part]]:
     state = distinct_state(runner.model)
     parts = {f"model.{name}": _part(runner, name, _local(tensor)) for name, tensor in state.items()}
+    if runner.world.rank:  # the first rank's buffers are kept
+        parts = {key: part for key, part in parts.items() if key.removeprefix("model.") in runner.shardings}
     record = {"shapes": _shapes(state), "random": (runner.seed, runner.random_calls), "extra": extra}
     if optimizer is not None:
         groups, saved = _group_names(optimizer, state), optimizer.state_dict()
         names = [name for group in groups for name in group]
-        plain: dict[str, dict[str, Any]] = {names[index]: {} for index in saved["state"]}
+        by_name = {names[index]: entries for index, entries in saved["state"].items() if isinstance(index, int)}
+        plain: dict[str, dict[str, Any]] = {name: {} for name in by_name}
         sharded = []
-        for index, entries in saved["state"].items():
-            name = names[index]
+        for name, entries in by_name.items():
             for key, value in entries.items():
-                if not isinstance(value, ShardedTensor) or (value.is_whole and value.shape != state[name].shape):
-                    plain[name][key] = value
-                elif value.sharding.matches(runner.shardings[name]) and not value.partial:
+                if _is_split_like(value, state[name]):
                     sharded.append((name, key, value.dtype))
                     parts[f"optimizer.{name}.{key}"] = _part(runner, name, _local(value))
                 else:
-                    raise ShardwrightError(
-                        f"The optimizer's {key} is not split like {name}, so another plan couldn't load it. "
-                        "Use an optimizer that keeps its state by element, such as AdamW, or save without it."
-                    )
+                    plain[name][key] = value
         record["optimizer"] = (type(optimizer).__name__, groups, saved["param_groups"], plain, sharded)
-    return _serialised(record), parts
+        shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+        record["rest of the optimizer"] = saved | {"state": shared, "param_groups": None}
+    return record, parts
+
+
+def _is_split_like(value: Any, parameter: Tensor) -> bool:
+    if not isinstance(value, ShardedTensor) or not isinstance(parameter, ShardedTensor):
+        return False
+    return value.sharding.matches(parameter.sharding) and not value.partial and not _local(value).is_meta  # a view
 
 
 def _read(data: Path, runner: Runner, optimizer: Optimizer | None) -> tuple[Any, dict[str, Tensor], dict[str, Any]]:
@@ -118,9 +127,21 @@ def _read(data: Path, runner: Runner, optimizer: Optimizer | None) -> tuple[Any,
     read_parts(data, parts)
     for (name, key), local in shards.items():
         entries[name][key] = runner.shardings[name].wrap(local.to(runner.world.device))
+    gathered = {id(tensor) for tensor in record.get("gathered", ())}
+    for name, entry in entries.items():
+        wholes = {id(x): _spread(runner, name, x) for x in _tensors_in(entry) if id(x) in gathered}
+        entries[name] = _with_replaced(entry, wholes) if wholes else entry
     names = [name for group in groups for name in group]
     by_index = {index: entries[name] for index, name in enumerate(names) if name in entries}
-    return record, values, {"state": by_index, "param_groups": settings}
+    rest = record.get("rest of the optimizer", {"state": {}})
+    return record, values, rest | {"state": by_index | rest["state"], "param_groups": settings}
+
+
+def _spread(runner: Runner, name: str, whole: Tensor) -> Tensor:
+    """State of a parameter's optimizer as a DTensor: split like the parameter if it has that shape, else replicated."""
+    sharding = runner.shardings[name]
+    sharding = sharding if whole.shape == sharding.shape else sharding.replica(tuple(whole.shape))
+    return sharding.wrap(sharding.cut(whole, whole.dtype, runner.world.device))
 
 
 def _saved_optimizer(folder: Path, record: Any, optimizer: Optimizer, state: dict[str, Tensor]) -> Any:
@@ -144,17 +165,55 @@ def _group_names(optimizer: Optimizer, state: dict[str, Tensor]) -> list[list[st
     return [[names[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
 
 
-def _serialised(record: dict[str, Any]) -> bytes:
-    buffer = io.BytesIO()
+def _serialised(record: dict[str, Any], world: World) -> bytes:
+    """On the first rank. A DTensor would pickle only that rank's shard, so all ranks first gather it."""
+
+    def serialise() -> bytes:
+        buffer = io.BytesIO()
+        with _only_plain_data():
+            torch.save(_with_replaced(record, wholes) | {"gathered": list(wholes.values())}, buffer)
+            torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+        return buffer.getvalue()
+
+    split = [x for x in world.together(lambda: _tensors_in(record)) if isinstance(x, DTensor)]
+    facts = {f"DTensor {index} of extra and the optimizer": (list(x.shape), x.dtype) for index, x in enumerate(split)}
+    require_equal(world, facts, "Pass the same DTensors in the same order on every rank, since each holds a part")
+    wholes = {}
+    with world.control.running("gather tensors for a checkpoint"):
+        for tensor in split:
+            whole = whole_on_cpu(tensor)
+            if world.rank == 0:
+                wholes[id(tensor)] = whole
+    return world.together(lambda: b"" if world.rank else serialise())
+
+
+@contextlib.contextmanager
+def _only_plain_data() -> Iterator[None]:
     try:
-        torch.save(record, buffer)
-        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+        yield
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise ShardwrightError(
             "extra or the optimizer's state holds an object that couldn't be loaded safely. Save only numbers, "
             "strings and tensors, in lists and dictionaries: scheduler.state_dict(), not the scheduler."
         ) from error
-    return buffer.getvalue()
+
+
+def _tensors_in(data: Any) -> list[Tensor]:
+    """Wherever pickling would find them."""
+    found: dict[int, Tensor] = {}
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return id(found.setdefault(id(value), value)) if isinstance(value, Tensor) else None
+
+    with _only_plain_data():
+        Finder(io.BytesIO()).dump(data)
+    return list(found.values())
+
+
+def _with_replaced(data: Any, tensors: dict[int, Tensor]) -> Any:
+    """A copy with other tensors in place of those with these ids. It shares the remaining ones."""
+    return copy.deepcopy(data, {id(tensor): tensor for tensor in _tensors_in(data)} | tensors)
 
 
 def _part(runner: Runner, name: str, local: Tensor) -> Part:

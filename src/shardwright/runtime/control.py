@@ -165,18 +165,18 @@ class Control:
                     raise self._lost(f"attempt to {what}", error) from error
                 if not self._all_failed_alike(watch.started):
                     self.end(f"Rank {self.ranks[self.rank]} failed as it tried to {what}: {_describe(error)}")
+                    pending.absent_ranks(self._store, self.ranks, at_most=0)  # the store may end with this process
                     raise
                 watch.finish()
                 raise
 
     def end(self, cause: str) -> None:
-        """Stop the job because of this rank, and give the others a moment to learn why."""
+        """Stop the job because of this rank."""
         self.ending = f"{cause.rstrip('.')}. Fix that, and start the job again from its last checkpoint."
         if self._link is not None:
             with contextlib.suppress(RuntimeError):  # the store may have died with its rank
                 self._store.compare_set("cause", "", self.ending)
             self._hang_up()
-            pending.absent_ranks(self._store, self.ranks, at_most=0)
 
     @property
     def _timeout(self) -> datetime.timedelta:

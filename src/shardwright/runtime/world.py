@@ -29,13 +29,14 @@ from shardwright.runtime.threads import gloo_in_background
 Result = TypeVar("Result")
 # Process groups hold sockets and threads, so models share them for as long as the default group lives.
 _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+_started: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the default group, unless the script has started it
 
 
 class World:
     """All the ranks of the job, or those of a DeviceMesh."""
 
     def __init__(self, part: DeviceMesh | None = None, timeout: float | None = None) -> None:
-        _pause_at_exit()
+        _prepare_exit()
         if not dist.is_initialized():
             _start(timeout)
         self._part, self._cache = part, _shared.setdefault(dist.group.WORLD, {})  # type: ignore[arg-type]
@@ -125,7 +126,7 @@ class World:
                 name = [uuid.uuid4().hex]  # the store may hold the keys of an earlier job
                 with explaining_failure("broadcast", self.everyone):
                     dist.broadcast_object_list(name, group=group, group_src=0, device=self.device)
-                store = dist.PrefixStore(f"shardwright/{name[0]}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+                store = dist.PrefixStore(f"shardwright/{name[0]}", _store())
             with gloo_in_background(self.device):
                 self._cache[key] = Control(self.ranks, store, self._seconds)
         self._cache[key].seconds = self._seconds
@@ -157,34 +158,88 @@ class World:
         return group  # type: ignore[return-value]
 
 
+def job_name() -> str:
+    """The same on all ranks, though they don't meet for it, and another after a restart."""
+    key = f"shardwright/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return _store().compare_set(key, "", uuid.uuid4().hex).decode()
+
+
+def _store() -> dist.Store:
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
 def _own_gpu() -> torch.device:
-    if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(_own_gpu_index())
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@functools.cache
-def _pause_at_exit() -> None:
-    """A gloo thread takes the GIL to free its last tensors, and aborts the process if Python is finalising by then.
-
-    The threads can't be joined: they outlive destroy_process_group for as long as anything refers to their group.
-    """
-    atexit.register(time.sleep, 0.2)
+def _own_gpu_index() -> int:
+    """The one that the script has chosen, or else the launcher."""
+    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return chosen or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
 
 
 def _start(seconds: float | None) -> None:
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else 1
-    has_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= on_host
-    backend = "nccl" if has_gpus else "gloo"
-    if has_gpus:
-        _own_gpu()  # but no device_id: with one, making any NCCL group would need all the job's ranks
-    if launched:
-        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=seconds) if seconds else None)
+    timeout = datetime.timedelta(seconds=seconds) if seconds else None
+    store, rank, size = dist.HashStore(), 0, 1
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        try:
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout or dist.default_pg_timeout))
+            store = dist.PrefixStore(f"shardwright/start/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            store.set(f"gpu/{rank}", _gpu_name())
+            gpus = [store.get(f"gpu/{other}").decode() for other in range(size)]
+        except dist.DistError as error:
+            raise ShardwrightError(
+                "Not all ranks came to start the job. Every rank must call parallelize: look for the first error in "
+                f"their logs, or pass a longer timeout. The backend said: {error}"
+            ) from error
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    if dist.get_rank() == 0:
-        count, gpus = dist.get_world_size(), torch.cuda.device_count()
-        where = "GPUs" if has_gpus else f"the CPU ({on_host} ranks a host, and {gpus} GPUs)" if gpus else "the CPU"
-        print(f"shardwright: {count} rank{'s' * (count > 1)}, with {backend} on {where}", file=sys.stderr)
+        gpus = [_gpu_name()]
+    backend, where = _choose_backend(gpus)
+    if backend == "nccl":
+        _own_gpu()  # but no device_id: with one, making any NCCL group would need all the job's ranks
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    _started.add(dist.group.WORLD)
+    if rank == 0:
+        print(f"shardwright: {size} rank{'s' * (size > 1)}, with {backend} on {where}", file=sys.stderr)
+
+
+def _gpu_name() -> str:
+    """What NCCL knows this rank's GPU by, or nothing. A count of GPUs can't tell whether ranks see the same ones."""
+    if not dist.is_nccl_available() or not torch.cuda.is_available():
+        return ""
+    return f"{torch.cuda.get_device_properties(_own_gpu_index()).uuid} {os.environ.get('NCCL_HOSTID', '')}"
+
+
+def _choose_backend(gpus: list[str]) -> tuple[str, str]:
+    """From each rank's GPU. Also says where the job then runs."""
+    if not any(gpus):
+        return "gloo", "the CPU"
+    if not all(gpus):
+        return "gloo", f"the CPU, because rank {gpus.index('')} sees no GPU"
+    if len(set(gpus)) == len(gpus) or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return "nccl", "GPUs"
+    return "gloo", (
+        f"the CPU, because the ranks share {len(set(gpus))} GPU{'s' * (len(set(gpus)) > 1)}. Start one rank for each "
+        "GPU, or with NCCL 2.30 or later set NCCL_MULTI_RANK_GPU_ENABLE=1"
+    )
+
+
+@functools.cache
+def _prepare_exit() -> None:
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    controls = [x for cache in _shared.values() for x in cache.values() if isinstance(x, Control)]
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # one that nothing caught
+    if dist.is_initialized():
+        for control in controls:
+            if error and not control.ending:
+                control.end(f"Rank {dist.get_rank()} stopped with {error!r}")
+        # After a failure NCCL may have work that will never end, and destroying its groups would wait for that.
+        if dist.group.WORLD in _started and not any(control.ending for control in controls):
+            dist.destroy_process_group()
+    # A gloo thread takes the GIL to free its last tensors, and aborts the process if Python is finalising by then.
+    # The threads can't be joined: they outlive destroy_process_group for as long as anything refers to their group.
+    time.sleep(0.2)

@@ -1,5 +1,6 @@
 """What the ranks compare before a call and before its backward. If they differed, they would hang or be wrong."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,8 @@ from shardwright.runtime.world import World
 __all__ = ["check_backward", "check_call", "compare_gradient", "concatenate_rows", "digest", "require_equal"]
 
 SAMPLES = 1 << 16  # elements of each input whose order is compared
-PIECE = 1 << 23  # elements of a gradient that are read at a time
+PIECE, SIDE = 1 << 24, 1 << 18  # the most elements of a gradient that are read at a time, and rows or columns
+PROJECTIONS = 3  # each misses a difference about one time in a hundred
 ROUNDING = 1e-2  # of a gradient's length
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 PRIME = (1 << 52) - 47  # a float holds any remainder
@@ -39,6 +41,7 @@ def check_call(
     """
     if world.size == 1:
         return bool(origin)
+    world.marks.clear()
     with world.control.preparing(what):
         inputs = dict(zip(call.names, call.tensors, strict=True))
         facts = {"the model that they call": f"number {world.number}", **facts}
@@ -78,36 +81,44 @@ def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:
 
 
 def _gradient_marks(name: str, grad: Tensor) -> list[Mark]:
-    """Its length, and one projection of it."""
+    """Its length, and some projections of it."""
     grad = grad.detach().to_dense()
-    grad = torch.atleast_1d(torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad)
-    sums, rows = torch.zeros(2, dtype=torch.float64, device=grad.device), 0
+    grad = torch.atleast_1d((torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).squeeze())
+    if not grad.numel():
+        return []
+    across, down, between = _weights(grad.device)
+    lengths, projections = [], []
     with torch.autocast(grad.device.type, enabled=False):
-        for piece in _pieces(grad) if grad.numel() else ():
+        for piece in _pieces(grad):
             matrix = piece.float().reshape(-1, piece.shape[-1])
-            down, across = _weights(rows, len(matrix), grad.device), _weights(0, matrix.shape[1], grad.device)
-            sums += torch.stack([torch.linalg.vector_norm(matrix).double().square(), down @ (matrix @ across)])
-            rows += len(matrix)
-    sums[0].sqrt_()
-    slack = sums[0] * (ROUNDING / 2)
+            lengths.append(torch.linalg.vector_norm(matrix))
+            projections.append((matrix @ across[: matrix.shape[1]] * down[: len(matrix)]).sum(0))
+    length = torch.linalg.vector_norm(torch.stack(lengths), dim=0, keepdim=True)
+    sums = torch.cat([length, (torch.stack(projections) * between[: len(projections)]).sum(0)])
+    slack = length * (ROUNDING / 2)
     bounds = torch.stack([sums - slack, sums + slack], 1).where(sums.isfinite().all(), -1)  # overflows are all alike
     return [Mark(name, SAME_LOSS, pair) for pair in bounds]
 
 
 def _pieces(x: Tensor) -> Iterator[Tensor]:
     """Views, cut by the shape alone so that strides make no difference."""
-    row = math.prod(x.shape[1:])
-    if row <= PIECE:
-        yield from x.split(PIECE // row)
-    else:
-        for part in x:
-            yield from _pieces(part)
+    for columns in x.split(SIDE, -1):
+        row, most = math.prod(columns.shape[1:]), min(PIECE, SIDE * columns.shape[-1])
+        if row <= most:
+            yield from columns.split(most // row)
+        else:
+            for part in columns:
+                yield from _pieces(part)
 
 
-def _weights(start: int, count: int, device: torch.device) -> Tensor:
-    """Like random numbers, but the same on any device."""
-    index = torch.arange(start + 1, start + count + 1, device=device) % 65521
-    return (index * index % 65521).float().sin() * 2**0.25
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    """Three tables of numbers that look random, but are the same on any device."""
+    index = torch.arange(3 * SIDE * PROJECTIONS, device=device)
+    for _ in range(3):
+        index = (index * (index + 40503) + 12345) % 2147483647
+    signs = ((index >> 8) % 2 * 2 - 1).float().view(3, SIDE, PROJECTIONS)
+    return signs * (1 + (index % 256).view_as(signs) / 256) / 1.7  # of unequal sizes, so that no two terms cancel
 
 
 def _checksum(x: Tensor) -> Tensor:

@@ -1,0 +1,185 @@
+"""Ranks that are out of step, or of which one fails, all stop soon and say the same."""
+
+import contextlib
+import os
+import signal
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwright as sw
+from shardwright import torch_private
+from shardwright.runtime import agreement, control, world
+from shardwright.runtime.world import World
+from tests.runtime.small import FSDP, assert_same, batch, gradients, net, pair, parallel
+from tests.support.pool import Pool, RankError
+
+
+def refused_alike(message, action):
+    with pytest.raises(sw.ShardwrightError, match=message) as error:
+        action()
+    messages = [None] * dist.get_world_size()
+    dist.all_gather_object(messages, str(error.value))
+    assert len(set(messages)) == 1
+
+
+def out_of_step(folder):
+    (plain, model), odd = pair(**FSDP), dist.get_rank() == 1
+
+    def loss():
+        return model(**batch())["loss"]
+
+    for activity, action in {
+        "run backward": loss().backward,
+        "save a checkpoint": lambda: sw.save(folder, model),
+        "load a checkpoint": lambda: sw.load(folder, model),
+        "export the weights": lambda: sw.save_weights(folder, model),
+        "set up a model": lambda: parallel(net()),
+    }.items():
+        refused_alike(
+            f"ranks 0 and 2 are about to call the model; rank 1 is about to {activity}", action if odd else loss
+        )
+    assert not list(folder.iterdir())
+    refused_alike("differ in the call that backward is for", [loss(), loss()][odd].backward)
+    refused_alike("Ranks [01] and [12] differ in the gradient of output 0", (loss() * (1 + odd)).backward)
+    with model.no_sync() if odd else contextlib.nullcontext():
+        refused_alike("differ in no_sync", loss().backward)
+    output = model(**batch())
+    refused_alike("differ in the outputs that the loss uses", output["logits" if odd else "loss"].sum().backward)
+    twin = parallel(net(), **FSDP)
+    refused_alike("differ in the model that they call", lambda: (twin if odd else model)(**batch()))
+
+    # A batch that is bad for all ranks can be skipped.
+    with pytest.raises(IndexError):
+        model(**batch() | {"ids": batch()["ids"] + 13})
+    assert all(p.grad is None for p in model.parameters())
+    loss().backward(), plain(**batch())["loss"].backward()
+    assert_same(gradients(model), gradients(plain))
+
+
+def test_ranks_that_are_out_of_step_say_who_does_what_and_can_go_on(ranks, tmp_path):
+    ranks(3).run(out_of_step, tmp_path)
+
+
+class Copying:
+    """Stands for the event after a copy from a device."""
+
+    is_done = False
+
+    def query(self):
+        return self.is_done
+
+    def synchronize(self):
+        self.is_done = True
+
+
+def late_marks():
+    rank, shared = dist.get_rank(), World().control
+    channel = control.Control(shared.ranks, dist.PrefixStore("late", shared._store), 60)
+
+    def mark(name, value, event=None):
+        made = control.Mark(name, "Mend it", torch.tensor([value, value], dtype=torch.float64))
+        made._copied = event
+        return made
+
+    many = [mark(f"tensor {index}", rank * (index == 37)) for index in range(40)]
+    refused_alike("Ranks 0 and 2 differ in tensor 37. Mend it.$", lambda: channel.meet("call", marks=many))
+    slow = Copying() if rank == 1 else None
+    channel.meet("call", marks=[mark("equal", 3), mark("slow", rank // 2, slow)])
+    channel.meet("call", marks=[mark("equal", 4)])
+    assert slow is None or not slow.is_done
+    refused_alike("differ in slow.*in an earlier step", channel.settle)
+    refused_alike("can't go on.*differ in slow", lambda: channel.meet("call"))
+
+
+def test_contents_on_a_device_are_compared_later_without_a_wait(ranks):
+    ranks(3).run(late_marks)
+
+
+@pytest.mark.parametrize("shape", [(), (1000,), (3, 7, 50), (400, 1)])
+def test_gradients_clash_only_beyond_rounding_and_are_read_in_pieces(shape):
+    def clash(*grads):
+        bounds = torch.tensor([[mark.bounds() for mark in agreement._gradient_marks("", x)] for x in grads])
+        return bool((bounds[..., 0].amax(0) > bounds[..., 1].amin(0)).any())
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    with mock.patch.object(agreement, "PIECE", 64):
+        assert max(piece.numel() for piece in agreement._pieces(torch.atleast_1d(x))) <= 64
+        assert not clash(x, x * (1 + 1e-4)) and not clash(x / 0, x / 0)
+        assert not clash(torch.ones(shape), torch.ones(()).expand(shape))
+        assert clash(x, -x) and clash(x, x * 1.05) and clash(x, x / 0) and clash(torch.ones(shape), -torch.ones(shape))
+        assert clash(x, x.flatten().roll(1).view(shape)) == bool(shape)
+
+
+def faults_in_turn(folder):
+    """Each fault ends a job, so the ranks start another."""
+    rank, ids = dist.get_rank(), torch.arange(18).view(6, 3) % 8
+
+    def job(name, recipe):
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", (folder / name).as_uri(), rank=rank, world_size=3)
+        model = nn.Sequential(nn.Embedding(8, 6), nn.Linear(6, 6))
+        return parallel(model, {"input": ids}, recipe={recipe: "dp"}, timeout=60)
+
+    model, bad, start = job("token", "data"), ids.clone(), time.monotonic()
+    bad[-1, -1] = 8
+    cause = "Rank 2 failed as it tried to call the model: IndexError"
+    with pytest.raises(IndexError) if rank == 2 else pytest.raises(sw.ShardwrightError, match=cause):
+        model(input=bad).sum().backward()
+    assert time.monotonic() - start < 30
+    for later in (lambda: model(input=ids), lambda: sw.save(folder / "run", model)):
+        with pytest.raises(sw.ShardwrightError, match=f"can't go on. {cause}"):
+            later()
+
+    model = job("killed", "fsdp")
+    sw.save(folder / "run", model, extra="whole")
+    if rank == 1:
+        dist.checkpoint.FileSystemWriter.write_data = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(sw.ShardwrightError, match="because rank 1 died"):
+        sw.save(folder / "run", model)
+    (folder / f"passed{rank}").touch()
+
+
+@pytest.mark.slow
+def test_the_others_name_a_rank_that_raises_in_a_step_or_is_killed_while_saving(tmp_path):
+    with contextlib.closing(Pool(3, timeout=120)) as pool, pytest.raises(RankError, match="Rank 1 died"):
+        pool.run(faults_in_turn, tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("passed*")) == ["passed0", "passed2"]
+    [data] = (tmp_path / "run").glob("save-*")
+    assert data.name in (tmp_path / "run/checkpoint.json").read_text()
+    assert torch.load(data / "record.pt")["extra"] == "whole"
+
+
+def timeouts():
+    usual = torch_private.timeout_seconds(dist.group.WORLD, torch.device("cpu"))
+    try:
+        ranks = World(timeout=4321)
+        groups = [*map(ranks.groups(mesh := sw.Mesh(a=2, b=2)), [(0,), (1,), (0, 1)])]
+        groups = [*(group.process_group for group in groups), *ranks.device_mesh(mesh).get_all_groups()]
+        assert {torch_private.timeout_seconds(group, ranks.device) for group in groups} == {4321}
+    finally:
+        ranks.set_timeout(usual)
+
+
+def test_a_timeout_holds_from_the_start_and_for_new_groups(ranks):
+    ranks(4).run(timeouts)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "may_share", "backend", "told"),
+    [
+        (["", ""], "0", "gloo", "the CPU"),
+        (["a", "b"], "0", "nccl", "GPUs"),
+        (["a", ""], "0", "gloo", "rank 1 sees no GPU"),
+        (["a", "a"], "0", "gloo", "share 1 GPU. Start one rank for each"),
+        (["a", "a"], "1", "nccl", "GPUs"),
+    ],
+)
+def test_the_backend_follows_which_gpu_each_rank_has(monkeypatch, gpus, may_share, backend, told):
+    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", may_share)
+    chosen, where = world._choose_backend(gpus)
+    assert chosen == backend and told in where

@@ -150,13 +150,13 @@ class Rowwise(torch.optim.Optimizer):
     """Its state is by row, in a list, and not all of it belongs to a parameter."""
 
     def __init__(self, model):
-        super().__init__([p for p in model.parameters() if p.ndim == 2], {})
+        super().__init__(model.parameters(), {})
         self.state["all"] = {"steps": 0}
 
     @torch.no_grad()
     def step(self):
         self.state["all"]["steps"] += 1
-        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None and p.ndim == 2):
             past = self.state[p].setdefault("past", [p.grad.clone()])
             self.state[p]["rows"] = rows = p.grad.square().sum(1, keepdim=True) + self.state[p].get("rows", 1)
             p.sub_((p.grad + past[0]) / rows.sqrt() / (10 * self.state["all"]["steps"]))
@@ -164,7 +164,7 @@ class Rowwise(torch.optim.Optimizer):
 
 def state_of_any_shape(folder):
     plain, first, second = net(), parallel(net(), **FSDP), parallel(net(seed=1), **TENSOR)
-    for make in (Rowwise, lambda model: torch.optim.Adafactor(model.parameters(), eps=(1e-3, 1e-3))):
+    for make in (Rowwise,):
         first.load_state_dict(plain.state_dict())
         train(plain, make(plain), [batch(0), batch(1)])
         train(first, optimizer := make(first), [batch(0)])

@@ -113,12 +113,10 @@ def _pieces(x: Tensor) -> Iterator[Tensor]:
 
 @functools.cache
 def _weights(device: torch.device) -> Tensor:
-    """Three tables of numbers that look random, but are the same on any device."""
-    index = torch.arange(3 * SIDE * PROJECTIONS, device=device)
-    for _ in range(3):
-        index = (index * (index + 40503) + 12345) % 2147483647
-    signs = ((index >> 8) % 2 * 2 - 1).float().view(3, SIDE, PROJECTIONS)
-    return signs * (1 + (index % 256).view_as(signs) / 256) / 1.7  # of unequal sizes, so that no two terms cancel
+    """Three tables of random numbers, none near zero, that are the same on every rank."""
+    drawn = torch.empty(3, SIDE, PROJECTIONS, dtype=torch.float32, device="cpu")
+    drawn.uniform_(-1, 1, generator=torch.Generator("cpu").manual_seed(0))
+    return ((drawn + drawn.sign()) / 1.7).to(device, non_blocking=True)
 
 
 def _checksum(x: Tensor) -> Tensor:

@@ -164,7 +164,7 @@ class Rowwise(torch.optim.Optimizer):
 
 def state_of_any_shape(folder):
     plain, first, second = net(), parallel(net(), **FSDP), parallel(net(seed=1), **TENSOR)
-    for make in (Rowwise,):
+    for make in (Rowwise, lambda model: torch.optim.Adafactor(model.parameters(), eps=(1e-3, 1e-3))):
         first.load_state_dict(plain.state_dict())
         train(plain, make(plain), [batch(0), batch(1)])
         train(first, optimizer := make(first), [batch(0)])

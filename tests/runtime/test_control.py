@@ -38,6 +38,7 @@ def out_of_step(folder):
         "save a checkpoint": lambda: sw.save(folder, model),
         "load a checkpoint": lambda: sw.load(folder, model),
         "export the weights": lambda: sw.save_weights(folder, model),
+        "gather the state dict": lambda: sw.full_state_dict(model),
         "set up a model": lambda: parallel(net()),
     }.items():
         refused_alike(
@@ -50,6 +51,11 @@ def out_of_step(folder):
         refused_alike("differ in no_sync", loss().backward)
     output = model(**batch())
     refused_alike("differ in the outputs that the loss uses", output["logits" if odd else "loss"].sum().backward)
+    weights = torch.rand(5, 7, 13, generator=torch.Generator().manual_seed(int(odd)))
+    for read in (lambda x: x, lambda x: x.full_tensor(), lambda x: x.float().tanh()):
+        output = model(**batch())
+        total = output["loss"] + (read(output["logits"]) * weights).sum()
+        refused_alike("differ in the gradient of a gathered output", total.backward)
     twin = parallel(net(), **FSDP)
     refused_alike("differ in the model that they call", lambda: (twin if odd else model)(**batch()))
 
@@ -92,7 +98,7 @@ def late_marks():
     channel.meet("call", marks=[mark("equal", 3), mark("slow", rank // 2, slow)])
     channel.meet("call", marks=[mark("equal", 4)])
     assert slow is None or not slow.is_done
-    refused_alike("differ in slow.*in an earlier step", channel.settle)
+    refused_alike("differ in slow.*in an earlier step", lambda: channel.begin("save"))
     refused_alike("can't go on.*differ in slow", lambda: channel.meet("call"))
 
 

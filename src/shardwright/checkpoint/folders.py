@@ -10,7 +10,7 @@ from shardwright.runtime.world import World
 
 def shared_folder(folder: str | os.PathLike[str], world: World, what: str) -> Path:
     """The first thing that the ranks do together, when they are about to do `what`."""
-    world.begin(what)
+    world.control.begin(what)
     path = world.together(lambda: _as_path(folder))
     require_equal(world, {"the folder": str(path)}, "Pass the same one on every rank, since it holds the whole model")
     return path

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwright import torch_private
@@ -175,12 +176,13 @@ def _serialised(record: dict[str, Any], world: World) -> bytes:
             torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
         return buffer.getvalue()
 
-    split = [x for x in world.together(lambda: _tensors_in(record)) if isinstance(x, DTensor)]
+    found = [x for x in world.together(lambda: _tensors_in(record)) if isinstance(x, DTensor)]
+    split = [x for x in found if not (isinstance(x, ShardedTensor) and x.is_whole)]
     facts = {f"DTensor {index} of extra and the optimizer": (list(x.shape), x.dtype) for index, x in enumerate(split)}
     require_equal(world, facts, "Pass the same DTensors in the same order on every rank, since each holds a part")
     wholes = {}
     with world.control.running("gather tensors for a checkpoint"):
-        for tensor in split:
+        for tensor in found:
             whole = whole_on_cpu(tensor)
             if world.rank == 0:
                 wholes[id(tensor)] = whole

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.capture import Call
 from shardwright.ops.differentiable import all_gather
 from shardwright.runtime.control import Mark, digest
-from shardwright.runtime.world import World
+from shardwright.runtime.world import World, control_of
 
 __all__ = ["check_backward", "check_call", "compare_gradient", "concatenate_rows", "digest", "require_equal"]
 
@@ -41,7 +42,7 @@ def check_call(
     """
     if world.size == 1:
         return bool(origin)
-    world.marks.clear()
+    world.control.for_backward.clear()
     with world.control.preparing(what):
         inputs = dict(zip(call.names, call.tensors, strict=True))
         facts = {"the model that they call": f"number {world.number}", **facts}
@@ -61,7 +62,7 @@ def check_backward(
     """One meeting. The gradients of the whole outputs must be equal on all ranks, but for rounding."""
     if world.size == 1:
         return
-    marks, world.marks = world.marks, []
+    marks, world.control.for_backward = world.control.for_backward, []
     with world.control.preparing(what):
         reached = [index for index, grad in enumerate(grads) if grad is not None]
         for index, grad in enumerate(grads):
@@ -70,10 +71,10 @@ def check_backward(
     world.control.meet(what, {**facts, "the outputs that the loss uses": reached}, SAME_BACKWARD, marks=marks)
 
 
-def compare_gradient(world: World, whole: Tensor) -> None:
-    """For a split output that has been gathered. Backward keeps only this rank's part of its gradient."""
-    if world.size > 1 and whole.requires_grad:
-        whole.register_hook(lambda grad: world.marks.extend(_gradient_marks("a gathered output's gradient", grad)))
+def compare_gradient(mesh: DeviceMesh, whole: Tensor) -> None:
+    """For the gradient of a split output that has been gathered, before each rank keeps only its part of it."""
+    if mesh.size() > 1:
+        control_of(mesh).for_backward += _gradient_marks("the gradient of a gathered output", whole)
 
 
 def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:

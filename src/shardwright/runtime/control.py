@@ -67,6 +67,7 @@ class Control:
         # Those in which a rank may be left waiting for another.
         self.groups: weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device] = weakref.WeakKeyDictionary()
         self.ending: str | None = None  # why the job can't go on
+        self.for_backward: list[Mark] = []  # that the next backward is to compare
         self._marks: list[Mark] = []
         self._store: Any = store
         self._link: Any = None
@@ -107,11 +108,11 @@ class Control:
         self._compare(what, queue[:count], earlier, clashes)
         return span
 
-    def settle(self) -> None:
-        """Wait for the device, and compare the marks that are left."""
+    def begin(self, what: str) -> None:
+        """Meet for something other than a step. It waits for the device, so that no mark is left to compare."""
         for mark in self._marks:
             mark.bounds()
-        self.meet(GO_ON)
+        self.meet(what)
 
     def gather(self, item: Item, what: str = GO_ON) -> list[Item]:
         if self._link is None:

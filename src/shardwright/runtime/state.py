@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.parameters import ties
-from shardwright.runtime.tensors import whole_tensor
+from shardwright.runtime.tensors import ShardedTensor, whole_tensor
+from shardwright.runtime.world import control_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -15,6 +16,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"The model is a {type(model).__name__}. Pass the nn.Module that parallelize returned.")
     state, wholes = model.state_dict(keep_vars=True), {}
+    for mesh in {x.device_mesh: None for x in state.values() if isinstance(x, ShardedTensor) and not x.is_whole}:
+        control_of(mesh).begin("gather the state dict")
     for tensor in state.values():
         if isinstance(tensor, Tensor) and id(tensor) not in wholes:
             wholes[id(tensor)] = whole_on_cpu(tensor)

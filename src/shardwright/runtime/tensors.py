@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.agreement import compare_gradient
 from shardwright.runtime.operators import Action, describe
 from shardwright.runtime.roll_call import all_are_here
 
@@ -218,7 +219,7 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if grad is None else _part(grad, ctx.sharding), None, None
+        return None if grad is None else _part(_compared(ctx.sharding, grad), ctx.sharding), None, None
 
 
 class _Local(torch.autograd.Function):
@@ -235,13 +236,20 @@ class _Local(torch.autograd.Function):
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: ShardedTensor) -> Tensor:
-        ctx.sharding = x.sharding
+        ctx.sharding, ctx.is_leaf = x.sharding, x.is_leaf
         ctx.set_materialize_grads(False)
         return _whole(x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
-        return _landed(ctx.sharding, grad)
+        return _landed(ctx.sharding, grad if grad is None or ctx.is_leaf else _compared(ctx.sharding, grad))
+
+
+def _compared(sharding: "Sharding", grad: Tensor) -> Tensor:
+    """Once a whole gradient has been cut, nothing shows that the ranks computed different ones."""
+    if not isinstance(grad, ShardedTensor) or grad._view or not grad.sharding.matches(sharding):
+        compare_gradient(sharding.device_mesh, grad := _whole(grad))
+    return grad
 
 
 def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:

@@ -23,7 +23,7 @@ from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure, set_timeout
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
-from shardwright.runtime.control import GO_ON, Control, Mark
+from shardwright.runtime.control import GO_ON, Control
 from shardwright.runtime.threads import gloo_in_background
 
 Result = TypeVar("Result")
@@ -61,7 +61,6 @@ class World:
         self.control.meet("set up a model")
         self.control.seconds = max(self._seconds, usual)  # all have come, and one may now plan for long
         self.number = self.control.meetings  # tells the ranks' models apart
-        self.marks: list[Mark] = []  # for the next backward to compare
 
     @classmethod
     def of(cls, mesh: object, timeout: object = None) -> "World":
@@ -74,11 +73,6 @@ class World:
         self._seconds = self.control.seconds = seconds
         for group in self.control.groups:
             set_timeout(group, seconds)
-
-    def begin(self, what: str) -> None:
-        """Start something other than a step, once all ranks are about to and all earlier steps have been compared."""
-        self.control.meet(what)
-        self.control.settle()
 
     def together(self, action: Callable[[], Result], what: str = GO_ON) -> Result:
         """Do something that needs no other rank. If it fails on any, it fails on all."""
@@ -158,6 +152,13 @@ class World:
         return group  # type: ignore[return-value]
 
 
+def control_of(mesh: DeviceMesh) -> Control:
+    """Of the ranks over which a model is sharded."""
+    if not dist.is_initialized() or dist.group.WORLD not in _shared:
+        raise ShardwrightError("This model's process group has been destroyed. Destroy it only after its last use.")
+    return _shared[dist.group.WORLD][Control, *mesh.mesh.flatten().tolist()]  # type: ignore[index]
+
+
 def job_name() -> str:
     """The same on all ranks, though they don't meet for it, and another after a restart."""
     key = f"shardwright/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -181,7 +182,8 @@ def _own_gpu_index() -> int:
 
 def _start(seconds: float | None) -> None:
     timeout = datetime.timedelta(seconds=seconds) if seconds else None
-    store, rank, size = dist.HashStore(), 0, 1
+    store: dist.Store = dist.HashStore()
+    rank, size = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout or dist.default_pg_timeout))

@@ -50,7 +50,7 @@ def out_of_step(folder):
     with model.no_sync() if odd else contextlib.nullcontext():
         refused_alike("differ in no_sync", loss().backward)
     output = model(**batch())
-    refused_alike("differ in the outputs that the loss uses", output["logits" if odd else "loss"].sum().backward)
+    refused_alike("differ in the outputs that the loss uses", [output["loss"], output["logits"].sum()][odd].backward)
     weights = torch.rand(5, 7, 13, generator=torch.Generator().manual_seed(int(odd)))
     for read in (lambda x: x, lambda x: x.full_tensor(), lambda x: x.float().tanh()):
         output = model(**batch())

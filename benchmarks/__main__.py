@@ -10,6 +10,7 @@ NAMES = (
     "long_memory",
     "loading",
     "varying",
+    "meetings",
     "grid",
     "race",
     "gain",

@@ -39,6 +39,7 @@ def out_of_step(folder):
         "load a checkpoint": lambda: sw.load(folder, model),
         "export the weights": lambda: sw.save_weights(folder, model),
         "gather the state dict": lambda: sw.full_state_dict(model),
+        "read a sharded tensor": lambda: model.up.weight.norm().item(),
         "set up a model": lambda: parallel(net()),
     }.items():
         refused_alike(
@@ -94,6 +95,11 @@ def late_marks():
 
     many = [mark(f"tensor {index}", rank * (index == 37)) for index in range(40)]
     refused_alike("Ranks 0 and 2 differ in tensor 37. Mend it.$", lambda: channel.meet("call", marks=many))
+    with mock.patch.object(control, "PATIENCE_SECONDS", 0.01), mock.patch.object(control.log, "warning") as warning:
+        if rank == 0:
+            shared._store.wait(["reminded"])  # which only a waiting rank's warning sets
+        warning.side_effect = lambda *_: shared._store.set("reminded", "")
+        channel.begin("save")
     slow = Copying() if rank == 1 else None
     channel.meet("call", marks=[mark("equal", 3), mark("slow", rank // 2, slow)])
     channel.meet("call", marks=[mark("equal", 4)])

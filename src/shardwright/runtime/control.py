@@ -6,8 +6,10 @@ The channel is a gloo group of its own on the host. It never pairs with a step's
 import contextlib
 import datetime
 import hashlib
+import logging
 import math
 import pickle
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,9 +22,11 @@ from torch import Tensor
 from shardwright.comm import pending
 from shardwright.errors import ShardwrightError
 
+log = logging.getLogger("shardwright")
 Item = TypeVar("Item")
 MARKS = 16  # that one meeting compares
 GRACE_SECONDS = 2.0  # in which the others may fail as this rank did
+PATIENCE_SECONDS = 30.0
 UNUSED_TAG = 0x5357
 GO_ON = "go on with what all began"
 
@@ -112,7 +116,14 @@ class Control:
         """Meet for something other than a step. It waits for the device, so that no mark is left to compare."""
         for mark in self._marks:
             mark.bounds()
-        self.meet(what)
+        # The others may be in a barrier of the script's own, which nothing tells from being slow.
+        message = "Rank %d has waited %g s for the others to %s. Every rank must do so, not only rank 0."
+        reminder = threading.Timer(PATIENCE_SECONDS, log.warning, (message, dist.get_rank(), PATIENCE_SECONDS, what))
+        reminder.start()
+        try:
+            self.meet(what)
+        finally:
+            reminder.cancel()
 
     def gather(self, item: Item, what: str = GO_ON) -> list[Item]:
         if self._link is None:
@@ -237,9 +248,9 @@ class Control:
             doers.setdefault(activity, []).append(rank)
         told = "; ".join(f"{_subject(ranks)} about to {activity}" for activity, ranks in doers.items())
         raise ShardwrightError(
-            f"The ranks are out of step: {told}. Every rank must make the same calls, backward passes, saves and "
-            "loads, in the same order. Take them out of `if rank == 0`, and let all ranks decide together whether to "
-            "skip a batch or leave a loop, as with an all_reduce of the flag."
+            f"The ranks are out of step: {told}. Every rank must make the same calls, backward passes, saves, "
+            "loads and reads of sharded tensors, in the same order. Take them out of `if rank == 0`, and let all "
+            "ranks decide together whether to skip a batch or leave a loop, as with an all_reduce of the flag."
         )
 
     def _all_failed_alike(self, started: int) -> bool:

@@ -19,6 +19,7 @@ from shardwright.layout.layout import Layout, Shape, Split, as_chunked, local_sh
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, peers
 from shardwright.rules.strategy import Groups
 from shardwright.runtime.tensors import wrap
+from shardwright.runtime.world import control_of
 
 Block = tuple[Box, Tensor]
 KEPT_REPLICAS = 64
@@ -60,9 +61,13 @@ class Sharding:
         return self._replicas[shape]
 
     def groups(self, axes: Iterable[int] | None = None) -> list[Group]:
-        """One for each of the axes, or for each of the mesh's."""
+        """One for each of the axes, or for each of the mesh's, once all ranks are about to use them."""
         axes = range(len(self.here)) if axes is None else axes
-        return [Group.of(self.device_mesh.get_group(axis), (self.mesh.names[axis],)) for axis in axes]
+        groups = [Group.of(self.device_mesh.get_group(axis), (self.mesh.names[axis],)) for axis in axes]
+        if any(group.size > 1 for group in groups):
+            facts = {"the shape of the sharded tensor that they read": list(self.shape)}
+            control_of(self.device_mesh).meet("read a sharded tensor", facts, "Read the same ones on every rank")
+        return groups
 
     def box(self, rank: Coordinates) -> Box:
         """What a rank holds of the view or, given only its first coordinates, what all ranks with those do."""

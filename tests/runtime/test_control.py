@@ -174,7 +174,7 @@ def timeouts():
         groups = [*(group.process_group for group in groups), *ranks.device_mesh(mesh).get_all_groups()]
         assert {torch_private.timeout_seconds(group, ranks.device) for group in groups} == {4321}
     finally:
-        ranks.set_timeout(usual)
+        World(timeout=usual)
 
 
 def test_a_timeout_holds_from_the_start_and_for_new_groups(ranks):

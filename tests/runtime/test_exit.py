@@ -1,3 +1,5 @@
+import os
+import socket
 import subprocess
 import sys
 
@@ -21,3 +23,29 @@ while time.monotonic() < end:
 @pytest.mark.slow
 def test_a_rank_exits_cleanly_while_gloo_still_holds_tensors():
     assert subprocess.run([sys.executable, "-c", SCRIPT], check=False).returncode == 0
+
+
+RAISING = """
+from shardwright.runtime.world import World
+world = World(timeout=120)
+if world.rank:
+    raise KeyError("no such column")
+world.gather(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_raises_between_steps_exits_and_tells_the_other_why():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", RAISING], env=os.environ | job | {"RANK": rank}, stderr=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        errors = [rank.communicate(timeout=100)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert b"ShardwrightError: Rank 1 stopped with KeyError('no such column')" in errors[0]

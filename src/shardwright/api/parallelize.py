@@ -49,7 +49,7 @@ def parallelize(
     rank 0's weights and buffers win. If it refuses, it does so on every rank, and leaves the model as it was.
 
     `weights` is a hub name or a path of safetensors, from which each rank reads only its shards. What is on `meta` and
-    not in them is initialised. `timeout` is how many seconds a rank then waits for another before it gives up.
+    not in them is initialised. `timeout` is how many seconds a rank waits for another before it gives up.
     """
     world = World.of(options.get("mesh"), timeout)
     with torch.enable_grad():
@@ -76,8 +76,6 @@ def parallelize(
     shard_parameters(model, runner.shardings, shard)
     broadcast_buffers(model, world, values)
     runner.keep(call, bound)
-    if timeout is not None:
-        world.set_timeout(timeout)
 
     @functools.wraps(runner.plain_forward)
     def forward(*args: Any, **kwargs: Any) -> Any:

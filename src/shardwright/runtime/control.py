@@ -133,12 +133,17 @@ class Control:
         return self._gather(what, message, int(self.meet(what, number=len(message)).most))
 
     def broadcast(self, item: Item) -> Item:
-        """The first rank's."""
+        """The first rank's, which may take long to make: a plan can take longer than any step."""
         if self._link is None:
             return item
         with self.preparing(GO_ON):
             message = b"" if self.rank else pickle.dumps(item)
-        buffer = bytearray(message.ljust(int(self.meet(GO_ON, number=len(message)).most)))
+        usual = self.seconds
+        try:
+            self.seconds = max(usual, dist.default_pg_timeout.total_seconds()) if self.rank else usual
+            buffer = bytearray(message.ljust(int(self.meet(GO_ON, number=len(message)).most)))
+        finally:
+            self.seconds = usual
         with self._talking(GO_ON):
             self._link.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0).wait(self._timeout)
         return pickle.loads(buffer) if self.rank else item

@@ -51,15 +51,14 @@ class World:
                 f"({dist.get_rank()}): slice it from init_device_mesh without reordering its dimensions."
             )
         self.is_whole_job = len(self.ranks) == dist.get_world_size()
-        usual = torch_private.timeout_seconds(dist.group.WORLD, self.device)
-        self._seconds = timeout or usual
+        self._seconds = timeout or torch_private.timeout_seconds(dist.group.WORLD, self.device)
+        self._sets_timeouts = bool(timeout) or not part  # a DeviceMesh's groups may have their own
         self._groups: list[dist.ProcessGroup] = []
         self.everyone = Group.of(self._process_group([self.ranks]), ("all ranks",))
         self.rank, self.size = self.everyone.index, self.everyone.size
         self.control = self._control()
-        self._adopt(*self._groups, *(part.get_all_groups() if part else ()))
+        self._adopt(*self.control.groups, *self._groups, *(part.get_all_groups() if part else ()))
         self.control.meet("set up a model")
-        self.control.seconds = max(self._seconds, usual)  # all have come, and one may now plan for long
         self.number = self.control.meetings  # tells the ranks' models apart
 
     @classmethod
@@ -67,12 +66,6 @@ class World:
         """For the options as they were given: refusing a bad one on all ranks takes a World."""
         seconds = timeout if isinstance(timeout, int | float) and 0 < timeout < math.inf else None
         return cls(mesh if isinstance(mesh, DeviceMesh) else None, seconds)
-
-    def set_timeout(self, seconds: float) -> None:
-        """Of every group that these ranks have for a model so far, since models share them."""
-        self._seconds = self.control.seconds = seconds
-        for group in self.control.groups:
-            set_timeout(group, seconds)
 
     def together(self, action: Callable[[], Result], what: str = GO_ON) -> Result:
         """Do something that needs no other rank. If it fails on any, it fails on all."""
@@ -129,7 +122,8 @@ class World:
     def _adopt(self, *groups: dist.ProcessGroup) -> None:
         for group in groups:
             self.control.groups[group] = self.device
-            set_timeout(group, self._seconds)
+            if self._sets_timeouts:
+                set_timeout(group, self._seconds)
 
     def _process_group(self, family: list[list[int]]) -> dist.ProcessGroup:
         """This rank's, among groups that hold each rank once."""
@@ -144,7 +138,8 @@ class World:
                 if made is None and self.is_whole_job:  # safe whatever groups the user has made on some ranks only
                     made = dist.new_subgroups_by_enumeration(family, timeout)[0]
                 made = made or dist.new_group(ranks, timeout, use_local_synchronization=True)
-            set_timeout(made, self._seconds)
+            if self._sets_timeouts:
+                set_timeout(made, self._seconds)
             # NCCL needs all of a group's ranks in its first call, and an exchange may leave some out.
             collectives.all_reduce(Group.of(made), torch.zeros(1, device=self.device)).wait()
             self._cache[key] = None if is_default else made

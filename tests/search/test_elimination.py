@@ -1,6 +1,7 @@
 """The solver is exact: against brute force on small problems, and against HiGHS on models."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -8,12 +9,12 @@ import pytest
 import shardwright as sw
 from shardwright.capture import Call, capture
 from shardwright.planning.planner import make_request
-from shardwright.search import elimination
+from shardwright.search.conditioning import Solver
 from shardwright.search.elimination import Elimination
 from shardwright.search.forks import prepare
-from shardwright.search.integer_program import solve_integer_program
 from shardwright.search.problem import Cost
 from shardwright.search.search import build_problems
+from tests.search.integer_program import solve_integer_program
 from tests.search.networks import MLP, Decoder, built, planned
 from tests.support.compare import compute_bound
 from tests.support.models import CASES
@@ -43,21 +44,28 @@ def brute_force(sizes, terms, tables):
 def test_elimination_matches_brute_force():
     for seed in range(100):
         sizes, terms, tables = random_problem(seed)
-        chosen = Elimination(sizes, terms, len(tables)).solve(tables)
+        chosen = Elimination(sizes, terms, len(tables), math.inf).solve(tables)
         assert total(terms, tables, chosen) == brute_force(sizes, terms, tables), seed
 
 
 @pytest.mark.slow
-def test_highs_matches_brute_force_alone_and_on_what_is_too_wide_to_eliminate(monkeypatch):
-    monkeypatch.setattr(elimination, "MAX_ENTRIES", 1)
-    wide = 0
+def test_highs_matches_brute_force():
     for seed in range(60):
         sizes, terms, tables = random_problem(seed)
-        solver, best = Elimination(sizes, terms, len(tables)), brute_force(sizes, terms, tables)
-        wide += not solver.is_narrow
-        assert total(terms, tables, solver.solve(tables)) == best, seed
-        assert total(terms, tables, solve_integer_program(terms, tables)) == best, seed
-    assert wide >= 3
+        assert total(terms, tables, solve_integer_program(terms, tables)) == brute_force(sizes, terms, tables), seed
+
+
+@pytest.mark.parametrize("budget", [0, 40])
+def test_over_its_budget_the_solver_bounds_its_own_error(budget):
+    wide = optimal = 0
+    for seed in range(100):
+        sizes, terms, tables = random_problem(seed)
+        solver, best = Solver(sizes, terms, len(tables), budget), brute_force(sizes, terms, tables)
+        chosen, excess = solver.solve(tables)
+        found = total(terms, tables, chosen)
+        assert found - excess - 1e-9 <= best <= found, seed
+        wide, optimal = wide + (not solver.is_exact), optimal + (not solver.is_exact and found == best)
+    assert wide >= 10 and optimal > wide / 2
 
 
 @pytest.mark.slow
@@ -68,13 +76,13 @@ def test_elimination_matches_highs_on_models(name, mesh):
     model = CASES[name].build()
     request = make_request(model, {"mesh": mesh, "cluster": compute_bound(mesh.size)})
     (problem,) = build_problems(prepare(capture(model, Call(model.forward, (), CASES[name].batch())), request), request)
-    assert problem.elimination.is_narrow
+    assert problem.solver.is_exact
     for price_of_a_byte in (0, 1e-7):
         weights = np.zeros(len(Cost))
         weights[[Cost.COMPUTE, Cost.EXPOSED, Cost.HIDEABLE]] = 1
         weights[[Cost.STATE_BYTES, Cost.BLOCK_BYTES]] = price_of_a_byte
         terms, tables = problem.terms, problem.weighed(weights)
-        ours, theirs = problem.solve(weights), solve_integer_program(terms, tables)
+        ours, theirs = problem.solve(weights)[0], solve_integer_program(terms, tables)
         assert total(terms, tables, ours) == pytest.approx(total(terms, tables, theirs), rel=1e-6)
 
 

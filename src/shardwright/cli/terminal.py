@@ -69,6 +69,8 @@ def print_plan(summary: Summary, facts: Mapping[str, Any], written: Sequence[Pat
     count = len(summary.figures.collectives)
     table.add_row("Sent", size(predicted["sent_bytes"]), f"in {count:,} collectives", style="bold")
     console.print(table)
+    if summary.gap:
+        console.print(f" The search was {text.gap(summary)}.")
     if summary.plain:
         console.print(f" {text.APPROXIMATE}", style="yellow")
     if summary.regather:

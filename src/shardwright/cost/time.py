@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -119,6 +120,9 @@ class Prices:
 
     def _exposed(self, traffic: Sequence[Traffic], seconds: float, pipelined: bool) -> float:
         """Of a pipeline's transfers, those at its ends run under nothing."""
-        times, copying = [self.transfer(one) for one in traffic], sum(self.passes(2 * one.bytes) for one in traffic)
-        hideable = self.link(self.axes(traffic[0])).overlap * (sum(times) - max(times)) if pipelined and times else 0
-        return copying + sum(times) - min(seconds, hideable)
+        counts = Counter(traffic)  # a ring over thousands of ranks sends only a few sizes
+        times = {one: self.transfer(one) for one in counts}
+        total = sum(count * times[one] for one, count in counts.items())
+        copying = sum(count * self.passes(2 * one.bytes) for one, count in counts.items())
+        overlap = self.link(self.axes(traffic[0])).overlap if pipelined and traffic else 0
+        return copying + total - min(seconds, overlap * (total - max(times.values(), default=0)))

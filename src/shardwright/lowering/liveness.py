@@ -48,8 +48,8 @@ class Ownership:
         return True
 
 
-def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int], list[Value]]:
-    """The bytes that the nodes' results hold while each node runs, and the results that are alive at the peak."""
+def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int], dict[Value, int]]:
+    """The bytes that the nodes' results hold while each node runs, and the last use of each that owns memory."""
     roots: dict[Value, list[Value]] = {}
     last_use: dict[Value, int] = {}
     born: list[list[Value]] = []
@@ -78,5 +78,4 @@ def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int]
     for fresh, released in zip(born, freed, strict=False):
         totals.append(alive + sum(value.bytes for value in fresh))
         alive = totals[-1] - released
-    moment = max(range(len(totals)), key=totals.__getitem__, default=0)
-    return totals, [value for fresh in born[: moment + 1] for value in fresh if last_use[value] >= moment]
+    return totals, last_use

@@ -81,8 +81,8 @@ def timeline(program: Program) -> list[Span]:
 
 def memory_curve(program: Program) -> list[tuple[float, int]]:
     """Seconds into the step, and the bytes held then."""
-    resting = sum(_resting(program).values())
-    totals = dict(zip(*_liveness(program)[:2], strict=True))
+    resting = sum(resting_bytes(program).values())
+    totals = dict(zip(*held_bytes(program)[:2], strict=True))
     spans = (span for span in timeline(program) if not span.axes and span.task.nodes)
     return [(span.start, resting + max(totals[node] for node in span.task.nodes)) for span in spans]
 
@@ -91,7 +91,8 @@ def _phases(program: Program) -> dict[Phase, list[Task]]:
     return {"forward": program.tasks, "backward": program.backward(program.usual).tasks}
 
 
-def _liveness(program: Program) -> tuple[list[Node], list[int], list[Value]]:
+def held_bytes(program: Program) -> tuple[list[Node], list[int], dict[Value, int]]:
+    """The step's nodes, with their liveness."""
     forward, backward = program.forward(program.usual), program.backward(program.usual).routine
     # A caller keeps only the loss until backward, where there is one.
     outputs = [forward.outputs[index] for index in program.usual or range(len(program.solution.graph.outputs))]
@@ -99,7 +100,7 @@ def _liveness(program: Program) -> tuple[list[Node], list[int], list[Value]]:
     return [*forward.nodes, *backward.nodes], *liveness(as_run, [*outputs, *backward.outputs])
 
 
-def _resting(program: Program) -> dict[str, int]:
+def resting_bytes(program: Program) -> dict[str, int]:
     given = program.rank.given
     stored = sum(given[value].bytes for value in set(program.solution.graph.parameters.values()))
     trained = sum(given[leaf].bytes for leaf in program.backward(program.usual).leaves if leaf in program.rank.weights)
@@ -116,9 +117,11 @@ def _plain_gradients(program: Program) -> int:
 
 
 def _memory(program: Program) -> dict[str, int]:
-    memory = _resting(program) | {"gradients": _plain_gradients(program), "activations": 0, "gathered weights": 0}
+    memory = resting_bytes(program) | {"gradients": _plain_gradients(program), "activations": 0, "gathered weights": 0}
     owners = {node: (phase, task) for phase, tasks in _phases(program).items() for task in tasks for node in task.nodes}
-    for value in _liveness(program)[2]:
+    nodes, totals, last_uses = held_bytes(program)
+    moment = max(range(len(totals)), key=totals.__getitem__, default=0)
+    for value in (v for node in nodes[: moment + 1] for v in node.results if last_uses.get(v, -1) >= moment):
         phase, task = owners.get(value.node) or ("backward", None)  # type: ignore[arg-type]
         is_gather = task and any(traffic.kind == "all_gather" for traffic in task.traffic)
         if task and task.for_weights and (is_gather or phase == "forward"):

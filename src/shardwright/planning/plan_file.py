@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 from shardwright.comm.pending import CollectiveKind
 from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
 from shardwright.errors import ShardwrightError
+from shardwright.graph.blocks import Block
 from shardwright.graph.model import block_of
 from shardwright.layout.layout import REPLICATED, Split, canonical
 from shardwright.layout.mesh import Mesh, axis_index
@@ -63,7 +64,7 @@ def read_plan(path: str | os.PathLike[str]) -> Summary:
 
 def _migrated(document: dict[str, Any]) -> dict[str, Any]:
     if type(document["version"]) is int and document["version"] == 1:
-        return {"plain": {}} | document | {"version": 2}
+        return {"plain": {}, "blocks": [], "gap": 0.0} | document | {"version": 2}
     return document
 
 
@@ -96,6 +97,8 @@ def to_json(summary: Summary) -> dict[str, Any]:
         },
         "replicated": summary.replicated,
         "plain": summary.plain,
+        "blocks": [block._asdict() for block in summary.blocks],
+        "gap": summary.gap,
         "predicted_seconds": summary.figures.seconds,
         "predicted_bytes": summary.figures.memory,
         "collectives": [dataclasses.asdict(collective) for collective in summary.figures.collectives],
@@ -156,6 +159,11 @@ def from_json(document: dict[str, Any]) -> Summary:
         ),
         {label: _typed(reason, str) for label, reason in document["replicated"].items()},
         {module: _typed(reason, str) for module, reason in document["plain"].items()},
+        tuple(
+            Block(tuple(_typed(name, str) for name in _typed(entry["names"], list)), _typed(entry["operators"], int))
+            for entry in _typed(document["blocks"], list)
+        ),
+        _typed(document["gap"], float),
     )
 
 

@@ -15,6 +15,7 @@ from shardwright.capture import Call, capture
 from shardwright.cost.cluster import Cluster
 from shardwright.cost.measure import measure_alone
 from shardwright.errors import ShardwrightError
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.layout.mesh import Mesh
 from shardwright.planning.plan import Plan, summary_of
 from shardwright.search.forks import Prepared, prepare
@@ -34,6 +35,7 @@ def plan(model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] |
     return Plan(summary, lambda: outcome)
 
 
+@no_garbage_collection()
 def solve(prepared: Prepared, request: Request) -> tuple[Summary, Outcome]:
     start = time.perf_counter()
     outcome = search(prepared, request)

@@ -47,6 +47,8 @@ def _sections(summary: Summary, outcome: Outcome | None) -> Iterator[Markup]:
         f"{size(cluster.device.memory)}. Precision: {summary.request.precision or 'as in the model'}."
     )
     yield _headline(summary)
+    if summary.gap:
+        yield tag("p", f"The search was {text.gap(summary)}.", id="gap")
     if summary.plain:
         yield tag("p", text.APPROXIMATE, id="approximate")
     if outcome:

@@ -12,6 +12,7 @@ from shardwright.search.summary import Placed, Summary
 
 WIDTH = 110
 MAX_ROWS = 14  # of collectives
+MAX_BLOCKS = 4
 MAX_NAMES = 20  # lines of them, in one section
 THE_MODEL = "(the model)"
 APPROXIMATE = "These figures are only approximate: they may miss the work, activations and transfers of plain Python."
@@ -36,8 +37,13 @@ def headline(summary: Summary) -> list[str]:
         *_wrapped("  reserve ", [f"{size(reserve)} of the device, for the runtime and the allocator"] * (reserve > 0)),
         f"  sends   {size(sum(c.bytes for c in collectives))} in {counted(len(collectives), 'collective')}",
         *_wrapped("  saves   ", savings),
+        *[f"  search  {gap(summary)}"] * bool(summary.gap),
         *textwrap.wrap(APPROXIMATE * bool(summary.plain), WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]
+
+
+def gap(summary: Summary) -> str:
+    return f"too wide to be exact: a lower bound for this mesh is {summary.gap:.1%} below the plan's estimated cost"
 
 
 def brief(summary: Summary) -> str:
@@ -49,6 +55,7 @@ def brief(summary: Summary) -> str:
 def explain(summary: Summary) -> str:
     sections = [
         headline(summary),
+        _blocks(summary),
         _layouts("Inputs", summary.inputs, summary.mesh),
         _layouts("Parameters", summary.parameters, summary.mesh),
         _collectives(summary),
@@ -81,6 +88,16 @@ def _layouts(title: str, tensors: dict[str, Placed], mesh: Mesh) -> list[str]:
     split_first = sorted(tensors, key=lambda name: not splits(tensors[name].layout))
     groups = grouped((heading(tensors[name]), name) for name in split_first)
     return _section(title, {heading: condensed(names, tensors) for heading, names in groups.items()})
+
+
+def _blocks(summary: Summary) -> list[str]:
+    every, recomputed, rows = [name for block in summary.blocks for name in block.names], set(summary.recomputed), []
+    for names, operators in sorted(summary.blocks, key=lambda block: -len(block.names) * block.operators)[:MAX_BLOCKS]:
+        again = len(recomputed.intersection(names))
+        shown = elided(", ".join(condensed(names, every)), WIDTH // 2)
+        rows.append((f"{len(names)} x", shown, counted(operators, "operator"), f"{again} recomputed" * bool(again)))
+    rest = len(summary.blocks) - len(rows)
+    return ["Blocks", *table(rows, numeric=(0, 2)), *[f"  and {counted(rest, 'other')}"] * bool(rest)] if rows else []
 
 
 def _replicated(summary: Summary) -> list[str]:

@@ -65,10 +65,16 @@ class Alternatives(list[Alternative]):
 def alternatives(outcome: Outcome, module: str) -> Alternatives:
     problem, solution = outcome.problem, outcome.program.solution
     node, mesh = _main_operator(outcome, module), problem.mesh
-    kinds = dict(zip(problem.nodes, (problem.survey.kinds[kind] for kind in problem.survey.kind_of), strict=True))
+    kinds = dict(
+        zip(
+            problem.survey.prepared.planned,
+            (problem.survey.kinds[kind] for kind in problem.survey.kind_of),
+            strict=True,
+        )
+    )
     strategies = problem.menus.unconstrained(kinds[node])
     allowed = {_identity(strategy) for strategy in problem.menus.allowed(kinds[node])}
-    own = problem.node_table(problem.nodes.index(node), strategies)
+    own = problem.node_table(node, problem.folding.saved.of(node), strategies)
 
     def seconds(value: Value, before: Layout, after: Layout) -> float:
         if value.node not in kinds:

@@ -12,32 +12,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.search.integer_program import Term, solve_integer_program
-
 Table = NDArray[np.float64]
+Term = tuple[tuple[int, ...], int]  # its variables, and the index of its table
 Placed = tuple[int, tuple[int, ...]]  # a table, and the position in a step of each of its variables
-MAX_ENTRIES = 3e8  # of one step's joint table; a wider problem goes to HiGHS
+MAX_DEGREE = 24  # no budget allows a step with more neighbours
 MAX_AT_ONCE = 1 << 18
 
 
-class _Step(NamedTuple):
+class _Removal(NamedTuple):
     variable: int  # at position 0
     others: tuple[int, ...]
     table: int  # the result
 
 
 class Elimination:
-    def __init__(self, sizes: Sequence[int], terms: Sequence[Term], table_count: int) -> None:
+    def __init__(self, sizes: Sequence[int], terms: Sequence[Term], table_count: int, budget: float) -> None:
+        """If the steps would have more entries than the budget, only the simple ones are taken, and `rest` is left."""
         self._sizes, self._given = sizes, table_count
-        self._plan(terms, max_degree=len(sizes))
-        if self.work > MAX_ENTRIES:
-            self._plan(terms, max_degree=2)
+        self.rest: list[Term] = []
+        self._plan(terms, MAX_DEGREE, budget)
+        if self.rest:
+            self._plan(terms, 2, budget)
 
-    @property
-    def is_narrow(self) -> bool:
-        return not self._rest
-
-    def _plan(self, terms: Sequence[Term], max_degree: int) -> None:
+    def _plan(self, terms: Sequence[Term], max_degree: int, budget: float) -> None:
         sizes = self._sizes
         # A variable with one value is in no table's scope: `solve` drops its dimension.
         live = {i: (tuple(v for v in scope if sizes[v] > 1), table) for i, (scope, table) in enumerate(terms)}
@@ -48,13 +45,13 @@ class Elimination:
                 touching[variable].append(index)
                 neighbours[variable].update(other for other in scope if other != variable)
 
-        def cost(variable: int) -> tuple[int, int, int]:
+        def cost(variable: int) -> tuple[int, float, int]:
             around = neighbours[variable]
-            return len(around), sizes[variable] * math.prod([sizes[v] for v in around]), variable
+            entries = math.prod([sizes[v] for v in around]) if len(around) <= MAX_DEGREE else math.inf
+            return len(around), sizes[variable] * entries, variable
 
-        self._steps: list[_Step] = []
+        self._steps: list[_Removal] = []
         self._joins: dict[tuple[Placed, ...], int] = {}
-        self.work = 0
         current = {variable: cost(variable) for variable, size in enumerate(sizes) if size > 1}
         queue = sorted(current.values())
         while queue and queue[0][0] <= max_degree:
@@ -64,29 +61,38 @@ class Elimination:
             del current[variable]
             others = tuple(sorted(neighbours[variable]))
             positions = {v: position for position, v in enumerate((variable, *others))}
-            joined = [live.pop(index) for index in touching[variable] if index in live]
-            join = tuple(sorted((table, tuple([positions[v] for v in scope])) for scope, table in joined))
+            joined = {index: live[index] for index in touching[variable] if index in live}
+            join = tuple(sorted((table, tuple([positions[v] for v in scope])) for scope, table in joined.values()))
+            if join not in self._joins and (budget := budget - entry[1]) < 0:
+                break
+            for index in joined:
+                del live[index]
             table = self._joins.setdefault(join, self._given + len(self._joins))
             index = len(terms) + len(self._steps)
             live[index] = others, table
-            self._steps.append(_Step(variable, others, table))
-            self.work = max(self.work, entry[1])
+            self._steps.append(_Removal(variable, others, table))
             for other in others:
                 touching[other].append(index)
-                neighbours[other] = (neighbours[other] | neighbours[variable]) - {other, variable}
+                neighbours[other] |= neighbours[variable]
+                neighbours[other] -= {other, variable}
                 current[other] = cost(other)
                 heapq.heappush(queue, current[other])
-        self._rest = [term for term in live.values() if term[0]]
+        self.rest = [term for term in live.values() if term[0]]
 
     def solve(self, given: Sequence[Table]) -> list[int]:
         """The best value of each variable. Ties go to the lowest."""
-        tables, joins = [table.squeeze() for table in given], list(self._joins)
-        for join in joins:
+        return self.completed(self.joined(given), [0] * len(self._sizes))
+
+    def joined(self, given: Sequence[Table]) -> list[Table]:
+        """The given tables, and then the steps' results."""
+        tables = [table.squeeze() for table in given]
+        for join in self._joins:
             tables.append(_least_over_first([_aligned(tables[table], positions) for table, positions in join]))
-        chosen = [0] * len(self._sizes)
-        if self._rest:
-            for variable, value in solve_integer_program(self._rest, tables).items():
-                chosen[variable] = value
+        return tables
+
+    def completed(self, tables: Sequence[Table], chosen: list[int]) -> list[int]:
+        """Fill in the best values of the eliminated variables, given those of the rest."""
+        joins = list(self._joins)
         best: dict[tuple[int, ...], int] = {}
         for variable, others, table in reversed(self._steps):
             key = table, *[chosen[other] for other in others]

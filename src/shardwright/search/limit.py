@@ -1,18 +1,22 @@
 """From estimates to a scheduled program whose true peak is within the memory limit."""
 
-import logging
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
 from shardwright.formatting import size
+from shardwright.graph.blocks import KEPT
+from shardwright.graph.model import parameter
 from shardwright.lowering.prediction import Figures, figures
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
+from shardwright.lowering.unfolding import Repeated, unfolded
 from shardwright.search.problem import Problem
+from shardwright.search.progress import stage
 from shardwright.search.request import Request
 from shardwright.search.tradeoffs import Estimate, Tradeoffs
 
-log = logging.getLogger("shardwright")
 ATTEMPTS = 4
 HOPEFUL = 1.5  # an estimate counts every gradient and activation at once, so it may be this much too high
 CLOSE = 0.95  # a peak above this share of the limit leaves little to gain
@@ -22,6 +26,7 @@ class Outcome(NamedTuple):
     problem: Problem
     program: Program  # the busiest rank's
     figures: Figures
+    gap: float
 
     @property
     def peak(self) -> int:
@@ -32,24 +37,61 @@ class Outcome(NamedTuple):
         return sum(self.figures.seconds.values())
 
 
+class Trial(NamedTuple):
+    """An estimate, scheduled. Its figures are exact if it has an outcome, and else from the folded graph."""
+
+    estimate: Estimate
+    seconds: float
+    peak: int
+    outcome: Outcome | None
+
+
 def lower(estimate: Estimate) -> Outcome:
     problem = estimate.problem
-    log.debug("Scheduling a plan on %s", problem.mesh)
-    strategies = {node: problem.strategy(index, estimate.chosen[index]) for index, node in enumerate(problem.nodes)}
-    recomputed = frozenset(estimate.recomputed)
+    stage(f"Scheduling a plan on {problem.mesh}")
+    strategies, recomputed = problem.strategies(estimate.chosen), frozenset(estimate.recomputed)
     program = Program(Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed), 0)
-    return Outcome(problem, program, figures(program))
+    return Outcome(problem, program, figures(program), estimate.gap)
 
 
-def best_of(outcomes: list[Outcome], limit: int) -> Outcome:
-    """The fastest that fits, or else the smallest."""
-    return min(outcomes, key=lambda outcome: (max(outcome.peak, limit), outcome.seconds))
+def exactly(estimate: Estimate) -> Trial:
+    outcome = lower(estimate)
+    return Trial(estimate, outcome.seconds, outcome.peak, outcome)
 
 
-def within_limit(spaces: list[Tradeoffs], limit: int) -> Outcome:
+def tried(estimate: Estimate) -> Trial:
+    problem = estimate.problem
+    if not problem.folding.runs:
+        return exactly(estimate)
+    stage(f"Scheduling a plan's blocks on {problem.mesh}")
+    (graph, copies), recomputed, repeated = problem.folding.graph, set(estimate.recomputed), []
+    for first, periods, last in problem.folding.runs:
+        # Early blocks are recomputed first. So one period stands for those, and the other for the rest.
+        states = [[name in estimate.recomputed for name in period.names] for period in periods]
+        early = states.count(states[0]) if states[0] != states[-1] else 1
+        one, other = periods[:KEPT]
+        recomputed -= set(other.names)
+        recomputed |= set(itertools.compress(other.names, states[-1]))
+        for before, period, after, count in (
+            ((first,), one, other.names, early),
+            (one.names, other, (last,), len(periods) - early),
+        ):
+            parameters = [copies[node].result for node in period.nodes if node.op is parameter]
+            repeated.append(Repeated(before, period.names, after, parameters, count - 1))
+    strategies = {copies[node]: s for node, s in problem.strategies(estimate.chosen).items() if node in copies}
+    program = Program(Solution(graph, problem.prices, strategies, estimate.regather, frozenset(recomputed)), 0)
+    return Trial(estimate, *unfolded(program, repeated), None)
+
+
+def ranked(trials: Iterable[Trial], limit: int) -> list[Trial]:
+    """Those that fit by their speed, and then the others by their size."""
+    return sorted(trials, key=lambda trial: (max(trial.peak, limit), trial.seconds))
+
+
+def within_limit(spaces: list[Tradeoffs], limit: int) -> Trial:
     """Estimates are sums, and a peak is not. So schedule the best, find its peak by liveness, and correct the aim."""
     fastest = min((space.fastest() for space in spaces), key=lambda estimate: estimate.seconds)
-    estimates, outcomes, aim = list[Estimate](), list[Outcome](), float(limit)
+    estimates, trials, aim = list[Estimate](), list[Trial](), float(limit)
     if fastest.bytes <= HOPEFUL * limit:
         aim = max(aim, fastest.bytes)
     for attempt in range(ATTEMPTS):
@@ -57,20 +99,20 @@ def within_limit(spaces: list[Tradeoffs], limit: int) -> Outcome:
         if estimate in estimates:
             break
         estimates.append(estimate)
-        outcomes.append(lower(estimate))
-        peak = outcomes[-1].peak
+        trials.append(tried(estimate))
+        peak = trials[-1].peak
         if peak <= limit and (estimate is fastest or peak > CLOSE * limit):
             break
         aim = estimate.bytes + (limit - peak) * (2**attempt if peak > limit else 1)
     none_estimated_to_fit = estimates[-1] is not fastest and all(estimate.bytes > limit for estimate in estimates)
-    if none_estimated_to_fit or all(outcome.peak > limit for outcome in outcomes):
+    if none_estimated_to_fit or all(trial.peak > limit for trial in trials):
         # Near the floor, the smallest estimate need not have the smallest peak.
         least = _best_estimate(spaces, 0.0)
         for last in (least, *(_best_estimate(spaces, least.bytes * room) for room in (1.05, 1.1, 1.25)), fastest):
             if last not in estimates:
                 estimates.append(last)
-                outcomes.append(lower(last))
-    return best_of(outcomes, limit)
+                trials.append(tried(last))
+    return ranked(trials, limit)[0]
 
 
 def _best_estimate(spaces: list[Tradeoffs], aim: float) -> Estimate:

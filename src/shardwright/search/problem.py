@@ -3,26 +3,27 @@
 import enum
 import functools
 from collections import Counter
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from shardwright.cost.time import BUCKET_LATENCIES, Prices
-from shardwright.graph.ir import Value
-from shardwright.graph.model import as_stored, block_of, parameter
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.model import as_stored, parameter
 from shardwright.layout.layout import Layout, is_chunked, largest_share
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.layout.reshard import backward_path, forward_path
 from shardwright.rules.strategy import Share, Strategy, unconnected_groups
-from shardwright.search.elimination import Elimination, Table
-from shardwright.search.integer_program import Term
+from shardwright.search.conditioning import Solver
+from shardwright.search.elimination import Table, Term
+from shardwright.search.folding import Edge, Folding, Own
 from shardwright.search.menus import Menus
 from shardwright.search.request import Request
-from shardwright.search.saved import Saved
-from shardwright.search.survey import Kind, Survey
+from shardwright.search.saved import Kept
+from shardwright.search.survey import Kind
 
 FORBIDDEN = 1e6  # seconds
+ENTRIES, ENTRIES_PER_AXIS = 6e5, 8  # that one solve may add up, as strategies multiply with each axis
 STATE_COPIES = 4  # a weight, its gradient and AdamW's two moments
 
 
@@ -42,49 +43,32 @@ class Cost(enum.IntEnum):
     OTHER_BYTES = 10
 
 
-class Edge(NamedTuple):
-    source: int  # kinds
-    result: int
-    target: int
-    operand: int
-    in_block: bool
-
-
 class Problem:
-    def __init__(self, survey: Survey, saved: Saved, request: Request, mesh: Mesh) -> None:
-        self.survey, self.saved, self.mesh, self.nodes = survey, saved, mesh, survey.prepared.planned
-        self.request = request
-        self.prices, self.menus = Prices(request.cluster, mesh), Menus(survey, request, mesh)
+    def __init__(self, folding: Folding, request: Request, mesh: Mesh) -> None:
+        self.folding, self.survey, self.request, self.mesh = folding, folding.survey, request, mesh
+        self.prices, self.menus = Prices(request.cluster, mesh), Menus(self.survey, request, mesh)
         self._groups = unconnected_groups(mesh, coordinates(mesh, 0))
         self._reshard = functools.cache(self._price_reshard)
-        self._options = [self.menus.strategies(kind) for kind in survey.kinds]
+        self._options = [self.menus.strategies(kind) for kind in self.survey.kinds]
         self.tables: list[Table] = []
         self.terms: list[Term] = []
         numbers: dict[Hashable, int] = {}
-        variables = {node: variable for variable, node in enumerate(self.nodes)}
-        for variable, (node, kind) in enumerate(zip(self.nodes, survey.kind_of, strict=True)):
-            keys: list[tuple[tuple[int, ...], Hashable]] = [((variable,), (kind, saved.of(node)))]
-            for index, operand in enumerate(node.operands):
-                if operand.node in variables:
-                    source, result = variables[operand.node], operand.node.results.index(operand)
-                    edge = Edge(survey.kind_of[source], result, kind, index, bool(block_of(node.module)))
-                    keys.append(((source, variable), edge))
-            for scope, key in keys:
-                if key not in numbers:
-                    numbers[key] = len(self.tables)
-                    own = self._options[kind]
-                    self.tables.append(
-                        self._edge_table(key) if isinstance(key, Edge) else self.node_table(variable, own)
-                    )
-                self.terms.append((scope, numbers[key]))
-        self.sizes = [len(self._options[kind]) for kind in survey.kind_of]
-        self.elimination = Elimination(self.sizes, self.terms, len(self.tables))
+        table_of = functools.cache(self._table)
+        for (scope, key), count in folding.terms.items():
+            is_loop = len(set(scope)) < len(scope)
+            if (key, count, is_loop) not in numbers:
+                numbers[key, count, is_loop] = len(self.tables)
+                self.tables.append(count * (table_of(key).diagonal(0, 1, 2) if is_loop else table_of(key)))
+            self.terms.append((scope[:1] if is_loop else scope, numbers[key, count, is_loop]))
+        self.sizes = [len(self._options[kind]) for kind in folding.kinds]
+        budget = ENTRIES * ENTRIES_PER_AXIS ** sum(size > 1 for size in mesh.shape)
+        self.solver = Solver(self.sizes, self.terms, len(self.tables), budget)
 
     def weighed(self, weights: Table) -> list[Table]:
-        return [np.tensordot(weights, table, 1) for table in self.tables]
+        return [(weights @ table.reshape(len(Cost), -1)).reshape(table.shape[1:]) for table in self.tables]
 
-    def solve(self, weights: Table) -> list[int]:
-        return self.elimination.solve(self.weighed(weights))
+    def solve(self, weights: Table) -> tuple[list[int], float]:
+        return self.solver.solve(self.weighed(weights))
 
     def totals(self, chosen: list[int]) -> Table:
         counts = Counter((table, *[chosen[variable] for variable in scope]) for scope, table in self.terms)
@@ -92,12 +76,19 @@ class Problem:
             (n * self.tables[table].T[tuple(at[::-1])] for (table, *at), n in counts.items()), np.zeros(len(Cost))
         )
 
-    def strategy(self, variable: int, choice: int) -> Strategy:
-        return self._options[self.survey.kind_of[variable]][choice]
+    def strategies(self, chosen: Sequence[int]) -> dict[Node, Strategy]:
+        """For every planned node of the whole graph."""
+        picked = [self._options[kind][choice] for kind, choice in zip(self.folding.kinds, chosen, strict=True)]
+        return {node: picked[variable] for node, variable in self.folding.variables.items()}
 
-    def node_table(self, variable: int, strategies: list[Strategy]) -> Table:
-        node, mesh = self.nodes[variable], self.mesh
-        table, saved = np.zeros((len(Cost), len(strategies))), self.saved.of(node)
+    def _table(self, key: Own | Edge) -> Table:
+        if isinstance(key, Edge):
+            return self._edge_table(key)
+        node = self.survey.examples[self.survey.kinds[key.kind].shape]
+        return self.node_table(node, key.kept, self._options[key.kind])
+
+    def node_table(self, node: Node, saved: Kept, strategies: list[Strategy]) -> Table:
+        table, mesh = np.zeros((len(Cost), len(strategies))), self.mesh
         for column, strategy in zip(table.T, strategies, strict=True):
             work = self.prices.work(Share(node, strategy, mesh, coordinates(mesh, 0), self._groups))
             shares = [largest_share(layout, mesh) for layout in (*strategy.operands, *strategy.results)]

@@ -31,6 +31,7 @@ class Precedent:
     decisions: dict[str, Decision]
     regather: bool
     recomputed: tuple[str, ...]
+    gap: float = 0.0
     inputs: dict[str, Shape] | None = None  # that it was made for, if it came from the user and so needs checking
 
 

@@ -1,5 +1,6 @@
 """The whole search: which meshes and recipes to try, and which result to keep."""
 
+import itertools
 import logging
 from dataclasses import replace
 
@@ -7,11 +8,13 @@ from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.mesh import Mesh
+from shardwright.search.folding import Folding
 from shardwright.search.forks import Prepared
-from shardwright.search.limit import Outcome, best_of, lower, too_large, within_limit
+from shardwright.search.limit import Outcome, Trial, exactly, lower, ranked, too_large, within_limit
 from shardwright.search.menus import check_decisions
 from shardwright.search.meshes import candidate_meshes, three_axes, usual_recipes
 from shardwright.search.problem import Problem
+from shardwright.search.progress import progress, stage
 from shardwright.search.request import Request
 from shardwright.search.saved import Saved
 from shardwright.search.survey import Survey
@@ -21,10 +24,16 @@ __all__ = ["Outcome", "build_problems", "search"]
 
 log = logging.getLogger("shardwright")
 MAX_OPERATORS = 200_000  # a model of 405 billion parameters in 126 layers has about 9,000
+RECIPE_VARIABLES = 100_000  # over all the recipes that are tried, which bounds the work on a graph that doesn't fold
+FINALISTS = 3
+RETRIES = 2
+TIE = 0.002  # of a step's time
+Contender = tuple[Trial, list[Tradeoffs]]  # with the spaces that it is the best of
 OVER_LIMIT = "This batch is predicted to need %s bytes a device, over the limit of %s. Plan for the largest batch."
 
 
 @no_garbage_collection()
+@progress()
 def search(prepared: Prepared, request: Request) -> Outcome:
     problems, blocks = build_problems(prepared, request), _blocks(prepared, request)
     spaces = [Tradeoffs(problem, blocks) for problem in problems]
@@ -32,26 +41,55 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         outcome = lower(spaces[0].fastest())
         if outcome.peak > request.limit:
             log.warning(OVER_LIMIT, f"{outcome.peak:,}", f"{request.limit:,}")
-        return outcome
+        return outcome._replace(gap=max(outcome.gap, request.precedent.gap))
 
     def narrowed(recipe: dict[str, tuple[str, ...]], mesh: Mesh) -> Tradeoffs:
-        log.debug("Pricing %s with %s", mesh, recipe)
-        return Tradeoffs(Problem(problems[0].survey, problems[0].saved, replace(request, recipe=recipe), mesh), blocks)
+        stage(f"Pricing {mesh} with {recipe}")
+        return Tradeoffs(Problem(problems[0].folding, replace(request, recipe=recipe), mesh), blocks)
 
     is_open = request.search and not request.recipe and not request.pins and bool(prepared.graph.outputs)
     if is_open and not request.mesh:
         wider = (narrowed(*pair) for pair in three_axes(request, prepared.graph.rows()))
-        spaces += [space for space in wider if space.problem.elimination.is_narrow]
-    best = within_limit(spaces, request.limit)
+        spaces += [space for space in wider if space.problem.solver.is_exact]
+    contenders = [(within_limit(spaces, request.limit), spaces)]
     # Tables only estimate what the schedule will hide, so a recipe that might do better is scheduled too.
-    for pair in usual_recipes([problem.mesh for problem in problems]) if is_open else ():
-        recipe = narrowed(*pair)
+    pairs = usual_recipes([problem.mesh for problem in problems]) if is_open else ()
+    for pair in itertools.islice(pairs, RECIPE_VARIABLES // max(len(problems[0].sizes), 1)):
+        recipe, best = narrowed(*pair), ranked((trial for trial, _ in contenders), request.limit)[0]
         if best.peak > request.limit or recipe.might_beat(best.seconds, request.limit):
-            best = best_of([best, within_limit([recipe], request.limit)], request.limit)
-    if best.peak > request.limit:
-        raise too_large(best, request)
+            contenders.append((within_limit([recipe], request.limit), [recipe]))
+            contenders = _leading(contenders, request.limit)
+    winner = _settled(contenders, request.limit)
+    if winner.peak > request.limit:
+        raise too_large(winner, request)
     # Whatever found it, the plan is explained against all that the user's own request allows.
-    return best._replace(problem=next((p for p in problems if p.mesh == best.problem.mesh), best.problem))
+    return winner._replace(problem=next((p for p in problems if p.mesh == winner.problem.mesh), winner.problem))
+
+
+def _leading(contenders: list[Contender], limit: int) -> list[Contender]:
+    """An exact trial holds a whole program, and needs no second look."""
+    first, *others = sorted(contenders, key=lambda pair: (max(pair[0].peak, limit), pair[0].seconds))
+    return [first, *(pair for pair in others if not pair[0].outcome)][:FINALISTS]
+
+
+def _settled(contenders: list[Contender], limit: int) -> Outcome:
+    """Lower the whole graph for the best trial, and for a runner-up only if the error of folding might hide a win."""
+    exact: list[Trial] = []
+    for trial, spaces in contenders:
+        if exact and exact[0].peak <= limit and (trial.peak > limit or trial.seconds > exact[0].seconds * (1 - TIE)):
+            break
+        found, aim = trial if trial.outcome else exactly(trial.estimate), limit
+        exact.append(found)
+        for attempt in range(RETRIES + 1):
+            if found.peak <= limit or trial.outcome or trial.peak > aim:
+                break
+            # It seemed to fit and doesn't. Aim lower by the error, and at last for the smallest.
+            aim = trial.peak - (found.peak - limit) * 2**attempt if attempt < RETRIES else 0
+            trial = within_limit(spaces, aim)
+            exact.append(found := exactly(trial.estimate))
+        exact = ranked(exact, limit)[:1]
+    assert exact[0].outcome
+    return exact[0].outcome
 
 
 def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
@@ -63,15 +101,15 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
     meshes, problems = candidate_meshes(request, prepared.graph.rows()), list[Problem]()
     survey = Survey(prepared, request.precedent, meshes[0])
     check_decisions(survey, request.precedent)
-    saved = Saved(survey)
+    folding = Folding(survey, Saved(survey))
     for mesh in meshes:
-        log.debug("Pricing %s", mesh)
+        stage(f"Pricing {mesh}")
         if prepared.pins and mesh != meshes[0]:
-            survey = Survey(prepared, request.precedent, mesh)
-        problems.append(Problem(survey, saved, request, mesh))
+            folding = Folding(Survey(prepared, request.precedent, mesh), folding.saved)
+        problems.append(Problem(folding, request, mesh))
     if not request.precedent and not prepared.graph.plain:
         _check_recipe(problems[0])
-    return [problem for problem in problems if problem.elimination.is_narrow] or problems[:1]
+    return problems
 
 
 def _check_recipe(problem: Problem) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shardwright.graph.blocks import Block, blocks
 from shardwright.graph.ir import Node, op_name
 from shardwright.graph.model import parameter
 from shardwright.layout.layout import Layout, Shape
@@ -31,12 +32,14 @@ class Summary:
     figures: Figures
     replicated: dict[str, str]  # the operators that every rank repeats, and why
     plain: dict[str, str]  # the modules that run as plain Python, and why; a run adds those that it meets
+    blocks: tuple[Block, ...]
+    gap: float  # the share of its estimated cost by which the plan may exceed the best on its mesh
 
     def as_precedent(self, checked: bool = False) -> Request:
         """The request that gives this plan again, or its like for another batch or mode."""
         storage = {name: placed.layout for name, placed in self.parameters.items()}
         inputs = {name: placed.shape for name, placed in self.inputs.items()} if checked else None
-        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed, inputs)
+        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed, self.gap, inputs)
         return replace(self.request, mesh=self.mesh, precedent=precedent)
 
 
@@ -59,6 +62,8 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         outcome.figures,
         {survey.labels[node]: reason for node, reason in reasons.items() if reason and solution.mesh.size > 1},
         dict(graph.plain),
+        tuple(blocks(graph, survey.shape_of)),
+        outcome.gap,
     )
 
 

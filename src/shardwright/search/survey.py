@@ -76,6 +76,9 @@ class Survey:
         self.kind_of = [kinds.setdefault(self._kind(node, precedent), len(kinds)) for node in prepared.planned]
         self.kinds = list(kinds)
 
+    def shape_of(self, node: Node) -> int:
+        return self._shapes[node]
+
     def rules_of(self, node: Node) -> Sequence[Rule]:
         return self.rules[self._shapes[node]]
 

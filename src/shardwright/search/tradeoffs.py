@@ -25,6 +25,7 @@ class Estimate(NamedTuple):
     chosen: list[int]
     regather: bool
     recomputed: list[str]
+    gap: float  # the share of the cost that the solver minimised by which it may exceed the least
 
 
 class Tradeoffs:
@@ -41,14 +42,16 @@ class Tradeoffs:
             self.order = sorted(blocks, key=lambda block: block not in precedent.recomputed)
             self.regathers, self.recomputed = (precedent.regather,), range(count, count + 1)
         self._found: dict[tuple[int, ...], Table] = {}
+        self._gaps: dict[tuple[int, ...], float] = {}
         self._corner = functools.cache(self._solve_corner)
+        self.best = functools.cache(self._best)
         for exposure in (1.0, 0.1):
             self._corner(self.regathers[0], self.recomputed[0], 0.0, exposure)
 
     def fastest(self) -> Estimate:
         return self.best(math.inf)
 
-    def best(self, limit: float) -> Estimate:
+    def _best(self, limit: float) -> Estimate:
         """Of the choices found so far, the fastest that fits, or else the smallest."""
         options = (self._fit(chosen, regather, limit) for chosen in self._found for regather in self.regathers)
         return min(options, key=lambda option: (max(option.bytes, limit), option.seconds))
@@ -86,9 +89,11 @@ class Tradeoffs:
         self, regather: bool, recomputed: int, price: float, exposure: float = 0.3
     ) -> tuple[float, float]:
         seconds, memory = self.time_weights(regather, recomputed, exposure), self._memory_weights(regather, recomputed)
-        chosen = tuple(self.problem.solve(seconds + price * memory))
-        if chosen not in self._found:
-            self._found[chosen] = self.problem.totals(list(chosen))
+        values, excess = self.problem.solve(weights := seconds + price * memory)
+        if (chosen := tuple(values)) not in self._found:
+            self._found[chosen] = self.problem.totals(values)
+            self.best.cache_clear()
+            self._gaps[chosen] = excess and min(1.0, excess / float(weights @ self._found[chosen]))
         return float(seconds @ self._found[chosen]), float(memory @ self._found[chosen])
 
     def time_weights(self, regather: bool, recomputed: int, exposure: float) -> Table:
@@ -118,4 +123,6 @@ class Tradeoffs:
         hidden, exposed = (float(self.time_weights(regather, count, exposure) @ totals) for exposure in (0.0, 1.0))
         hideable = exposed - hidden
         seconds = exposed - min(0.9 * hideable, COVER * totals[Cost.COMPUTE])
-        return Estimate(seconds, sizes[count], self.problem, list(chosen), regather, self.order[:count])
+        return Estimate(
+            seconds, sizes[count], self.problem, list(chosen), regather, self.order[:count], self._gaps[chosen]
+        )

@@ -1,11 +1,10 @@
-"""Minimise a sum of cost tables with HiGHS: the oracle in tests, and the solver where elimination is too wide."""
+"""Minimise a sum of cost tables with HiGHS, as an oracle."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-
-from shardwright.errors import ShardwrightError
+from scipy import optimize, sparse
 
 Term = tuple[tuple[int, ...], int]  # its variables, and the index of its table
 TIME_LIMIT = 120.0
@@ -13,8 +12,6 @@ TIME_LIMIT = 120.0
 
 def solve_integer_program(terms: Sequence[Term], tables: Sequence[NDArray[np.float64]]) -> dict[int, int]:
     """A binary for each value of a variable, and an indicator for each entry of a table that must agree with them."""
-    from scipy import optimize, sparse  # slow to import, and seldom needed
-
     sizes = {v: size for scope, table in terms for v, size in zip(scope, tables[table].shape, strict=True)}
     starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
     binaries = column = sum(sizes.values())
@@ -48,9 +45,5 @@ def solve_integer_program(terms: Sequence[Term], tables: Sequence[NDArray[np.flo
         bounds=optimize.Bounds(0, 1),
         options={"time_limit": TIME_LIMIT, "mip_rel_gap": 0},
     )
-    if not result.success:
-        raise ShardwrightError(
-            f"The search found no best plan in {TIME_LIMIT:.0f} s ({result.message}). Narrow it with a recipe or "
-            "pins, or use a mesh with fewer axes."
-        )
+    assert result.success, result.message
     return {v: int(result.x[starts[v] : starts[v] + size].argmax()) for v, size in sizes.items()}

@@ -37,7 +37,8 @@ class Run(NamedTuple):
     last: str
 
 
-def blocks(graph: Graph, describe: Describe) -> list[Block]:
+def blocks(graph: Graph) -> list[Block]:
+    """Blocks are alike if they wire the same operators on the same shapes."""
     members: dict[str, list[Node]] = {}
     for node in graph.nodes:
         if node.op is not parameter and (name := block_of(node.module)):
@@ -50,7 +51,7 @@ def blocks(graph: Graph, describe: Describe) -> list[Block]:
             if node.op is fork:  # there only because of who else reads the value
                 made[node.result] = made.get(node.operands[0])
                 continue
-            structure.append((describe(node), *map(made.get, node.operands)))
+            structure.append((node.op, *[(made.get(value), value.shape) for value in node.operands]))
             made.update({result: (len(structure), index) for index, result in enumerate(node.results)})
         alike.setdefault(tuple(structure), []).append(name)
     return [Block(tuple(names), len(structure)) for structure, names in alike.items() if structure]

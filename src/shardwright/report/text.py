@@ -55,9 +55,9 @@ def brief(summary: Summary) -> str:
 def explain(summary: Summary) -> str:
     sections = [
         headline(summary),
-        _blocks(summary),
         _layouts("Inputs", summary.inputs, summary.mesh),
         _layouts("Parameters", summary.parameters, summary.mesh),
+        _blocks(summary),
         _collectives(summary),
         _replicated(summary),
         _plain(summary),

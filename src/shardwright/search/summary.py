@@ -62,7 +62,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         outcome.figures,
         {survey.labels[node]: reason for node, reason in reasons.items() if reason and solution.mesh.size > 1},
         dict(graph.plain),
-        tuple(blocks(graph, survey.shape_of)),
+        tuple(blocks(graph)),
         outcome.gap,
     )
 

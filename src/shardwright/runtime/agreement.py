@@ -23,7 +23,11 @@ PROJECTIONS = 3  # each misses a difference about one time in a hundred
 ROUNDING = 1e-2  # of a gradient's length
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 PRIME = (1 << 52) - 47  # a float holds any remainder
-SAME_CALL = "Give every rank the same whole batch, or pass batch='per-rank' and rows of one shape"
+SAME_CALL = (
+    "Make the same calls on every rank, in the same order and mode, with the same whole batch. Under batch='per-rank', "
+    "only the rows may differ: pad the other dimensions to one size"
+)
+SAME_BATCH = "Give every rank the same whole batch, or pass batch='per-rank'"
 SAME_STATE = "Give it the same value on every rank, as with torch.distributed.broadcast"
 SAME_BACKWARD = "Run the same backward on every rank"
 SAME_LOSS = (
@@ -50,7 +54,7 @@ def check_call(
         for name, x in (*inputs.items(), *state.items()):
             facts[f"the shape or type of {name}"] = list(x.shape), x.dtype, x.requires_grad
         facts["the arguments that aren't tensors"] = call.key()[1:]
-        marks = [Mark(f"the contents of {name}", SAME_CALL, _checksum(x)) for name, x in inputs.items()]
+        marks = [Mark(f"the contents of {name}", SAME_BATCH, _checksum(x)) for name, x in inputs.items()]
         marks += [Mark(f"the contents of {name}", SAME_STATE, _checksum(x)) for name, x in state.items()]
     origins = world.control.meet(what, facts, SAME_CALL, marks=marks, number=origin)
     return origins.least == origins.most != 0

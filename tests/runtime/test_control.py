@@ -13,6 +13,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright import torch_private
+from shardwright.capture import Call
 from shardwright.runtime import agreement, control, world
 from shardwright.runtime.world import World
 from tests.runtime.small import FSDP, assert_same, batch, gradients, net, pair, parallel
@@ -57,6 +58,8 @@ def out_of_step(folder):
         output = model(**batch())
         total = output["loss"] + (read(output["logits"]) * weights).sum()
         refused_alike("differ in the gradient of a gathered output", total.backward)
+    call, state = Call(plain.forward, (), batch()), {"scale": torch.full((4,), 2.0 + odd)}
+    refused_alike("differ in the contents of scale", lambda: agreement.check_call(World(), "call", call, {}, 1, state))
     twin = parallel(net(), **FSDP)
     refused_alike("differ in the model that they call", lambda: (twin if odd else model)(**batch()))
 

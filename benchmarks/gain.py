@@ -14,7 +14,7 @@ from benchmarks.overlap import MODES
 from benchmarks.race import RANKS, prepare
 from benchmarks.workloads import WORKLOADS
 from shardwright.comm.group import Group
-from shardwright.runtime import runner, world
+from shardwright.runtime import entry, model, world
 
 CPU = torch.device("cpu")
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
@@ -32,15 +32,15 @@ def measure(name, rounds):
         with mock.patch.multiple(Group, **MODES["no overlap"]):
             return eager()
 
-    with mock.patch.object(runner, "keep_freed_memory"), mock.patch.object(world, "gloo_in_background"):
+    with mock.patch.object(entry, "keep_freed_memory"), mock.patch.object(world, "gloo_in_background"):
         peer, eager = variant(BEST_PEERS[name]), variant("shardwright")
         before = fastest({"best peer": peer, "the plan, with blocking collectives": blocking, "+ the schedule": eager})
     with world.gloo_in_background(CPU):
         pass  # entering changes the existing threads for good
     steps = {"best peer, with the process's settings": peer, "+ the process's settings": eager}
-    with mock.patch.object(runner, "orders_for_onednn", return_value=()):
+    with mock.patch.object(model, "orders_for_onednn", return_value=()):
         steps["+ Inductor"] = variant("shardwright", compiled=True)
-    if world.World().from_first(lambda: runner.orders_for_onednn(CPU)):
+    if world.World().from_first(lambda: model.orders_for_onednn(CPU)):
         steps["+ oneDNN"] = variant("shardwright", compiled=True)
     return before | fastest(steps)
 

@@ -9,13 +9,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from shardwright.runtime.bound import Bound
 
 import shardwright as sw
 from benchmarks.launch import launch
 from benchmarks.models import llama, tokens
 from benchmarks.workloads import SMALL
 from shardwright.runtime import runner
-from shardwright.runtime.bound import Bound
 
 ROWS, LENGTHS, FEW = 4, 50, 8
 MOST_FOR_LENGTHS, MOST_FOR_CHECK = 1.2, 0.01

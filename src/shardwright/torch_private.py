@@ -3,20 +3,25 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
     "current_dispatch_mode",
@@ -44,11 +49,26 @@ def mutates(op: Any) -> bool:
     return schema(op) is not None and op._schema.is_mutable
 
 
+@functools.cache
 def out_of_place(op: Any) -> Any:
+    """The operator that returns what this one writes, and takes the same arguments but for `out`."""
     name = op.overloadpacket.__name__
-    if not name.endswith("_"):
-        return None
-    return getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+
+    def arguments(overload: Any) -> list[tuple[str, bool]]:
+        return [(str(arg.type), arg.kwarg_only) for arg in overload._schema.arguments if not arg.is_out]
+
+    packets = (getattr(torch.ops.aten, f"{stem}{end}", None) for end in ("", "_functional"))
+    twins = (twin for packet in packets if packet is not None and op.namespace == "aten" for twin in overloads(packet))
+    return next((twin for twin in twins if arguments(twin) == arguments(op) and not mutates(twin)), None)
+
+
+def positional_arguments(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
+
+
+def written_arguments(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
 
 
 def is_composite(op: Any) -> bool:
@@ -59,6 +79,28 @@ def is_composite(op: Any) -> bool:
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The very dictionaries of a module's parameters and buffers."""
     return module._parameters, module._buffers
+
+
+class _Parameters(dict[str, Any]):
+    on_reading: Callable[[str, Any], Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.on_reading(name, super().__getitem__(name))
+
+
+def on_reading_parameter(module: nn.Module, hook: Callable[[str, Any], Any]) -> None:
+    """`module.name` becomes `hook(name, parameter)`. Optimizers and state dicts still get the parameters."""
+    module._parameters = _Parameters(module._parameters)
+    module._parameters.on_reading = hook
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def mark_varying(tensor: torch.Tensor, dim: int) -> None:
+    """For torch.compile, which would otherwise compile once more when the size first changes."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def has_backward_hooks(holder: nn.Module | torch.Tensor) -> bool:
@@ -87,17 +129,8 @@ def mute_advice_to_flatten() -> None:
     logger.addFilter(lambda record: "To optimize, flatten mesh dimensions" not in record.getMessage())
 
 
-def without_logged_errors() -> contextlib.AbstractContextManager[object]:
-    """A fake tensor logs the whole traceback of a bad shape before it raises the error."""
-    return mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
-
-
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
-
-
-def forward_hook_ids(module: nn.Module) -> list[int]:
-    return [*module._forward_pre_hooks, *module._forward_hooks]
 
 
 def timeout_seconds(group: Any, device: torch.device) -> float:
@@ -110,17 +143,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def size_conditions(number: Any) -> list[Any]:
-    """All that the export which made this symbolic number assumed of its sizes, as sympy expressions."""
-    env = number.node.shape_env
-    found = [guard.expr for guard in env.guards]
-    found += [assertion.expr for some in env.deferred_runtime_asserts.values() for assertion in some]
-    for symbol, bounds in env.var_to_range.items():
-        found += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
-        found += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
-    return list({env.replace(condition) for condition in set(found)})
-
-
 def will_accumulate(parameter: torch.Tensor) -> bool:
     """Whether the running backward adds to the parameter's `grad`, which torch.autograd.grad doesn't."""
     try:
@@ -128,28 +150,6 @@ def will_accumulate(parameter: torch.Tensor) -> bool:
             return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
     except RuntimeError:
         return False
-
-
-@contextlib.contextmanager
-def unseen_grad_mode(enabled: bool) -> Iterator[None]:
-    """Set the mode without export or any function mode seeing it."""
-    with torch._C.DisableTorchFunction():
-        mode = torch.set_grad_enabled(enabled)
-    try:
-        yield
-    finally:
-        with torch._C.DisableTorchFunction():
-            torch.set_grad_enabled(mode.prev)
-
-
-def noting_source_lines(enabled: bool) -> contextlib.AbstractContextManager[object]:
-    """A version of PyTorch without the setting always notes them."""
-    return mock.patch("torch.fx.config.do_not_emit_stack_traces", not enabled, create=True)
-
-
-def without_generated_code() -> contextlib.AbstractContextManager[object]:
-    """Export writes Python for its graph after each pass. Under this, only when the graph is called."""
-    return _use_lazy_graph_module(True)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -200,3 +200,156 @@ def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Give a tensor without data another's shape and strides."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+# Stand-ins, and recording what is done to them
+
+MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
+
+
+class StandInMode(FakeTensorMode):
+    def __init__(self) -> None:
+        shape_env = symbolic_shapes.ShapeEnv(duck_shape=False, should_record_events=False)
+        super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env)
+        self._ended: list[Callable[[], Exception]] = []
+
+    def end(self, error: Callable[[], Exception]) -> None:
+        """From now on its tensors raise, unless an operator is run in the mode itself."""
+        self._ended.append(error)
+
+    def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._ended and not _on_fake_tensors:
+            raise self._ended[0]()
+        return super().dispatch(func, *args, **kwargs)
+
+
+_on_fake_tensors: list[FakeTensorMode] = []
+
+
+@contextlib.contextmanager
+def on_fake_tensors(mode: FakeTensorMode) -> Iterator[None]:
+    # A fake tensor logs the whole traceback of a bad shape before it raises the error.
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    with mode, enable_python_dispatcher(), mock.patch.object(logger, "disabled", True):
+        _on_fake_tensors.append(mode)
+        try:
+            yield
+        finally:
+            _on_fake_tensors.pop()
+
+
+def stand_in(
+    mode: Any, shape: Sequence[int], strides: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool
+) -> torch.Tensor:
+    """Unseen by any mode. It is no leaf, so that autograd allows what it would on a computed tensor."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), with_autograd(), torch.enable_grad():
+        if strides is None:
+            return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta", requires_grad=requires_grad), device)
+        with mode:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=requires_grad).clone()
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """As nn.Parameter does for a subclass."""
+    vars(tensor)["_is_param"] = True
+    return tensor
+
+
+def needs_data(error: Exception) -> bool:
+    lacking = (fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException, NotImplementedError)
+    return isinstance(error, lacking) or "fake impl" in str(error)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[object]:
+    """Composite operators then reach a dispatch mode whole."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def with_autograd() -> contextlib.AbstractContextManager[object]:
+    """For a dispatch mode to run an operator from the top, but for autocast."""
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _USUALLY_EXCLUDED)
+
+
+with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    _USUALLY_EXCLUDED = torch._C._dispatch_tls_local_exclude_set().add(torch._C.DispatchKey.AutocastCUDA)
+
+
+def as_called() -> contextlib.AbstractContextManager[object]:
+    """In a dispatch mode, the thread's settings when the operator was called."""
+    return torch._C._RestorePythonTLSSnapshot()  # type: ignore[attr-defined]
+
+
+def function_apply() -> tuple[type, Callable[..., Any]]:
+    """The class in which Function.apply looks for the one that does the work, even from an alias, and that one."""
+    apply = vars(torch._C._FunctionBase)["apply"]
+    return torch.autograd.function._SingleLevelFunction, lambda cls, *a, **k: apply.__get__(None, cls)(*a, **k)
+
+
+def as_if_exporting() -> contextlib.AbstractContextManager[object]:
+    """Libraries then leave out the shortcuts that read data."""
+    return mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+
+
+# Symbolic numbers
+
+
+def new_symbol(env: Any, example: int | float, is_size: bool) -> Any:
+    from torch._dynamo.source import ConstantSource
+
+    source, dynamic = ConstantSource(f"variable{len(env.var_to_range)}"), symbolic_shapes.DimDynamic.DYNAMIC
+    return new_number(
+        env, (env.create_symbol if is_size else env.create_unspecified_symbol)(example, source, dynamic), example
+    )
+
+
+def new_number(env: Any, expression: Any, example: int | float) -> Any:
+    make = {bool: env.create_symboolnode, int: env.create_symintnode, float: env.create_symfloatnode}[type(example)]
+    return make(expression) if isinstance(example, bool) else make(expression, hint=example)
+
+
+def expression(number: Any) -> Any:
+    return sympy.sympify(number.node.expr)
+
+
+def hint(number: Any) -> Any:
+    return number.node.hint if number.node.hint is not None else number.node.expr
+
+
+def fixed(number: Any) -> Any:
+    """The example's value, which becomes a condition."""
+    return symbolic_shapes.guard_scalar(number)
+
+
+def is_from_data(number: Any) -> bool:
+    is_symbolic = type(number) in (torch.SymInt, torch.SymFloat, torch.SymBool)
+    return is_symbolic and bool(symbolic_shapes.free_unbacked_symbols(expression_as_made(number)))
+
+
+def expression_as_made(number: Any) -> Any:
+    return sympy.sympify(number.node._expr)
+
+
+def number_at(number: Any, values: dict[Any, Any]) -> Any:
+    return number.node.pytype(expression_as_made(number).xreplace({key: sympy.sympify(n) for key, n in values.items()}))
+
+
+def polynomial_gcd(numbers: Sequence[Any]) -> Any:
+    from torch.utils._sympy.functions import simple_floordiv_gcd
+
+    expressions = [n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n) for n in numbers]
+    divisor = functools.reduce(simple_floordiv_gcd, [e for e in expressions if e != 0])
+    env = next(n for n in numbers if isinstance(n, torch.SymInt)).node.shape_env
+    return env.create_symintnode(sympy.sympify(divisor), hint=None)
+
+
+def conditions(env: Any) -> list[Any]:
+    asserted = (assertion.expr for some in env.deferred_runtime_asserts.values() for assertion in some)
+    return list(dict.fromkeys([*(guard.expr for guard in env.guards), *asserted]))
+
+
+def as_python(expression: Any) -> str:
+    return PythonPrinter().doprint(expression)
+
+
+def formula_globals() -> dict[str, Any]:
+    return dict(symbolic_shapes.SYMPY_INTERP)

@@ -1,8 +1,9 @@
-"""What a model says about gradients, state and randomness survives capture, or is refused with its line."""
+"""What a model says about gradients, state and randomness survives capture, or the plan names the line."""
 
 import copy
 import dataclasses
 import logging
+import queue
 import random
 
 import numpy as np
@@ -13,8 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from shardwright.capture import Call, capture
-from shardwright.capture.state import named_buffers, settings
+from shardwright.capture import Call, Target, capture, capture_call
+from shardwright.capture.state import named_buffers
 from shardwright.torch_private import FakeTensorMode
 from tests.rules.harness import prepared_for, solutions, without_rule
 from tests.support.compare import assert_solution_matches, run_whole
@@ -89,6 +90,18 @@ def in_place(m, x):
     return F.relu(h * h.detach().clone(), inplace=True) + m.b(x).detach_() + m.b.bias.data
 
 
+def through_views(m, x):
+    h = m.a(x) * 1
+    corner, (left, right) = h[:2, :2], (h[:, :2], h[:, 2:])
+    h.T[1:].view(3, 5, 1).add_(1)
+    left.mul_(3)
+    h.diagonal().neg_()
+    h[2].copy_(m.b.bias)
+    torch.add(x.detach()[0], 1, out=(spare := x.new_zeros(4)))
+    spare.chunk(2)[1].unbind(0)[0].zero_()
+    return corner * 1, right * 1, h.unsqueeze_(0) + spare
+
+
 def moving_average(m, x):
     old, h = m.average.clone(), m.a(x)
     with torch.no_grad():
@@ -101,13 +114,6 @@ def reassigned(m, x):
     old, h = m.plain, m.a(x) * m.average
     m.average, m.plain = m.plain + h.detach().sum(0), m.average
     return h * m.average, old
-
-
-def cached(m, x):
-    if m.kept is None:
-        m.kept = torch.arange(4)
-    m.last = m.a(x) * m.kept
-    return m.last
 
 
 def flag_without_effect(m, x):
@@ -159,12 +165,11 @@ ACCEPTED = {
     "outputs that are inputs": lambda m, x: (x, m.a.weight, m.a(x), m.average, None),
     "custom function": lambda m, x: m.b(Reverse.apply(m.a(x).T.contiguous(), 0.5).T),
     "custom function of several results": lambda m, x: Scale.apply(m.a(x), m.b.bias)[::2],
-    "notes in a list": lambda m, x: [m.notes.append(m.a(x)), m.b(x)][1],
     "checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
     "reentrant checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True),
     "strides": lambda m, x: m.a(x).T.contiguous().as_strided((3, 4), (5, 2), 1) + m.b(x).T.as_strided((4,), (3,)),
     "straight through": lambda m, x: (h := m.a(x)) + (h.round() - h).detach(),
-    **{body.__name__: body for body in (without_gradient, in_place, moving_average, reassigned, cached)},
+    **{body.__name__: body for body in (without_gradient, in_place, moving_average, reassigned, through_views)},
     **{body.__name__: body for body in (flag_without_effect, never_dropped, selected, aliases)},
 }
 
@@ -173,10 +178,9 @@ def example():
     return (torch.randn(5, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_(),)
 
 
-def assert_matches(model, args, stale=()):
+def assert_matches(model, args):
     prepared = prepared_for(model, args)
     outputs, grads, gradients, buffers = run_whole(model, args, {})
-    buffers |= {name: tensor for name, tensor in named_buffers(model) if name in stale}
     assert prepared.graph.buffers.keys() == dict(named_buffers(model)).keys()
     for solution in solutions(model, prepared, sw.Mesh(x=2), 2):
         assert_solution_matches(solution, model, args, whole=(outputs, grads, gradients, buffers))
@@ -189,15 +193,6 @@ def test_accepted(name):
     assert_matches(Model(ACCEPTED[name]), example())
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
-def test_hooks_that_rebuild_a_weight(wrap):
-    model = nn.Sequential(wrap(nn.Linear(4, 3, dtype=torch.float64)))
-    model[0].weight = model[0].weight.detach()  # or it could not be copied
-    assert_matches(model, example(), stale=["0.weight"])
-
-
 def test_an_operator_without_a_rule_runs_whole():
     graph = assert_matches(Model(lambda m, x: m.b(torch.linalg.matrix_exp(m.a(x)[:4]))), example())
     assert [node.op for node in without_rule(graph)] == [torch.ops.aten.linalg_matrix_exp.default]
@@ -205,24 +200,13 @@ def test_an_operator_without_a_rule_runs_whole():
 
 def test_a_dataclass_keeps_its_other_fields():
     model = Model(lambda m, x: Output(m.a(x), "name"))
-    assert capture(model, Call(model.forward, example(), {})).returned == [(0, None), (None, "name")]
-
-
-def counting(m, x):
-    m.steps += 1
-    return m.a(x) * m.steps
+    returned = capture_call(Target(model), Call(model.forward, example(), {})).returned
+    assert returned.filled(["tensor"], [], None) == Output("tensor", "name")
 
 
 def leaving_a_loss(m, x):
     m.steps = m.a(x).sum()
     return x
-
-
-def initialising(m, x):
-    if not m.ready:
-        m.average.copy_(x.detach().mean(0))
-        m.ready = True
-    return m.a(x) - m.average
 
 
 def remembering(m, x):
@@ -237,15 +221,18 @@ def clipping(m, x):
     return m.a(x)
 
 
-# The cause, and the source line if one is to blame. Once export has finished, only lines of `forward` are known.
-REFUSED = {
+SEEN = []
+
+# The cause, and the source line if one is to blame.
+PLAIN = {
     "branch": (lambda m, x: m.a(x) if x.sum() > 0 else x, "depends on a tensor's values", "x.sum() > 0"),
-    "shape": (lambda m, x: m.a(x)[x > 0], "shape of an output", "self.body("),
+    "number": (lambda m, x: m.a(x) if x.sum().item() > 0 else x, "depends on a tensor's values", "item() > 0"),
+    "shape": (lambda m, x: m.a(x)[x > 0], "shape of an output", ""),
     "hook": (lambda m, x: m.a(x).register_hook(print), "register_hook", "(print)"),
     "hidden change": (lambda m, x: [h := m.a(x), h.data.round_()][0], "behind autograd's back", "round_()"),
-    "parameter change": (clipping, "behind autograd's back", "clamp_("),
+    "parameter change": (clipping, "changes the parameter a.weight", "clamp_("),
     "hidden activation": (lambda m, x: torch.no_grad()(F.relu)(m.a(x), inplace=True), "behind autograd", "F.relu"),
-    "function in place": (lambda m, x: RoundInPlace.apply(m.a(x)), "changes its input", "mark_dirty"),
+    "function in place": (lambda m, x: RoundInPlace.apply(m.a(x)), "changes its input", "RoundInPlace"),
     "freezing": (lambda m, x: m.a.requires_grad_(False)(x), "freezes", "requires_grad_(False)"),
     "layer drop": (lambda m, x: x if torch.rand([]) < 0.1 else m.a(x), "at random", "< 0.1"),
     "python branch": (lambda m, x: x if random.random() < 0.1 else m.a(x), "generator", "< 0.1"),
@@ -253,31 +240,39 @@ REFUSED = {
     "own generator": (lambda m, x: x * torch.rand(4, generator=torch.Generator()), "seeds its own", "Generator()"),
     "own seed": (lambda m, x: [torch.manual_seed(0), F.dropout(x)][1], "seeds its own", "manual_seed(0)"),
     "numpy noise": (lambda m, x: m.a(x) * np.random.randint(5), "generator", ""),
-    "strides": (lambda m, x: m.a(x)[1:].as_strided((4,), (1,), 0), "as_strided", "self.body("),
-    "wrong input": (lambda m, x: m.a(x.T), "runs on these inputs", "m.a(x.T)"),
-    "object": (lambda m, x: (m.a(x), object()), "returns a object", ""),
-    "renormalised table": (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "max_norm", "0.1)"),
-    "counter": (counting, "changes steps", ""),
-    "loss in an attribute": (leaving_a_loss, "leaves a loss in steps", ""),
-    "first call": (initialising, "sets ready", ""),
-    "state": (remembering, "sets kept", ""),
+    "numpy view": (lambda m, x: m.a(x) * x.detach().numpy().sum(), "memory", "numpy()"),
+    "strides": (lambda m, x: m.a(x)[1:].as_strided((4,), (1,), 0), "as_strided", "as_strided"),
+    "generator": (lambda m, x: (m.a(x) for _ in range(2)), "can't be made again", ""),
+    "renormalised table": (lambda m, x: F.embedding(x.argmax(1), m.a.weight, max_norm=0.1), "parameter a.w", "0.1)"),
+    "printing": (lambda m, x: [print("step"), m.a(x)][1], "prints", "step"),
+    "notes in a list": (lambda m, x: [m.notes.append(m.a(x)), m.b(x)][1], "changes a list", ""),
+    "notes in a global": (lambda m, x: [SEEN.append(m.a(x)), m.b(x)][1], "changes a list", ""),
+    "loss in an attribute": (leaving_a_loss, "changes steps", ""),
+    "state": (remembering, "changes kept", ""),
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_refused_and_left_untouched(name, capsys):
-    body, cause, line = REFUSED[name]
-    model = Model(body)
-    tensors, state, before = [*model.parameters(), model.plain], copy.deepcopy(model.state_dict()), settings(model)
-    with pytest.raises(sw.ShardwrightError, match=cause) as refusal:
-        capture(model, Call(model.forward, example(), {}))
-    assert "def forward" not in capsys.readouterr().err
-    if line:
-        assert __file__ in str(refusal.value)
-        assert line in str(refusal.value).splitlines()[-1]
-    assert all(a is b for a, b in zip(tensors, [*model.parameters(), model.plain], strict=True))
+@pytest.mark.parametrize("name", PLAIN)
+def test_left_to_plain_python_and_untouched(name, capsys):
+    body, cause, line = PLAIN[name]
+    model, draws = Model(body), np.random.get_state()[2]
+    attributes, state = dict(vars(model)), copy.deepcopy(model.state_dict())
+    tensors = list(model.parameters())
+    (reason,) = capture(model, Call(model.forward, example(), {})).plain.values()
+    assert cause in reason and capsys.readouterr() == ("", "")
+    assert not line or ("test_semantics.py:" in reason and line in reason)
+    assert all(a is b for a, b in zip(tensors, model.parameters(), strict=True))
+    assert all(a is b for a, b in zip(attributes.values(), vars(model).values(), strict=True))
     torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
-    assert settings(model) == before
+    assert not model.notes and not SEEN and np.random.get_state()[2] == draws
+
+
+def test_a_stand_in_that_outlives_its_capture_raises():
+    inbox = queue.Queue()  # whose insides are the standard library's, and aren't watched
+    model = Model(lambda m, x: [inbox.put(m.a(x)), m.b(x)][1])
+    capture(model, Call(model.forward, example(), {}))
+    with pytest.raises(sw.ShardwrightError, match="has no data"):
+        inbox.get_nowait().sum()
 
 
 def test_an_example_of_the_wrong_shape_is_refused_without_a_logged_traceback(caplog, monkeypatch):

@@ -8,7 +8,7 @@ from torch import nn
 import shardwright as sw
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.lowering.program import Program
-from shardwright.runtime.step import Step
+from shardwright.runtime.executable import Executable
 from tests.lowering.test_memory import stack
 from tests.support import compare
 from tests.support.models import CASES
@@ -20,12 +20,13 @@ UNCOMPILED = types.SimpleNamespace(fuse=lambda routine, tasks: reuse_buffers(rou
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "style"), [("llama", "tensor"), ("gpt2", "fsdp"), ("dit", "data")])
 def test_a_compiled_step_saves_less_and_gives_the_same_gradients(name, style, monkeypatch):
-    monkeypatch.setattr(compare, "Step", functools.partial(Step, fuser=UNCOMPILED))
+    monkeypatch.setattr(compare, "Executable", functools.partial(Executable, fuser=UNCOMPILED))
     model, batch = CASES[name].build(), CASES[name].batch(1, 4, 12)
     solution = compare.assert_simulated_matches(model, (), batch, 1e-3, mesh=sw.Mesh(x=2), recipe={style: "x"})
     program = Program(solution, 0)
     eager, compiled = (
-        sum(value.bytes for value in Step(program, CPU, fuser).saved if value.node) for fuser in (None, UNCOMPILED)
+        sum(value.bytes for value in Executable(program, CPU, fuser).saved if value.node)
+        for fuser in (None, UNCOMPILED)
     )
     assert compiled < 0.8 * eager
 
@@ -36,7 +37,7 @@ def test_dropout_is_not_drawn_again(recompute, monkeypatch):
     solution = compare.solution_for(model, inputs, mesh=sw.Mesh(x=2), recipe={"data": "x"}, recompute=recompute)
     grads, results = compare.run_whole(model, inputs, {})[1], []
     for fuser in (None, UNCOMPILED):
-        monkeypatch.setattr(compare, "Step", functools.partial(Step, fuser=fuser))
+        monkeypatch.setattr(compare, "Executable", functools.partial(Executable, fuser=fuser))
         (_, found, _), _ = compare.run_simulated(solution, model, inputs, {}, grads)
         results.append({value.name: grad for value, grad in found.items()})
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -62,5 +63,5 @@ class Pooled(nn.Linear):
 )
 def test_what_backward_compares_with_a_saved_extreme_is_not_remade(pool, is_remade):
     program = Program(compare.solution_for(Pooled(pool), (torch.randn(3, 5, 4),), mesh=sw.Mesh(x=1)), 0)
-    eager, compiled = (Step(program, CPU, fuser).saved for fuser in (None, UNCOMPILED))
+    eager, compiled = (Executable(program, CPU, fuser).saved for fuser in (None, UNCOMPILED))
     assert (compiled != eager) == is_remade

@@ -14,7 +14,7 @@ from shardwright.layout.layout import splits
 from shardwright.lowering import backward
 from shardwright.ops import attention as kernels
 from shardwright.ops.masks import Mask
-from shardwright.runtime.step import Step
+from shardwright.runtime.executable import Executable
 from tests.lowering.blocks import attentions, local_shapes
 from tests.support.compare import assert_solution_matches, run_whole, solution_for
 from tests.support.models import CASES, DECODER, VOCAB, Case, text
@@ -118,7 +118,7 @@ def a_reshape_for_a_batch_of_one(monkeypatch, batch):
 
 def a_gradient_used_before_it_arrives(monkeypatch, batch):
     """The norms of Q and K are then differentiated on buffers that are still being filled."""
-    wait, run_backward, in_backward = Pending.wait, Step.backward, set()
+    wait, run_backward, in_backward = Pending.wait, Executable.backward, set()
 
     def noted(*args):
         in_backward.add(threading.current_thread())
@@ -130,7 +130,7 @@ def a_gradient_used_before_it_arrives(monkeypatch, batch):
         arrived = wait(self)
         return early or arrived
 
-    monkeypatch.setattr(Step, "backward", noted)
+    monkeypatch.setattr(Executable, "backward", noted)
     monkeypatch.setattr(Pending, "wait", too_early)
 
 

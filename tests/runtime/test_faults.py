@@ -15,9 +15,9 @@ from tests.runtime.small import FSDP, assert_same, batch, net, pair, parallel, t
 from tests.support.pool import Pool, RankError
 
 
-class Branching(nn.Linear):
+class Misshapen(nn.Linear):
     def forward(self, ids, labels):
-        return self.weight if ids.sum() > 0 else -self.weight
+        return ids.float() @ self.weight
 
 
 def assert_refused(model, message, kwargs=None, **options):
@@ -29,7 +29,7 @@ def assert_refused(model, message, kwargs=None, **options):
 
 def bad_input():
     rank, model = dist.get_rank(), net()
-    assert_refused(Branching(2, 2), r"(?s)torch.where.*test_faults.py:\d+: return self.weight if")
+    assert_refused(Misshapen(2, 2), r"reduction dim.*test_faults.py:\d+: return ids.float\(\) @")
     assert_refused(model, "has 4 ranks, and the job has 2", mesh=sw.Mesh(dp=4))
     assert_refused(model, "Unknown option 'recipes'. Did you mean 'recipe'", recipes={})
     assert_refused(model, "batch is 'local'", batch="local" if rank else "global")
@@ -69,11 +69,11 @@ def disagreements():
     refused("contents of labels", long)
     refused("grad enabled", batch(), torch.no_grad())
     refused("autocast", batch(), torch.autocast("cpu"))
-    refused("can't be captured", batch() | ({"labels": object()} if odd else {}))
+    refused("arguments that aren't tensors|names and order", batch() | ({"labels": object()} if odd else {}))
     model.train(not odd)
-    refused("modules in training", batch())
+    refused("the setting training", batch())
     model.train().drop.p = 0.5 * odd
-    refused("settings", batch())
+    refused("the setting drop.p", batch())
     model.drop.p = 0.0
     assert_same(model(**batch())["loss"], plain(**batch())["loss"])
 

@@ -89,21 +89,26 @@ def ties_through_memory():
 
 
 def attribute_that_needs_a_gradient():
-    model = Net()
-    model.scale, model.finish = torch.ones(4, requires_grad=True), lambda y: y * model.scale
-    with refused("scale needs a gradient"):
-        parallel(model)
-    model.temperature = torch.ones(4)
-    with refused("temperature overrides a class attribute"):
-        parallel(model)
+    plain, model = Net(), Net()
+    for each in (plain, model):
+        each.temperature = torch.full((4,), 2.0, requires_grad=True)
+    model, x = parallel(model)
+    for each in (plain, model):
+        each(x).sum().backward()
+    torch.testing.assert_close(model.temperature.grad, plain.temperature.grad)
 
 
 def buffer_that_changes_type():
-    model = Net()
-    model.register_buffer("average", torch.tensor(0))
-    model.finish = lambda y: setattr(model, "average", 0.9 * model.average + y.detach().mean()) or y
-    with refused("assigns torch.float32 to average"):
-        parallel(model)
+    def averaging():
+        model = Net()
+        model.register_buffer("average", torch.tensor(0))
+        model.finish = lambda y: setattr(model, "average", 0.9 * model.average + y.detach().mean()) or y
+        return model
+
+    plain, (model, x) = averaging(), parallel(averaging())
+    for each in (plain, model) * 3:
+        each(x)
+    torch.testing.assert_close(model.average, plain.average)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardwright as sw
+from shardwright.planning.plan import summary_of
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, batch, gradients, net, pair, parallel, train
 from tests.support.compare import compute_bound, whole
 from tests.support.models import CASES
@@ -110,7 +111,7 @@ def recomputed_dropout():
         model = parallel(nn.Sequential(*blocks), inputs, recompute=recompute, **FSDP)
         model(**inputs).sum().backward()
         results.append(gradients(model))
-    assert model.shardwright_runner.summary.recomputed
+    assert summary_of(model.plan).recomputed
     assert_same(*results, 1e-6)
 
 

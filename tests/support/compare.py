@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import shardwright as sw
-from shardwright.capture import Call, capture
+from shardwright.capture import Call, Target, capture, capture_call
 from shardwright.capture.state import named_buffers
 from shardwright.comm.routes import select
 from shardwright.cost.cluster import Device, Link
@@ -15,7 +15,7 @@ from shardwright.layout.mesh import coordinates
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Program
 from shardwright.planning.planner import make_request
-from shardwright.runtime.step import Step
+from shardwright.runtime.executable import Executable
 from shardwright.search.forks import prepare
 from shardwright.search.search import search
 from tests.support.simulated import simulate
@@ -43,7 +43,7 @@ def solution_for(model, args=(), kwargs=None, **options):
 
 
 def tensors_in(structure):
-    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
+    return list({id(leaf): leaf for leaf in tree_leaves(structure) if isinstance(leaf, torch.Tensor)}.values())
 
 
 def random_grads(outputs):
@@ -66,10 +66,18 @@ def run_whole(model, args, kwargs):
     return outputs, grads, {name: x.grad for name, x in leaves.items()}, dict(named_buffers(model))
 
 
+def outside_tensors(model, call, graph):
+    """Those that the model holds other than as buffers."""
+    if not any(name.startswith("outside") for name in graph.buffers):
+        return {}
+    return {value.name: slot for value, slot in capture_call(Target(model), call).slots.items()}
+
+
 def run_simulated(solution, model, args, kwargs, grads):
     """For each rank: its part of each output, of each gradient by value, and its buffers by name."""
     graph, mesh, call = solution.graph, solution.mesh, Call(model.forward, args, kwargs)
     named = dict(model.named_parameters(remove_duplicate=False)) | dict(named_buffers(model))
+    named |= {name: slot.get() for name, slot in outside_tensors(model, call, graph).items()}
     wholes = {value: named[name] for name, value in (graph.parameters | graph.buffers).items()}
     wholes |= dict(zip(graph.inputs.values(), call.tensors, strict=True)) | graph.constants
 
@@ -79,11 +87,11 @@ def run_simulated(solution, model, args, kwargs, grads):
         def group(axes):
             return groups.setdefault(axes, group_of(tuple(mesh.names[axis] for axis in axes)))
 
-        step = Step(Program(solution, rank, group), torch.device("cpu"))
+        step = Executable(Program(solution, rank, group), torch.device("cpu"))
         given = {v: shard_of(wholes[v].detach(), solution.layout(v), mesh, rank).clone() for v in step.sources}
         seeds = [
             None if grad is None else shard_of(grad, solution.layout(output), mesh, rank)
-            for grad, output in zip(grads, graph.outputs, strict=True)
+            for grad, output in zip(grads + [None] * len(graph.outputs), graph.outputs, strict=False)
         ]
         with torch.no_grad():
             outputs, saved, _ = step.forward(Seed(0, torch.default_generator), {}, list(given.values()))
@@ -97,6 +105,7 @@ def assert_solution_matches(solution, model, args=(), kwargs=None, whole=None, t
     """On simulated ranks. `whole` is run_whole's result, for callers that try many solutions."""
     outputs, grads, gradients, buffers = whole or run_whole(model, args, kwargs)
     graph, mesh = solution.graph, solution.mesh
+    assert not graph.plain and len(graph.outputs) >= len(outputs)  # more, for a tensor that several outputs show
 
     def check(actual, expected, value, rank, name):
         part = shard_of(expected.detach(), solution.layout(value), mesh, rank)
@@ -104,13 +113,13 @@ def assert_solution_matches(solution, model, args=(), kwargs=None, whole=None, t
         torch.testing.assert_close(actual, part, msg=lambda text: f"{name} on rank {rank}: {text}", **close)
 
     for rank, (parts, found, kept) in enumerate(run_simulated(solution, model, args, kwargs, grads)):
-        for index, (part, output, value) in enumerate(zip(parts, outputs, graph.outputs, strict=True)):
+        for index, (part, output, value) in enumerate(zip(parts, outputs, graph.outputs, strict=False)):
             check(part, output, value, rank, f"output {index}")
         for name, value in (graph.parameters | graph.inputs).items():
             assert (value in found) == (gradients[name] is not None), f"whether {name} has a gradient"
             if value in found:
                 check(found[value], gradients[name].to_dense(), value, rank, f"the gradient of {name}")
-        for name, value in graph.buffers.items():
+        for name, value in ((name, value) for name, value in graph.buffers.items() if "outside" not in name):
             check(kept[name], buffers[name], value, rank, f"the buffer {name}")
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from shardwright.capture import Call, capture
+from shardwright.capture import Call, Target, capture_call
 from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.loading import starting_values
 from shardwright.checkpoint.weights import find_weights
@@ -20,12 +20,14 @@ from shardwright.graph.garbage import no_garbage_collection
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
 from shardwright.runtime.agreement import require_equal
+from shardwright.runtime.entry import whole_call
+from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.parameters import broadcast_buffers, check_tensors, shard_parameters
-from shardwright.runtime.runner import Runner, whole_call
 from shardwright.runtime.solving import solve_together
 from shardwright.runtime.world import World
 from shardwright.search.request import Request
 from shardwright.search.search import search
+from shardwright.symbols import example
 
 log = logging.getLogger("shardwright")
 
@@ -62,28 +64,24 @@ def parallelize(
         call = whole_call(world, call, batch == "per-rank")
         shapes = {f"the shape of {name}": list(x.shape) for name, x in zip(call.names, call.tensors, strict=True)}
         require_equal(world, shapes, "Give every rank the same whole batch, or pass batch='per-rank'")
-        summary, solution, prepared = solve_together(
-            world, world.together(lambda: capture(model, call, request.precision)), request
-        )
+        target = Target(model, "", request.precision, world.device)
+        capture = world.together(lambda: capture_call(target, call, to_plan=True))
+        summary, solution, prepared = solve_together(world, capture.graph.with_numbers(example), request)
 
-    runner = Runner(model, world, summary, compile, batch == "per-rank")
-    bound = runner.build(solution)
-    values = world.together(lambda: starting_values(model, runner, stored))
+    sharded = ShardedModel(model, world, summary, compile, batch == "per-rank")
+    values = world.together(lambda: starting_values(model, sharded, stored))
 
     def shard(name: str, whole: Tensor) -> Tensor:
-        return values[name] if name in values else runner.shardings[name].from_first(whole, runner.groups, world.device)
+        return (
+            values[name] if name in values else sharded.shardings[name].from_first(whole, sharded.groups, world.device)
+        )
 
-    shard_parameters(model, runner.shardings, shard)
+    shard_parameters(model, sharded.shardings, shard)
     broadcast_buffers(model, world, values)
-    runner.keep(call, bound)
-
-    @functools.wraps(runner.plain_forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return runner(*args, **kwargs)
-
     details = functools.cache(lambda: search(prepared, summary.as_precedent()))
-    vars(model).update(forward=forward, plan=Plan(summary, details), shardwright_runner=runner)
-    vars(model).update(no_sync=runner.accumulation.no_sync)
+    vars(model).update(plan=Plan(summary, details), no_sync=sharded.accumulation.no_sync)
+    with torch.enable_grad():
+        sharded.open_entry_points().adopt(call, capture, solution)
     if world.rank == 0:
         log.info("%s", model.plan)
     return model

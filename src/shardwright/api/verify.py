@@ -15,8 +15,9 @@ from shardwright.capture.state import named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.planning.planner import checked_model
+from shardwright.runtime.entry import whole_call
+from shardwright.runtime.model import sharded_of
 from shardwright.runtime.parameters import broadcast_buffers, holder
-from shardwright.runtime.runner import runner_of, whole_call
 from shardwright.runtime.tensors import whole_tensor
 from shardwright.runtime.world import World
 
@@ -40,13 +41,13 @@ def verify(
     call = world.together(lambda: _checked_call(model, args, kwargs, tolerance, options))
     with torch.enable_grad(), torch.random.fork_rng(devices=[world.device] * (world.device.type == "cuda")):
         sharded = parallelize(copy.deepcopy(model), args, kwargs, **options)
-        whole, runner = _copy_from_first(model, world), runner_of(sharded)
-        inputs = whole_call(world, call, runner.per_rank)
-        runner.per_rank = False  # both models get the concatenated batch
+        whole, owner = _copy_from_first(model, world), sharded_of(sharded)
+        inputs = whole_call(world, call, owner.per_rank)
+        owner.per_rank = False  # both models get the concatenated batch
         expected, in_eval = world.together(lambda: _reference(whole, inputs, world.device))
         actual = _run(sharded.eval() if in_eval else sharded, inputs, world.device)
 
-    is_coarse = runner.summary.request.precision or any(
+    is_coarse = owner.summary.request.precision or any(
         x.is_floating_point() and x.element_size() < 4 for x in model.parameters()
     )
     limit = tolerance or (0.1 if is_coarse else 1e-3)
@@ -56,13 +57,16 @@ def verify(
     largest = f"The largest relative error is {errors[worst]:.1e}, in {worst}"
     if wrong := [name for name, error in errors.items() if error > limit]:
         raise ShardwrightError(
-            f"On {runner.mesh}, {wrong[0]} differs from one device's by {errors[wrong[0]]:.1e}, above the tolerance of "
+            f"On {owner.mesh}, {wrong[0]} differs from one device's by {errors[wrong[0]]:.1e}, above the tolerance of "
             f"{limit:g}; {len(wrong)} of {len(errors)} tensors differ. {largest}. Check any rule given to "
             "register_rule, and try model.double() to tell rounding from a fault."
         )
     if world.rank == 0:
         mode = ", in eval mode because dropout can't be compared" * in_eval
-        print(f"All {len(errors)} outputs, gradients and buffers match on {runner.mesh}{mode}. {largest}.", flush=True)
+        print(
+            f"All {len(errors)} outputs, gradients and buffers match on {owner.mesh}{mode}. {largest}.",
+            flush=True,
+        )
     return errors[worst]
 
 

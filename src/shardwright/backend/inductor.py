@@ -1,5 +1,6 @@
 """Hand each group of operators between products to Inductor. Equal groups compile once."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright import torch_private
 from shardwright.backend.codegen import to_fx
 from shardwright.backend.grouping import kernels
 from shardwright.backend.onednn import Order, with_onednn
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import Node, Routine, Value, is_view, root_of, signature
+from shardwright.symbols import as_key, symbolic_in
 
 LEAST_SHARE = 0.02  # of the time between products. A group takes seconds to compile, which smaller ones never repay
 
@@ -33,10 +36,14 @@ class Fuser:
 
     def _fused(self, piece: Routine) -> Node:
         if (key := _key(piece)) not in self._compiled:
-            compiled = torch.compile(to_fx(piece, self.device).forward)  # and once more if its sizes vary
+            takes_numbers = any(value.node and value.node.op is operator.getitem for value in piece.inputs)
+            compiled = torch.compile(to_fx(piece, self.device).forward, dynamic=takes_numbers or None)
+            varying = [(i, dim) for i, v in enumerate(piece.inputs) for dim, n in enumerate(v.shape) if symbolic_in(n)]
             roots = list(map(root_of, piece.outputs))
 
             def fused(*inputs: Any) -> list[Tensor]:
+                for index, dim in varying:
+                    torch_private.mark_varying(inputs[index], dim)
                 return _unaliased(compiled(*inputs), roots, inputs)
 
             self._compiled[key] = fused
@@ -78,4 +85,4 @@ def _key(piece: Routine) -> Hashable:
     values = [*piece.inputs, *(result for node in piece.nodes for result in node.results)]
     number: dict[Value, int] = {value: index for index, value in enumerate(values)}
     wiring = tuple((signature(node), *(number[value] for value in node.operands)) for node in piece.nodes)
-    return wiring, tuple(number[value] for value in piece.outputs)
+    return as_key(wiring), tuple(number[value] for value in piece.outputs)

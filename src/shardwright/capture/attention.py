@@ -13,6 +13,7 @@ from shardwright.graph.model import Graph
 from shardwright.layout.layout import Shape
 from shardwright.rules.attention import attention
 from shardwright.rules.registry import has_rule, is_random
+from shardwright.symbols import example
 
 aten = torch.ops.aten
 MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt", "eq": "eq", "ne": "ne"}
@@ -99,7 +100,8 @@ def _as_terms(graph: Graph, varying: set[Value], mask: Value, queries: int, leng
         return None
 
     def holds(fact: Op, *values: Value) -> bool:
-        are_small = all(math.prod(value.shape) <= (mask.shape[0] + 1) * max(queries, length) for value in values)
+        most = (example(mask.shape[0]) + 1) * max(example(queries), example(length))
+        are_small = all(example(math.prod(value.shape)) <= most for value in values)
         return are_small and varying.isdisjoint(values) and _assume(graph, fact, values)
 
     terms: dict[str, Any] = {"bias": None, "keys": None, "rows": (), "cols": (), "relations": ()}

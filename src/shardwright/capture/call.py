@@ -1,4 +1,4 @@
-"""One call of a model, flattened."""
+"""One call of a module, flattened."""
 
 import enum
 import functools
@@ -6,13 +6,15 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
+from shardwright.symbols import Number
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, slice, np.generic)
 
 
 class Call:
@@ -24,20 +26,14 @@ class Call:
             )
         self.forward = forward
         self.grad_enabled = torch.is_grad_enabled()
-        self._arguments = tuple(args), dict(kwargs or {})
-        self._leaves, self._spec = torch_private.tree_flatten(self._arguments)
+        self.arguments = tuple(args), dict(kwargs or {})
+        self._leaves, self._spec = torch_private.tree_flatten(self.arguments)
         self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        for index, leaf in enumerate(self._leaves):
-            if type(leaf) not in (Tensor, torch.nn.Parameter) and not isinstance(leaf, PLAIN):
-                raise ShardwrightError(
-                    f"The input {self._leaf_names[index]!r} is a {type(leaf).__name__}, which can't be captured. Pass "
-                    "plain tensors, numbers and strings, in tuples, lists or dictionaries. (For a cache of keys and "
-                    "values, pass use_cache=False.)"
-                )
+        self.numbers: list[Number] = [leaf for leaf in self._leaves if number_type(leaf)]
 
     @functools.cached_property
     def _leaf_names(self) -> list[str]:
-        args, kwargs = self._arguments
+        args, kwargs = self.arguments
         parameters = inspect.signature(self.forward).parameters.values()
         positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names = [*(positional[i] if i < len(positional) else f"args.{i}" for i in range(len(args))), *kwargs]
@@ -56,22 +52,39 @@ class Call:
     def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(tensor.shape) for tensor in self.tensors]
 
-    def key(self) -> tuple[Hashable, ...]:
-        """Equal for calls that differ only in their tensors' sizes and contents."""
-        leaves = (
-            (leaf.ndim, leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else repr(leaf)
-            for leaf in self._leaves
-        )
-        return self.grad_enabled, str(self._spec), *leaves
+    def obstacle(self) -> str:
+        """Why no graph can take these arguments, or nothing."""
+        for index, leaf in enumerate(self._leaves):
+            is_dense = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+            if not is_dense and not isinstance(leaf, PLAIN):
+                return f"its input {self._leaf_names[index]} is a {type(leaf).__name__}, and no dense tensor or number"
+        return ""
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
-        return Call(self.forward, *self._arguments_with(tensors))
+    def key(self) -> tuple[Hashable, ...]:
+        """Equal for calls that differ only in their numbers, and in their tensors' sizes and contents."""
+        return self.grad_enabled, str(self._spec), *map(_describe, self._leaves)
+
+    def with_tensors(self, tensors: Sequence[Tensor], numbers: Sequence[Number] | None = None) -> "Call":
+        new_tensors, new_numbers = iter(tensors), iter(self.numbers if numbers is None else numbers)
+        leaves = [
+            next(new_tensors) if isinstance(leaf, Tensor) else next(new_numbers) if number_type(leaf) else leaf
+            for leaf in self._leaves
+        ]
+        return Call(self.forward, *torch_private.tree_unflatten(leaves, self._spec))
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
-        args, kwargs = self._arguments_with(tensors)
+        args, kwargs = self.with_tensors(tensors).arguments
         return self.forward(*args, **kwargs)
 
-    def _arguments_with(self, tensors: Sequence[Tensor]) -> Any:
-        remaining = iter(tensors)
-        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        return torch_private.tree_unflatten(leaves, self._spec)
+
+def number_type(value: Any) -> type | None:
+    """Of what may become a variable of a graph."""
+    return int if type(value) is int else float if isinstance(value, float) else None
+
+
+def _describe(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.ndim, leaf.dtype, leaf.requires_grad
+    return (
+        repr(leaf) if isinstance(leaf, PLAIN) and not number_type(leaf) else (number_type(leaf) or type(leaf)).__name__
+    )

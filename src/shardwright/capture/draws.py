@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardwright.capture.gradients import Unsupported
+from shardwright.capture.refusal import Unsupported
 
 COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
-DRAWS_IN_PYTHON = "it draws from Python's or NumPy's generator, once for a graph. Use torch.rand and torch.where"
+DRAWS_IN_PYTHON = "it draws from Python's or NumPy's generator"
 
 
 def _outcome(comparison: str, threshold: Any, low: float = 0.0, high: float = 1.0) -> bool | None:
@@ -49,7 +50,7 @@ class _Draw:
 
 
 def _refuse_own_stream(*args: Any) -> NoReturn:
-    raise Unsupported("it seeds its own random numbers, and each shard has a stream of its own. Pass them as an input")
+    raise Unsupported("it seeds its own random numbers")
 
 
 class _ForegoneComparisons(TorchFunctionMode):
@@ -62,7 +63,7 @@ class _ForegoneComparisons(TorchFunctionMode):
         name, first = getattr(func, "__name__", ""), id(args[0]) if args else None
         if name == "__bool__" and first in self._outcomes:
             if (outcome := self._outcomes[first][1]) is None:
-                raise Unsupported("it takes a branch at random, as LayerDrop does. Set its probability to 0")
+                raise Unsupported("it takes a branch at random, as LayerDrop does")
             return outcome
         if (kwargs or {}).get("generator") is not None:
             _refuse_own_stream()
@@ -81,15 +82,12 @@ def _symbolic(draw: Callable[..., Any], bounds: int) -> Callable[..., Any]:
     return lambda *args, **kwargs: draw(*args, **kwargs) if kwargs or len(args) > bounds else _Draw(*args)
 
 
-def _generator_states() -> Any:
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position
-
-
 @contextlib.contextmanager
 def without_random_decisions() -> Iterator[None]:
-    before = _generator_states()
+    pythons, numpys = random.getstate(), np.random.get_state()
     with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, pythons)
+        stack.callback(np.random.set_state, numpys)
         for module, name in ((random, "random"), (np.random, "random"), (np.random, "rand")):
             stack.enter_context(mock.patch.object(module, name, _symbolic(getattr(module, name), 0)))
         for module in (random, np.random):
@@ -97,5 +95,5 @@ def without_random_decisions() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch, "manual_seed", _refuse_own_stream))
         stack.enter_context(_ForegoneComparisons())
         yield
-    if before != _generator_states():
-        raise Unsupported(DRAWS_IN_PYTHON)
+        if random.getstate() != pythons or pickle.dumps(np.random.get_state()) != pickle.dumps(numpys):
+            raise Unsupported(DRAWS_IN_PYTHON)

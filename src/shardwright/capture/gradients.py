@@ -1,63 +1,94 @@
-"""Keep what a model says about its gradients. torch.export alone drops no_grad and hooks."""
+"""What a model says about its gradients other than by operators: custom functions, hooks and `.data`."""
 
-import re
+import inspect
+import types
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardwright import torch_private
+from shardwright.capture.call import PLAIN
+from shardwright.capture.recorder import Recorder
+from shardwright.symbols import with_numbers
 
-IN_PLACE = re.compile(r"(?!detach_).*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow)__")
+OUTSIDE_OPERATORS = {
+    **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook", "retain_grad"), "hooks into backward"),
+    **dict.fromkeys(("backward", "grad"), "takes gradients itself"),
+    **dict.fromkeys(("numpy", "__array__", "data_ptr", "__dlpack__", "__repr__"), "reads a tensor's memory"),
+}
 
 
-class Unsupported(Exception):
-    """Raised under the user's frames, so that the refusal can name their line."""
+class BesideOperators(TorchFunctionMode):
+    """Sees what is done to tensors without the dispatcher."""
 
-
-class ExplicitDetach(TorchFunctionMode):
-    """Whatever is read under no_grad or through `.data` is detached, which the graph records."""
-
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._detached: set[torch.UntypedStorage] = set()  # memory that is also seen without its gradient
-        self.grad_enabled = True  # as Python last set it: autograd turns it off, unseen, for a custom forward
+        self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, attribute = getattr(func, "__name__", ""), getattr(getattr(func, "__self__", None), "__name__", "")
-        if name == "_set_grad_enabled":
-            self.grad_enabled = args[0]
-        if name in ("register_hook", "retain_grad", "backward", "grad"):
-            raise Unsupported(f"it calls {name}, and backward is compiled. Use a torch.autograd.Function instead")
-        if (name, attribute) == ("__set__", "data"):
-            raise Unsupported("it assigns to .data. Update parameters outside forward, and buffers with copy_")
-        if (name, attribute) == ("__get__", "data") or (name == "detach" and args):
-            return self._detach(args[0]) if args[0].requires_grad else args[0].detach()
+        refuse, kwargs = self._recorder.refuse, kwargs or {}
+        if name in OUTSIDE_OPERATORS:
+            raise refuse(f"it {OUTSIDE_OPERATORS[name]}, with {name}")
+        if attribute == "grad" or (name, attribute) == ("__set__", "data"):
+            raise refuse(f"it uses a tensor's .{attribute}")
+        if name == "detach" or (name, attribute) == ("__get__", "data"):
+            with mock.patch.object(self._recorder, "is_detaching", True):
+                return self._recorder.stand_in(args[0] if args else kwargs["input"]).detach()
         if name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad"):
-            wanted = args[1] if args[1:] else (kwargs or {}).get("requires_grad", True)
+            wanted = args[1] if args[1:] else kwargs.get("requires_grad", True)
             if isinstance(args[0], torch.nn.Parameter) and args[0].requires_grad != wanted:
-                raise Unsupported("it freezes or thaws a parameter. Do that outside forward, or detach the parameter")
-            return func(*args, **(kwargs or {}))
-        if name == "__get__" and attribute not in ("T", "mT", "H", "mH", "real", "imag"):
-            return func(*args, **(kwargs or {}))
-        in_place = IN_PLACE.fullmatch(name) or (kwargs or {}).get("inplace")
-        if in_place and args and isinstance(args[0], Tensor) and self._hides_change(args[0]):
-            raise Unsupported(
-                "it changes a tensor that needs a gradient behind autograd's back. Update parameters outside forward, "
-                "and write a straight-through estimator as x + (y - x).detach()"
-            )
-        if torch.is_grad_enabled():
-            return func(*args, **(kwargs or {}))
-        inputs, options = torch_private.tree_map_only(Tensor, self._detach, (args, kwargs or {}))
-        result = func(*inputs, **options)
-        return args[0] if args and result is inputs[0] else result  # as from a cast that has nothing to do
+                raise refuse("it freezes or thaws a parameter")
+        if name == "tolist":
+            return self._recorder.stand_in(args[0]).tolist()
+        return func(*args, **kwargs)
 
-    def _detach(self, tensor: Tensor) -> Tensor:
-        if not tensor.requires_grad:
-            return tensor
-        self._detached.add(tensor.untyped_storage())
-        return tensor.detach()
 
-    def _hides_change(self, tensor: Tensor) -> bool:
-        return not torch.is_grad_enabled() if tensor.requires_grad else tensor.untyped_storage() in self._detached
+def apply_function(recorder: Recorder, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    """A call of an autograd.Function is one opaque operator, since its backward is not that of its forward."""
+    if cls.__name__ == "CheckpointFunction":  # what to recompute is the plan's choice
+        return args[0](*args[2:])
+    if cls.__module__.startswith("torch.nn.modules"):
+        raise recorder.refuse("it has a backward hook")
+    arguments = (*args, *kwargs.values())
+    if recorder.is_paused or not torch.is_grad_enabled() or not any(_needs_gradient(x) for x in arguments):
+        return apply(cls, *args, **kwargs)
+    leaves, spec = torch_private.tree_flatten((args, kwargs))
+    for leaf in leaves:
+        if not isinstance(leaf, (Tensor, *PLAIN, type, torch.SymInt, torch.SymFloat)) and not _is_bare_function(leaf):
+            raise recorder.refuse(f"it gives {cls.__name__} a {type(leaf).__name__}")
+    tensors = [recorder.stand_in(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    others = with_numbers(tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves), torch_private.fixed)
+
+    def call(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        args, kwargs = torch_private.tree_unflatten([next(remaining) if x is ... else x for x in others], spec)
+        return apply(cls, *args, **kwargs)
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        return [leaf for leaf in torch_private.tree_flatten(call(*tensors))[0] if isinstance(leaf, Tensor)]
+
+    function.__name__, versions = cls.__name__, list(map(torch_private.version, tensors))
+    recorder.is_paused = True
+    try:
+        result = call(*tensors)
+    finally:
+        recorder.is_paused = False
+    if versions != list(map(torch_private.version, tensors)):
+        raise recorder.refuse(f"{cls.__name__} changes its input in place")
+    result = torch_private.tree_map_only(
+        Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
+    )
+    recorder.note(function, tensors, {}, [x for x in torch_private.tree_flatten(result)[0] if isinstance(x, Tensor)])
+    return result
+
+
+def _needs_gradient(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.requires_grad
+
+
+def _is_bare_function(leaf: Any) -> bool:
+    return inspect.isbuiltin(leaf) or (isinstance(leaf, types.FunctionType) and not leaf.__closure__)

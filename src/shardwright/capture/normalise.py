@@ -1,10 +1,11 @@
 """Write each operator in terms of operators that have rules."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
-from shardwright import torch_private
+from shardwright import symbols, torch_private
 from shardwright.graph.ir import Node, Op, Routine, Value, inline, needed, signature
 from shardwright.graph.tracer import Tracer, Untraceable
 from shardwright.rules.registry import REWRITES, has_rule
@@ -18,13 +19,24 @@ class Normaliser:
 
     def emit(self, node: Node, nodes: list[Node]) -> list[Value]:
         """Append the node or its equivalent, and return the values that stand for its results."""
-        key = signature(node)
-        if key not in self._expansions:
-            self._expansions[key] = self._expand(node)
-        expansion = self._expansions[key]
-        if expansion is None:
-            nodes.append(node)
-            return list(node.results)
+        if (values := self._inline(node, self._expand, nodes)) is not None:
+            return values
+        nodes.append(node)
+        return list(node.results)
+
+    def emit_twin(self, node: Node, twin: Op, nodes: list[Node]) -> list[Value] | None:
+        """For an operator that writes into one operand: the new contents, by the twin that doesn't."""
+
+        def written(*args: Any, out: Any = None, **kwargs: Any) -> torch.Tensor:
+            return twin(*args, **kwargs).to(node.result.dtype)
+
+        return self._inline(node, lambda node: self._trace(node, written), nodes)
+
+    def _inline(self, node: Node, expand: Callable[[Node], Routine | None], nodes: list[Node]) -> list[Value] | None:
+        if (key := symbols.as_key(signature(node))) not in self._expansions:
+            self._expansions[key] = expand(node)
+        if (expansion := self._expansions[key]) is None:
+            return None
         values = dict(zip(expansion.inputs, node.operands, strict=True))
         nodes += inline(expansion.nodes, values, node.module)
         return [values[output] for output in expansion.outputs]
@@ -40,7 +52,7 @@ class Normaliser:
 
     def _trace(self, node: Node, function: Op) -> Routine | None:
         tracer = Tracer()
-        with torch.inference_mode():
+        with torch.inference_mode(), symbols.tracing():
             tensors = [operand.meta() for operand in node.operands]
             inputs, remaining = tracer.inputs(tensors), iter(tensors)
             args, kwargs = node.arguments(lambda _: next(remaining))

@@ -1,15 +1,30 @@
-"""What a module holds, and data-free stand-ins for it."""
+"""The tensors that a module holds, and data-free stand-ins for them."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwright import torch_private
 
-SETTINGS = (bool, int, float, str, type(None))
+
+class Slot(NamedTuple):
+    """Where a value is kept: an attribute, a global or an item."""
+
+    table: dict[Any, Any]
+    key: Any
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.table), self.key
+
+    def get(self) -> Any:
+        return dict.get(self.table, self.key, MISSING)
+
+
+MISSING: Any = type("Missing", (), {})()
 
 
 def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -23,45 +38,29 @@ def named_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         yield from ((f"{prefix}.{name}".lstrip("."), tensor) for name, tensor in plain_tensors(module).items())
 
 
-def settings(model: nn.Module) -> dict[str, Any]:
-    """The Python values that a graph has baked in, such as `training` and dropout's `p`."""
-    return {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) in SETTINGS
-    }
-
-
-def stand_in(tensor: Tensor, mode: Any, in_bf16: bool = False) -> Tensor:
-    with mode:
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        if isinstance(tensor, nn.Parameter):
-            lowered = in_bf16 and empty.dtype == torch.float32
-            return nn.Parameter(empty.bfloat16() if lowered else empty, tensor.requires_grad)
-        return empty.requires_grad_(tensor.requires_grad)
+def tensor_slots(model: nn.Module, prefix: str = "") -> tuple[dict[str, Slot], dict[str, Slot]]:
+    """Of the parameters and of the buffers, under all their names."""
+    found: tuple[dict[str, Slot], dict[str, Slot]] = {}, {}
+    for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
+        parameters, buffers = torch_private.own_tensors(module)
+        for slots, table in zip((*found, found[1]), (parameters, buffers, vars(module)), strict=True):
+            slots.update({f"{path}.{k}".lstrip("."): Slot(table, k) for k, x in table.items() if isinstance(x, Tensor)})
+    return found
 
 
 @contextlib.contextmanager
-def without_data(model: nn.Module, mode: Any, in_bf16: bool) -> Iterator[None]:
-    """Swap every tensor of the model for a fake one on the CPU, keeping ties, and put everything back afterwards."""
-    tables = [table for module in model.modules() for table in (vars(module), *torch_private.own_tensors(module))]
-    originals = [dict(table) for table in tables]
-    held = [value for module in model.modules() for value in vars(module).values() if type(value) in (list, dict)]
-    contents = [container.copy() for container in held]  # or an append would leave a stand-in there
-    tensors = {id(value): value for table in tables for value in table.values() if isinstance(value, Tensor)}
-    stand_ins = {key: stand_in(tensor, mode, in_bf16) for key, tensor in tensors.items()}
+def replaced(changes: list[tuple[Slot, Any]]) -> Iterator[None]:
+    originals = [slot.get() for slot, _ in changes]
     try:
-        for module in model.modules():
-            parameters, buffers = torch_private.own_tensors(module)
-            for table in (parameters, buffers):
-                table.update({name: stand_ins[id(tensor)] for name, tensor in table.items() if tensor is not None})
-            buffers.update({name: stand_ins[id(vars(module).pop(name))].detach() for name in plain_tensors(module)})
+        for slot, value in changes:
+            slot.table[slot.key] = value
         yield
     finally:
-        for container, content in zip(held, contents, strict=True):
-            container.clear()
-            (container.extend if type(container) is list else container.update)(content)
-        for table, original in zip(tables, originals, strict=True):
-            table.clear()
-            table.update(original)
+        for (slot, _), original in zip(changes, originals, strict=True):
+            slot.table[slot.key] = original
+
+
+def ambient(device: torch.device) -> tuple[Any, ...]:
+    """The settings of this thread that decide which operators run."""
+    casting = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return torch.is_grad_enabled(), casting, torch.get_default_dtype()

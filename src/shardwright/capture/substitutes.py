@@ -1,4 +1,4 @@
-"""Equivalents of the functions of PyTorch that export can't take, because they read data or hide an update."""
+"""Equivalents of the functions of PyTorch that capture can't take, because they read data or hide an update."""
 
 import math
 from typing import Any
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardwright.capture.gradients import Unsupported
 from shardwright.rules.losses import ctc_losses
 
 
@@ -54,15 +53,6 @@ def _lstm(*args: Any) -> tuple[Tensor, ...]:
     return y, *(new.reshape(old.shape) for new, old in zip(final, initial, strict=True))
 
 
-def _without_max_norm(look_up: Any) -> Any:
-    def checked(*args: Any, **options: Any) -> Any:
-        if options["max_norm"] is not None:
-            raise Unsupported("an embedding's max_norm changes its weight in forward. Renormalise after each step")
-        return look_up(*args, **options)
-
-    return checked
-
-
 # A function of torch.nn.functional arrives here with all its options, by name.
 SUBSTITUTES: dict[Any, Any] = {
     torch.instance_norm: _torch_instance_norm,
@@ -70,8 +60,6 @@ SUBSTITUTES: dict[Any, Any] = {
     torch.lstm: _lstm,
     F.gaussian_nll_loss: _gaussian_nll_loss,
     F.ctc_loss: _ctc_loss,
-    F.embedding: _without_max_norm(F.embedding),
-    F.embedding_bag: _without_max_norm(F.embedding_bag),
 }
 
 

@@ -14,7 +14,7 @@ from shardwright.checkpoint.folders import make_folder, shared_folder
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.stored import Cache, Stored
 from shardwright.comm.routes import Box, select
-from shardwright.runtime.runner import runner_of
+from shardwright.runtime.model import sharded_of
 from shardwright.runtime.state import distinct_state, whole_on_cpu
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
@@ -25,7 +25,7 @@ def save_weights(folder: str | os.PathLike[str], model: nn.Module) -> None:
 
     Every rank must call it, and the first one writes.
     """
-    world = runner_of(model).world
+    world = sharded_of(model).world
     folder = shared_folder(folder, world, "export the weights")
     state = world.together(lambda: distinct_state(model))
     files = _files(world.together(lambda: _as_saved(model, state)))

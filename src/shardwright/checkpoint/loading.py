@@ -9,19 +9,19 @@ from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.initialise import initial_values
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.parameters import ties
-from shardwright.runtime.runner import Runner
 
 
 @torch.no_grad()
-def starting_values(model: nn.Module, runner: Runner, stored: dict[str, list[Stored]]) -> dict[str, Tensor]:
+def starting_values(model: nn.Module, sharded: ShardedModel, stored: dict[str, list[Stored]]) -> dict[str, Tensor]:
     """By first name, shards of parameters and whole buffers: all that is stored or on `meta`. Needs no other rank."""
     tensors = dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
-    device, values = runner.world.device, dict[str, Tensor]()
+    device, values = sharded.world.device, dict[str, Tensor]()
 
     def own_part(name: str, whole: Any) -> Tensor:
-        if name in runner.shardings:
-            return runner.shardings[name].cut(whole, tensors[name].dtype, device)
+        if name in sharded.shardings:
+            return sharded.shardings[name].cut(whole, tensors[name].dtype, device)
         return whole[...].to(device, tensors[name].dtype, copy=True)
 
     for name, places in stored.items():
@@ -33,4 +33,4 @@ def starting_values(model: nn.Module, runner: Runner, stored: dict[str, list[Sto
                     f"The model ties {places[0].name} to {place.name}, but they differ in {place.file}. Untie them."
                 )
     unset = [name for name, *_ in ties(tensors.items()) if tensors[name].is_meta and name not in values]
-    return values | {name: own_part(name, whole) for name, whole in initial_values(model, unset, runner.seed)}
+    return values | {name: own_part(name, whole) for name, whole in initial_values(model, unset, sharded.seed)}

@@ -20,7 +20,7 @@ from shardwright.checkpoint.folders import shared_folder
 from shardwright.checkpoint.parts import Part, read_parts, write_parts
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.agreement import require_equal
-from shardwright.runtime.runner import Runner, runner_of
+from shardwright.runtime.model import ShardedModel, sharded_of
 from shardwright.runtime.state import distinct_state, whole_on_cpu
 from shardwright.runtime.tensors import ShardedTensor
 from shardwright.runtime.world import World
@@ -36,10 +36,10 @@ def save(
     `extra` is plain data or tensors that `load` returns, such as the step and a scheduler's state. Rank 0's is kept.
     A DTensor in it is saved whole.
     """
-    runner = runner_of(model)
-    world, path = runner.world, shared_folder(folder, runner.world, "save a checkpoint")
+    owner = sharded_of(model)
+    world, path = owner.world, shared_folder(folder, owner.world, "save a checkpoint")
     _check_optimizer(optimizer, world)
-    record, parts = world.together(lambda: _contents(runner, optimizer, extra))
+    record, parts = world.together(lambda: _contents(owner, optimizer, extra))
     serialised = _serialised(record, world)
     with manifest.replacing(path, world) as data:
         write_parts(data, parts, world)
@@ -51,16 +51,16 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
 
     Nothing changes until every rank has read all that it needs.
     """
-    runner = runner_of(model)
-    world, path = runner.world, shared_folder(folder, runner.world, "load a checkpoint")
+    owner = sharded_of(model)
+    world, path = owner.world, shared_folder(folder, owner.world, "load a checkpoint")
     _check_optimizer(optimizer, world)
-    record, values, optimizer_state = manifest.read_current(path, world, lambda data: _read(data, runner, optimizer))
+    record, values, optimizer_state = manifest.read_current(path, world, lambda data: _read(data, owner, optimizer))
     if optimizer is not None:
         optimizer.load_state_dict(optimizer_state)
     with torch.no_grad():
         for name, tensor in distinct_state(model).items():
             _local(tensor).copy_(values.pop(name))
-    runner.seed, runner.random_calls = record["random"]
+    owner.seed, owner.random_calls = record["random"]
     return record["extra"]
 
 
@@ -72,12 +72,12 @@ def _check_optimizer(optimizer: object, world: World) -> None:
         )
 
 
-def _contents(runner: Runner, optimizer: Optimizer | None, extra: Any) -> tuple[dict[str, Any], dict[str, Part]]:
-    state = distinct_state(runner.model)
-    parts = {f"model.{name}": _part(runner, name, _local(tensor)) for name, tensor in state.items()}
-    if runner.world.rank:  # the first rank's buffers are kept
-        parts = {key: part for key, part in parts.items() if key.removeprefix("model.") in runner.shardings}
-    record = {"shapes": _shapes(state), "random": (runner.seed, runner.random_calls), "extra": extra}
+def _contents(owner: ShardedModel, optimizer: Optimizer | None, extra: Any) -> tuple[dict[str, Any], dict[str, Part]]:
+    state = distinct_state(owner.model)
+    parts = {f"model.{name}": _part(owner, name, _local(tensor)) for name, tensor in state.items()}
+    if owner.world.rank:  # the first rank's buffers are kept
+        parts = {key: part for key, part in parts.items() if key.removeprefix("model.") in owner.shardings}
+    record = {"shapes": _shapes(state), "random": (owner.seed, owner.random_calls), "extra": extra}
     if optimizer is not None:
         groups, saved = _group_names(optimizer, state), optimizer.state_dict()
         names = [name for group in groups for name in group]
@@ -88,7 +88,7 @@ def _contents(runner: Runner, optimizer: Optimizer | None, extra: Any) -> tuple[
             for key, value in entries.items():
                 if _is_split_like(value, state[name]):
                     sharded.append((name, key, value.dtype))
-                    parts[f"optimizer.{name}.{key}"] = _part(runner, name, _local(value))
+                    parts[f"optimizer.{name}.{key}"] = _part(owner, name, _local(value))
                 else:
                     plain[name][key] = value
         record["optimizer"] = (type(optimizer).__name__, groups, saved["param_groups"], plain, sharded)
@@ -103,8 +103,13 @@ def _is_split_like(value: Any, parameter: Tensor) -> bool:
     return value.sharding.matches(parameter.sharding) and not value.partial and not _local(value).is_meta  # a view
 
 
-def _read(data: Path, runner: Runner, optimizer: Optimizer | None) -> tuple[Any, dict[str, Tensor], dict[str, Any]]:
-    record, state = torch.load(data / RECORD, map_location="cpu", weights_only=True), distinct_state(runner.model)
+def _read(
+    data: Path, owner: ShardedModel, optimizer: Optimizer | None
+) -> tuple[Any, dict[str, Tensor], dict[str, Any]]:
+    record, state = (
+        torch.load(data / RECORD, map_location="cpu", weights_only=True),
+        distinct_state(owner.model),
+    )
     shapes = _shapes(state)
     for name in shapes | record["shapes"]:
         if shapes.get(name) != record["shapes"].get(name):
@@ -116,7 +121,7 @@ def _read(data: Path, runner: Runner, optimizer: Optimizer | None) -> tuple[Any,
 
     def to_be_read(key: str, name: str, dtype: torch.dtype) -> Tensor:
         local = torch.empty(_local(state[name]).shape, dtype=dtype, device="cpu")
-        parts[key] = _part(runner, name, local)
+        parts[key] = _part(owner, name, local)
         return local
 
     values = {name: to_be_read(f"model.{name}", name, tensor.dtype) for name, tensor in state.items()}
@@ -127,10 +132,10 @@ def _read(data: Path, runner: Runner, optimizer: Optimizer | None) -> tuple[Any,
     shards = {(name, key): to_be_read(f"optimizer.{name}.{key}", name, dtype) for name, key, dtype in sharded}
     read_parts(data, parts)
     for (name, key), local in shards.items():
-        entries[name][key] = runner.shardings[name].wrap(local.to(runner.world.device))
+        entries[name][key] = owner.shardings[name].wrap(local.to(owner.world.device))
     gathered = {id(tensor) for tensor in record.get("gathered", ())}
     for name, entry in entries.items():
-        wholes = {id(x): _spread(runner, name, x) for x in _tensors_in(entry) if id(x) in gathered}
+        wholes = {id(x): _spread(owner, name, x) for x in _tensors_in(entry) if id(x) in gathered}
         entries[name] = _with_replaced(entry, wholes) if wholes else entry
     names = [name for group in groups for name in group]
     by_index = {index: entries[name] for index, name in enumerate(names) if name in entries}
@@ -138,11 +143,11 @@ def _read(data: Path, runner: Runner, optimizer: Optimizer | None) -> tuple[Any,
     return record, values, rest | {"state": by_index | rest["state"], "param_groups": settings}
 
 
-def _spread(runner: Runner, name: str, whole: Tensor) -> Tensor:
+def _spread(owner: ShardedModel, name: str, whole: Tensor) -> Tensor:
     """State of a parameter's optimizer as a DTensor: split like the parameter if it has that shape, else replicated."""
-    sharding = runner.shardings[name]
+    sharding = owner.shardings[name]
     sharding = sharding if whole.shape == sharding.shape else sharding.replica(tuple(whole.shape))
-    return sharding.wrap(sharding.cut(whole, whole.dtype, runner.world.device))
+    return sharding.wrap(sharding.cut(whole, whole.dtype, owner.world.device))
 
 
 def _saved_optimizer(folder: Path, record: Any, optimizer: Optimizer, state: dict[str, Tensor]) -> Any:
@@ -218,8 +223,8 @@ def _with_replaced(data: Any, tensors: dict[int, Tensor]) -> Any:
     return copy.deepcopy(data, {id(tensor): tensor for tensor in _tensors_in(data)} | tensors)
 
 
-def _part(runner: Runner, name: str, local: Tensor) -> Part:
-    if sharding := runner.shardings.get(name):
+def _part(owner: ShardedModel, name: str, local: Tensor) -> Part:
+    if sharding := owner.shardings.get(name):
         return Part(sharding.shape, sharding.blocks(local))
     return Part(tuple(local.shape), [(tuple(map(range, local.shape)), local)] if local.numel() else [])
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright import torch_private
+from shardwright.symbols import Numbers, example, with_numbers
 
 Op = Callable[..., Any]
 # Graphs are device-neutral: this stands for whichever device the rank has.
@@ -34,7 +35,8 @@ class Value:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """At the example's sizes, as it only serves to price things."""
+        return math.prod(map(example, self.shape)) * self.dtype.itemsize
 
     def meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=DEVICE)
@@ -75,6 +77,13 @@ class Node:
     def arguments(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each operand replaced in order."""
         return map_values(self.args, replace), {key: map_values(arg, replace) for key, arg in self.kwargs.items()}
+
+    def with_numbers(self, numbers: Numbers, value: Callable[[Value], Value] | None = None) -> "Node":
+        """A copy with other numbers in place of its symbols. By default its values are copies too."""
+        value = value or (lambda old: Value(with_numbers(old.shape, numbers), old.dtype, old.requires_grad, old.name))
+        args, kwargs = self.arguments(value)
+        args, options = with_numbers((args, tuple(kwargs.items())), numbers)
+        return Node(self.op, args, dict(options), map(value, self.results), self.module, self.packed)
 
     def __getitem__(self, name: str) -> Any:
         """An argument, by its name in the operator's signature."""
@@ -147,7 +156,7 @@ def map_values(structure: Any, replace: Callable[[Value], Any]) -> Any:
     return structure
 
 
-def signature(node: Node) -> Hashable:
+def signature(node: Node) -> tuple[Hashable, ...]:
     """Equal for nodes that do the same work, so that repeated blocks share it."""
     return node.op, _describe(node.args), tuple(node.kwargs), _describe((*node.kwargs.values(), node.results))
 

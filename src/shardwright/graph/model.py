@@ -3,12 +3,12 @@
 import functools
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from shardwright.graph.ir import Node, Value, needed, op_name
+from shardwright.symbols import Numbers, with_numbers
 
 
 def parameter(stored: torch.dtype | None = None) -> torch.Tensor:
@@ -31,9 +31,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     updates: dict[str, Value] = field(default_factory=dict)  # the buffers' new values
     module_outputs: dict[str, list[list[Value]]] = field(default_factory=dict)  # for each call of each module
-    # The model's result, flattened, with the index of an output in place of each tensor.
-    returned: list[tuple[int | None, Any]] = field(default_factory=list)
-    returned_spec: Any = None
+    splits_outputs: bool = True  # or all are whole, as a submodule's are, which the model's own code goes on to use
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
     assumptions: list[list[Node]] = field(default_factory=list)
     # The modules that can't be captured, each with the reason. A graph with any serves only to plan the weights.
@@ -41,7 +39,7 @@ class Graph:
 
     def stays_split(self, output: Value) -> bool:
         """Beside a loss, outputs such as logits are seldom read, and too large to gather for nothing."""
-        return output.ndim > 0 and any(map(is_loss, self.outputs))
+        return self.splits_outputs and output.ndim > 0 and any(map(is_loss, self.outputs))
 
     def rows(self) -> int:
         """The batch is the first dimension of the inputs, by majority."""
@@ -56,6 +54,35 @@ class Graph:
             *self.constants,
             *self.inputs.values(),
         ]
+
+    def updated(self) -> list[Value]:
+        """The sources that get new contents."""
+        return [(self.buffers | self.inputs)[name] for name in self.updates]
+
+    def with_numbers(self, numbers: Numbers) -> "Graph":
+        """A copy, with other numbers in place of its symbols."""
+        copies: dict[Value, Value] = {}
+
+        def value(old: Value) -> Value:
+            if old not in copies:
+                copies[old] = Value(with_numbers(old.shape, numbers), old.dtype, old.requires_grad, old.name)
+            return copies[old]
+
+        def named(values: dict[str, Value]) -> dict[str, Value]:
+            return {name: value(old) for name, old in values.items()}
+
+        return replace(
+            self,
+            nodes=[node.with_numbers(numbers, value) for node in self.nodes],
+            constants={value(old): tensor for old, tensor in self.constants.items()},
+            outputs=list(map(value, self.outputs)),
+            module_outputs={
+                name: [[copies[v] for v in values if v in copies] for values in calls]
+                for name, calls in self.module_outputs.items()
+            },
+            assumptions=[],
+            **{key: named(getattr(self, key)) for key in ("parameters", "buffers", "inputs", "updates")},  # type: ignore[arg-type]
+        )
 
     def dependents(self, sources: set[Value]) -> set[Value]:
         reached = set(sources)

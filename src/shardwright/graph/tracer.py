@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.graph.ir import Node, Op, Value
+from shardwright.symbols import simplified
 
 aten = torch.ops.aten
 
@@ -28,7 +29,7 @@ class Tracer(torch_private.TorchDispatchMode):
         self._inside_leaf = False
 
     def track(self, tensor: Tensor) -> Value:
-        value = Value(tuple(tensor.shape), tensor.dtype)
+        value = Value(tuple(map(simplified, tensor.shape)), tensor.dtype)
         self._values[id(tensor)] = tensor, value
         return value
 
@@ -41,7 +42,7 @@ class Tracer(torch_private.TorchDispatchMode):
         if isinstance(argument, list | tuple):
             return tuple(self.value(item) for item in argument)
         if not isinstance(argument, Tensor):
-            return argument
+            return simplified(argument)
         if id(argument) not in self._values:
             raise Untraceable("a tensor was made without an operator")
         return self._values[id(argument)][1]
@@ -66,7 +67,7 @@ class Tracer(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._inside_leaf:
+        if self._inside_leaf or func.namespace == "prim":
             return func(*args, **kwargs)
         returned = self.record(self._functional(func, args), args, kwargs, func)
         if func.is_view and func is not aten.detach.default:
@@ -78,7 +79,7 @@ class Tracer(torch_private.TorchDispatchMode):
         if not torch_private.mutates(op):
             return op
         functional = torch_private.out_of_place(op)
-        if functional is None or id(args[0]) in self._aliased:
+        if functional is None or torch_private.written_arguments(op) != ["self"] or id(args[0]) in self._aliased:
             raise Untraceable(f"{op} updates a tensor that has aliases")
         return functional
 

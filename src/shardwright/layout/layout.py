@@ -1,12 +1,12 @@
 """How one tensor lies on a mesh: a placement for each axis."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Final, Literal, NamedTuple
 
 from shardwright.layout.mesh import Coordinates, Mesh
+from shardwright.symbols import cached, example, length, simplified, span
 
 Shape = tuple[int, ...]
 
@@ -40,13 +40,13 @@ def splits(layout: Layout) -> list[Split]:
     return [placement for placement in layout if isinstance(placement, Split)]
 
 
-@functools.cache
+@cached
 def data_layout(layout: Layout) -> Layout:
     """Where the values are, whatever becomes of their gradient."""
     return tuple(REPLICATED if placement == PARTIAL_GRAD else placement for placement in layout)
 
 
-@functools.cache
+@cached
 def gradient_layout(layout: Layout) -> Layout:
     transposed: dict[Placement, Placement] = {PARTIAL: REPLICATED, PARTIAL_GRAD: PARTIAL}
     return tuple(transposed.get(placement, placement) for placement in layout)
@@ -68,7 +68,7 @@ def nest(split: Split, parts: Iterable[int]) -> list[Split]:
     return nested
 
 
-@functools.cache
+@cached
 def canonical(layout: Layout, mesh: Mesh) -> Layout | None:
     """The one way to write this layout, or None if two of its splits overlap."""
     result, families = list(layout), []
@@ -86,25 +86,26 @@ def held(layout: Layout, mesh: Mesh, here: Coordinates) -> dict[Split, range]:
     indices: dict[Split, range] = {}
     for placement, parts, index in zip(layout, mesh.shape, here, strict=True):
         if isinstance(placement, Split):
-            whole = indices.get(placement, range(placement.size))
-            step = -(-len(whole) // parts)
-            indices[placement] = whole[index * step : (index + 1) * step]
+            whole = indices.get(placement, span(0, placement.size))
+            step = (length(whole) + parts - 1) // parts
+            start = min(whole.start + index * step, whole.stop)
+            indices[placement] = span(start, whole.stop if index == parts - 1 else min(start + step, whole.stop))
     return indices
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@cached
 def local_shape(shape: Shape, layout: Layout, mesh: Mesh, here: Coordinates) -> Shape:
     local = list(shape)
     for split, indices in held(layout, mesh, here).items():
-        local[split.dim] = local[split.dim] // split.size * len(indices)
-    return tuple(local)
+        local[split.dim] = local[split.dim] // split.size * length(indices)
+    return tuple(map(simplified, local))
 
 
-@functools.cache
+@cached
 def largest_share(layout: Layout, mesh: Mesh) -> float:
     """The fraction of the tensor on the first rank. No other holds more."""
     first = held(layout, mesh, (0,) * len(layout))
-    return math.prod(len(indices) / split.size for split, indices in first.items())
+    return math.prod(example(length(indices)) / example(split.size) for split, indices in first.items())
 
 
 def factored(shape: Shape, cuts: Iterable[Split]) -> tuple[Shape, dict[Split, int]]:
@@ -115,11 +116,11 @@ def factored(shape: Shape, cuts: Iterable[Split]) -> tuple[Shape, dict[Split, in
     for dim, extent in enumerate(shape):
         seen, first = 1, len(sizes)
         for split in (cut for cut in ordered if cut.dim == dim):
-            sizes += [split.outer // seen] * (split.outer > seen)
+            sizes += [split.outer // seen] if split.outer > seen else []
             positions[split] = len(sizes)
             sizes.append(split.size)
             seen = split.outer * split.size
-        sizes += [extent // seen] * (extent > seen or len(sizes) == first)
+        sizes += [extent // seen] if extent > seen or len(sizes) == first else []
     return tuple(sizes), positions
 
 

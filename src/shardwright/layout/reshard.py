@@ -1,6 +1,5 @@
 """The steps from one layout to another. The cost model prices these, and the lowering emits them."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -17,6 +16,7 @@ from shardwright.layout.layout import (
     largest_share,
 )
 from shardwright.layout.mesh import Mesh
+from shardwright.symbols import cached
 
 StepKind = Literal["slice", "reduce_scatter", "all_to_all", "all_reduce", "all_gather", "pad"]
 # Steps that shrink the tensor come first and those that grow it last, so that the least is sent.
@@ -52,7 +52,7 @@ def backward_path(source: Layout, target: Layout) -> tuple[Step, ...]:
     return path(gradient_layout(target), gradient_layout(source))
 
 
-@functools.cache
+@cached
 def path(source: Layout, target: Layout) -> tuple[Step, ...]:
     if source == target:
         return ()

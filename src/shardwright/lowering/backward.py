@@ -85,7 +85,7 @@ class Backward:
             seconds = (job.work.backward + job.work.exchanging / 2) / len(stages)
             role: Role = "heavy" if strategy.rule.heavy else "light"
             task = Task(role, inline(nodes, values, node.module), needs, node.module, seconds, stage is late)
-            task.traffic = list(job.share.exchanges[1])
+            task.traffic = list(job.exchanges[1])
             self.tasks.append(task)
             needs = [task]
             for index, gradient in zip(stage, gradients, strict=True):

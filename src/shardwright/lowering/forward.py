@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from shardwright.graph.ir import Node, Value, inline
-from shardwright.layout.layout import REPLICATED, Layout, Shape, Split, data_layout, replicated
+from shardwright.layout.layout import REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
 from shardwright.lowering.rank import Job, Rank
@@ -46,12 +46,6 @@ class Forward:
         """Those in which the value has been fetched."""
         return [layout for fetched, layout in self._parts if fetched is value]
 
-    def placements(self) -> tuple[tuple[Shape, Layout], ...]:
-        """The whole shape and the layout of every tensor that has been made or fetched."""
-        shares = (run.job.share for run in self._runs.values())
-        made = (use for share in shares for use in zip(share.node.results, share.strategy.results, strict=True))
-        return tuple((value.shape, layout) for value, layout in (*self._parts, *made))
-
     def result(self, value: Value) -> Local:
         """The value as its node leaves it."""
         if value in self.rank.given:
@@ -71,7 +65,7 @@ class Forward:
                 self._seed(nodes, node, strategy)
             seconds = job.work.forward + job.work.exchanging / (2 if job.work.backward else 1)
             task = Task("heavy" if strategy.rule.heavy else "light", nodes, after(*operands), node.module, seconds)
-            task.traffic = list(job.share.exchanges[0])
+            task.traffic = list(job.exchanges[0])
             self.tasks.append(task)
             self._runs[key] = Run(job, values, task)
         return self._runs[key]

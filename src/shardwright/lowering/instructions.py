@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +14,26 @@ from shardwright.comm.buckets import reduce_bucket, route_bucket
 from shardwright.comm.group import Group
 from shardwright.comm.pending import CollectiveKind, Pending
 from shardwright.comm.routes import Route
-from shardwright.graph.ir import Op, op_name
+from shardwright.graph.ir import Op, op_name, signature
 from shardwright.layout.layout import Shape
 from shardwright.layout.reshard import Step
-from shardwright.rules.strategy import Share
+from shardwright.rules.registry import rules_for
+from shardwright.rules.strategy import Share, Strategy
+from shardwright.symbols import Numbers, example, symbolic_in, with_numbers
 
 
-class Start:
+class Sized:
+    """An instruction that holds sizes."""
+
+    has_symbols: bool
+    __name__: str
+
+    def at(self, sizes: Any) -> Op:
+        """The same, with the numbers that a table of sizes has for its symbols."""
+        raise NotImplementedError
+
+
+class Start(Sized):
     """Start a collective. Only `wait` accepts what it returns."""
 
     def __init__(
@@ -34,7 +48,11 @@ class Start:
         """`moves` has each tensor's whole shape and step. An all-reduce needs none."""
         self.kind, self.group, self.moves, self.module, self.for_weights = kind, group, moves, module, for_weights
         self.in_place, self._route = False, route
-        self.__name__ = f"start_{kind}"
+        self.__name__, self.has_symbols = f"start_{kind}", bool(symbolic_in(moves))
+
+    def at(self, sizes: Any) -> "Start":
+        moves = with_numbers(self.moves, sizes.numbers)
+        return Start(self.kind, self.group, moves, self._route, self.module, self.for_weights)
 
     @functools.cached_property
     def routes(self) -> list[Route]:
@@ -64,11 +82,15 @@ class Seed(NamedTuple):
             self.generator.set_state(state)
 
 
-class Seeded:
+class Seeded(Sized):
     """A random operator. Ranks with equal keys draw the same numbers, and so does a recomputation."""
 
     def __init__(self, op: Op, key: int) -> None:
         self.op, self.key, self.__name__ = op, key, op_name(op)
+        self.has_symbols = isinstance(op, Sized) and op.has_symbols
+
+    def at(self, sizes: Any) -> "Seeded":
+        return Seeded(sizes.instruction(self.op), self.key)
 
     def __call__(self, seed: Seed, *args: Any, **kwargs: Any) -> Any:
         with seed.stream(self.key):
@@ -94,11 +116,15 @@ class _Unheld(torch.autograd.Function):
         return None, None
 
 
-class Eager:
+class Eager(Sized):
     """Run a share under autograd. Returns the results, and then the tape that `differentiate` needs."""
 
     def __init__(self, share: Share) -> None:
         self.share, self.__name__ = share, op_name(share.node.op)
+        self.has_symbols = _has_symbols(share)
+
+    def at(self, sizes: Any) -> "Eager":
+        return Eager(_at_sizes(self.share, sizes.numbers))
 
     def __call__(self, *tensors: Tensor, device: torch.device) -> list[Any]:
         node, rule = self.share.node, self.share.strategy.rule
@@ -125,6 +151,22 @@ class Eager:
 
 def _zeros_like(x: Tensor) -> Callable[[], Tensor]:
     return functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+
+
+def _has_symbols(share: Share) -> bool:
+    return bool(symbolic_in(signature(share.node)))
+
+
+def at_example(share: Share) -> Share:
+    """To price."""
+    return _at_sizes(share, example) if _has_symbols(share) else share
+
+
+def _at_sizes(share: Share, numbers: Numbers) -> Share:
+    node, old = share.node.with_numbers(numbers), share.strategy
+    rule = next(rule for rule in rules_for(node) if rule.name == old.rule.name)
+    strategy = Strategy(rule, *with_numbers((old.choices, old.operands, old.results), numbers))
+    return replace(share, node=node, strategy=strategy)
 
 
 def differentiate(tape: Tape, *grads: Tensor) -> Sequence[Tensor]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from shardwright import symbols
 from shardwright.graph.ir import DEVICE, Node, Value, is_view, needed
 from shardwright.graph.tracer import Tracer, Untraceable
 from shardwright.layout.layout import Shape
-from shardwright.lowering.instructions import Eager, differentiate, run_share
+from shardwright.lowering.instructions import Eager, at_example, differentiate, run_share
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ class LocalCode:
 def local_code(share: Share) -> LocalCode:
     if not share.strategy.rule.eager:
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad(), symbols.tracing():
                 return _traced(share)
         except Untraceable:
             pass  # the same kernels run either way; only the fusion and the scheduling inside the node are lost
@@ -106,14 +107,16 @@ def _for_any_strides(traced: list[Node]) -> tuple[list[Node], dict[Value, Value]
 
 def _eager(share: Share) -> LocalCode:
     node, differentiable = share.node, any(result.requires_grad for result in share.node.results)
-    tape = Value((share.strategy.rule.saves.more(share) if differentiable else 0,), torch.uint8, name="tape")
+    tape = Value(
+        (share.strategy.rule.saves.more(at_example(share)) if differentiable else 0,), torch.uint8, name="tape"
+    )
     operands, results = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
     forward = [Node(Eager(share), operands, {"device": DEVICE}, [*results, tape], packed=True)]
     seeds = [Value.like(v) if whole.requires_grad else None for v, whole in zip(results, node.results, strict=True)]
     gradients = [
         Value.like(v) if w.requires_grad and any(seeds) else None for v, w in zip(operands, node.operands, strict=True)
     ]
-    made = [*filter(None, gradients), Value((_panel_bytes(share),), torch.uint8, name="panels")]
+    made = [*filter(None, gradients), Value((_panel_bytes(at_example(share)),), torch.uint8, name="panels")]
     backward = [Node(differentiate, [tape, *filter(None, seeds)], {}, made, packed=True)]
     return LocalCode(operands, forward, results, seeds, backward * any(seeds), gradients, [], [tape] * any(seeds))
 

@@ -31,7 +31,6 @@ class BackwardPhase(NamedTuple):
     routine: Routine  # from what forward saved and the outputs' gradients, to the gradients of `leaves`
     leaves: list[Value]
     saved: list[Value]
-    unscheduled: list[Task]
     last_reductions: dict[Op, Replicas]
 
 
@@ -47,8 +46,7 @@ class Program:
                     self._forward.run(node, strategy)
             ends = [*graph.outputs, *graph.updates.values()]
             self._ends = [self._forward.fetch(value, solution.layout(value), "").value for value in ends]
-        self.placements = self._forward.placements()
-        self._backwards: dict[Outputs, BackwardPhase] = {}
+        self.backwards: dict[Outputs, BackwardPhase] = {}
         self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
         self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
         self._in_flight = solution.layer_bytes / 2 if solution.regather else math.inf
@@ -64,7 +62,7 @@ class Program:
         return Routine(inputs, nodes, [*ends, *saved])
 
     def backward(self, outputs: Outputs) -> BackwardPhase:
-        if outputs not in self._backwards:
+        if outputs not in self.backwards:
             seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
             with _deep_recursion(), no_garbage_collection():
                 backward = Backward(self._forward, seeds)
@@ -80,20 +78,15 @@ class Program:
                 for v in gradients
             ]
             routine = Routine([*saved, *seeds.values()], [*nodes, *finishing], [node.result for node in finishing])
-            self._backwards[outputs] = BackwardPhase(
-                tasks, routine, list(backward.gradients), saved, backward.tasks, backward.last_reductions
+            self.backwards[outputs] = BackwardPhase(
+                tasks, routine, list(backward.gradients), saved, backward.last_reductions
             )
-        return self._backwards[outputs]
+        return self.backwards[outputs]
 
     def light_seconds(self, outputs: Outputs) -> dict[Value, float]:
         """The predicted time of each operator between products, by its result."""
         light = [task for task in (*self.tasks, *self.backward(outputs).tasks) if task.role == "light"]
         return {node.result: task.seconds / len(task.nodes) for task in light for node in task.nodes}
-
-    def as_made(self, phase: Outputs | None) -> list[Node]:
-        """Forward's nodes or a backward's, in an order that doesn't depend on the time that they take."""
-        tasks = self._forward.tasks if phase is None else self.backward(phase).unscheduled
-        return [node for task in tasks for node in task.nodes]
 
     def input_layout(self, value: Value) -> Layout:
         """Every rank is given a whole input. This is the smallest part of it that a rank reads."""

@@ -12,10 +12,13 @@ from shardwright.layout.layout import Layout, data_layout, local_shape
 from shardwright.layout.mesh import coordinates
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.buckets import Buckets
+from shardwright.lowering.instructions import at_example
 from shardwright.lowering.local import LocalCode, empty_code, local_code
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.transfers import Transfers
+from shardwright.rules.rule import Exchanges
 from shardwright.rules.strategy import Groups, Share, Strategy, unconnected_groups
+from shardwright.symbols import as_key
 
 Use = tuple[Value, Layout]
 
@@ -23,7 +26,7 @@ Use = tuple[Value, Layout]
 class Job(NamedTuple):
     """A node under a strategy. Tasks take their shape from the first rank's code, so that all ranks agree on it."""
 
-    share: Share
+    exchanges: Exchanges
     code: LocalCode
     usual: LocalCode
     work: Work
@@ -52,19 +55,21 @@ class Rank:
         self.gathered_with = self._bucket_parameters()
 
     def job(self, node: Node, strategy: Strategy) -> Job:
-        key = signature(node), strategy.rule.name, strategy.choices
+        key = as_key((signature(node), strategy.rule.name, strategy.choices))
         if key not in self._jobs:
             first = Share(node, strategy, self.mesh, self._first, self._first_groups)
             share, usual = Share(node, strategy, self.mesh, self.here, self._groups), local_code(first)
-            if share.is_empty and not any(share.exchanges):
+            exchanges = at_example(share).exchanges
+            if share.is_empty and not any(exchanges):
                 code = empty_code(share, usual)
             else:
                 code = usual if share == first else local_code(share)
-            self._jobs[key] = Job(share, code, usual, self.work(node, strategy))
+            self._jobs[key] = Job(exchanges, code, usual, self.work(node, strategy))
         return self._jobs[key]
 
     def work(self, node: Node, strategy: Strategy) -> Work:
-        return self.solution.prices.work(Share(node, strategy, self.mesh, self._first, self._first_groups))
+        share = Share(node, strategy, self.mesh, self._first, self._first_groups)
+        return self.solution.prices.work(at_example(share))
 
     def _bucket_parameters(self) -> dict[Use, list[Use]]:
         buckets, filled = Buckets[Use](self.solution), []

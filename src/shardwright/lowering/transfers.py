@@ -18,6 +18,7 @@ from shardwright.lowering.instructions import Start
 from shardwright.lowering.local import zeros
 from shardwright.lowering.tasks import Local, Task, after
 from shardwright.rules.strategy import Groups
+from shardwright.symbols import cached, example, length, span, with_numbers
 
 aten = torch.ops.aten
 
@@ -25,8 +26,8 @@ aten = torch.ops.aten
 class Transfers:
     def __init__(self, prices: Prices, here: Coordinates, groups: Groups) -> None:
         self.prices, self.mesh, self.here, self.groups = prices, prices.mesh, here, groups
-        self._route = functools.cache(self.route)
-        self._own_boxes = functools.cache(lambda shape, step: self._boxes(shape, step, here))
+        self._route = functools.lru_cache(maxsize=1024)(self.route)
+        self._own_boxes = cached(lambda shape, step: self._boxes(shape, step, here))
 
     def emit(
         self,
@@ -76,7 +77,7 @@ class Transfers:
         kind, group = cast(CollectiveKind, steps[0].kind), self.groups(steps[0].axes)
         routed = tuple((whole.shape, step) for whole, step in zip(wholes, steps, strict=True) if kind != "all_reduce")
         start = Start(kind, group, routed, self._route, task.module, task.for_weights)
-        boxes, item_bytes = [self._own_boxes(*move) for move in routed], wholes[0].dtype.itemsize
+        boxes, item_bytes = [self._own_boxes(*move) for move in with_numbers(routed, example)], wholes[0].dtype.itemsize
         if kind == "all_reduce":
             traffic = all_reduce_traffic(group, sum(operand.bytes for operand in operands))
         else:
@@ -98,8 +99,8 @@ class Transfers:
             {positions[s]: r for s, r in held(x, self.mesh, rank).items()} for x in (step.source, step.target)
         )
         return (
-            tuple(before.get(dim, range(size)) for dim, size in enumerate(view)),
-            tuple(later.get(dim, range(size)) for dim, size in enumerate(view)),
+            tuple(before.get(dim, span(0, size)) for dim, size in enumerate(view)),
+            tuple(later.get(dim, span(0, size)) for dim, size in enumerate(view)),
         )
 
     def route(self, shape: Shape, step: Step) -> Route:
@@ -127,7 +128,7 @@ class Transfers:
                 then(aten.slice.Tensor, _extent((*wanted[: dim + 1], *had[dim + 1 :])), dim, side.start, side.stop)
         else:
             sides = zip(reversed(_within(wanted, had)), reversed(wanted), strict=True)
-            margins = tuple(n for inner, outer in sides for n in (inner.start, len(outer) - inner.stop))
+            margins = tuple(n for inner, outer in sides for n in (inner.start, length(outer) - inner.stop))
             then(aten.constant_pad_nd.default, _extent(wanted), margins)
         return [
             *nodes,
@@ -164,12 +165,12 @@ def _count(box: Box) -> int:
 
 
 def _extent(box: Box) -> Shape:
-    return tuple(map(len, box))
+    return tuple(map(length, box))
 
 
 def _within(outer: Box, other: Box) -> Box:
     """Where two boxes meet, counted from the corner of the first."""
     sides = [
-        range(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in zip(outer, other, strict=True)
+        span(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in zip(outer, other, strict=True)
     ]
-    return tuple(side or range(0) for side in sides)
+    return tuple(side if length(side) > 0 else range(0) for side in sides)

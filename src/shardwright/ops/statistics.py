@@ -39,8 +39,3 @@ def log_softmax(x: Tensor, dim: int, group: Group) -> Tensor:
     x = x.to(precise(x.dtype))
     shifted = x - collectives.all_reduce(group, largest(x.detach(), dim), "max").wait()
     return shifted - all_reduce(shifted.exp().sum(dim, keepdim=True), group, grad="sum").log()
-
-
-def counted(count: int, like: Tensor) -> Tensor:
-    """A count to take ratios of. A program can be resized if it holds the count, but not if it holds the ratio."""
-    return torch.full((), count, dtype=precise(like.dtype), device=like.device)

@@ -102,7 +102,7 @@ def _vertices(program: Program, block: str) -> list[Vertex]:
                 path, what = (solution.layout(operand), layout), " (weight)" * (operand in program.rank.weights)
                 inflow.forward += _collectives(forward_path(*path), solution.mesh, what)
                 inflow.backward += _collectives(backward_path(*path), solution.mesh, what) * operand.requires_grad
-        exchanges = program.rank.job(node, strategy).share.exchanges
+        exchanges = program.rank.job(node, strategy).exchanges
         for captions, traffic in zip((inflow.forward, inflow.backward), exchanges, strict=True):
             captions += [(each.kind, f"{each.kind} over {'+'.join(each.group.axes)}") for each in traffic]
         if node.op is fork or is_view(node):

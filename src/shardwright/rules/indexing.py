@@ -10,6 +10,7 @@ from shardwright.graph.tracer import leaf
 from shardwright.rules.registry import rewrite, rule
 from shardwright.rules.rule import Rule, Saves, dim_names, from_labels, trailing
 from shardwright.rules.strategy import Share
+from shardwright.symbols import length
 
 aten = torch.ops.aten
 
@@ -28,10 +29,10 @@ def embedding(node: Node) -> Rule:
 
     def local(share: Share, weight: Tensor, ids: Tensor, *args: Any) -> Tensor:
         mine = share.indices("rows", table.shape[0])
-        if len(mine) == table.shape[0]:
+        if length(mine) == table.shape[0]:
             return aten.embedding.default(weight, ids, padding, node["scale_grad_by_freq"])
         ids, elsewhere = _own_rows(ids, mine, table.shape[0])
-        found = aten.embedding.default(weight, ids, padding - mine.start if padding in mine else -1)
+        found = aten.embedding.default(weight, ids, padding - mine.start if mine.start <= padding < mine.stop else -1)
         return found.masked_fill(elsewhere.unsqueeze(-1), 0)
 
     if node["scale_grad_by_freq"]:  # counts each word over the whole batch

@@ -122,7 +122,7 @@ def batch_norm_with_updates(
     if not training:
         return *batch_norm_in_eval(x, weight, bias, mean, variance, momentum, eps), mean, variance
     result, batch_mean, batch_variance = batch_norm(x, weight, bias, eps)
-    count = statistics.counted(x.numel() // x.shape[1], x)
+    count = x.numel() // x.shape[1]
     observed = batch_mean.detach(), batch_variance.detach() * (count / (count - 1))
     updated = [old.lerp(new.to(old.dtype), momentum) for old, new in zip((mean, variance), observed, strict=True)]
     return result, batch_mean, batch_variance, *updated

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from shardwright.graph.ir import Node
-from shardwright.ops import statistics
 from shardwright.rules.registry import rule
 from shardwright.rules.rule import Rule, dim_names, elementwise, from_labels
 from shardwright.rules.strategy import Share
@@ -35,7 +34,7 @@ def mean(node: Node) -> Rule:
     def local(share: Share, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Each shard's mean is weighted by its size, so that ragged shards add up to the whole mean."""
         mine, result = math.prod(x.shape[dim] for dim in dims), node.op(x, *args, **kwargs)
-        return result if mine == count else (result * (statistics.counted(mine, result) / count)).to(result.dtype)
+        return result if mine == count else result * (mine / count)
 
     return sum_(node).but(local=local)
 

@@ -22,6 +22,7 @@ from shardwright.layout.layout import (
 )
 from shardwright.layout.mesh import Coordinates, Mesh, peers
 from shardwright.rules.rule import Exchanges, Place, Rule
+from shardwright.symbols import span
 
 
 class Cut(NamedTuple):
@@ -43,7 +44,7 @@ Groups = Callable[[tuple[int, ...]], Group]
 def cut_for(rule: Rule, tensor: int, split: Split) -> Cut | None:
     """The cut that splits one of a rule's tensors in this way, or for a contiguous factor, along the same lines."""
     for name, place in rule.places[tensor].items():
-        outer, misaligned = divmod(split.outer, place.outer)
+        outer, misaligned = split.outer // place.outer, split.outer % place.outer
         if place.dim == split.dim and not misaligned and place.size % (outer * split.size) == 0:
             if name in rule.contiguous:
                 return Cut(name) if outer == 1 else None
@@ -64,7 +65,7 @@ class Strategy:
     def work_share(self, mesh: Mesh) -> float:
         """The fraction of the arithmetic that the busiest rank does."""
         names = list(self.rule.sizes)
-        space = tuple(
+        space: Layout = tuple(
             choice.at(Place(names.index(choice.name), 1, self.rule.sizes[choice.name]))
             if isinstance(choice, Cut)
             else REPLICATED
@@ -149,7 +150,7 @@ class Share:
     def _indices(self, name: str, extent: int, here: Coordinates) -> range:
         whole, axes = Split(0, 1, extent), self.strategy.axes(name)
         layout: Layout = tuple(whole if axis in axes else REPLICATED for axis in range(len(here)))
-        return held(layout, self.mesh, here).get(whole, range(extent))
+        return held(layout, self.mesh, here).get(whole, span(0, extent))
 
 
 def unconnected_groups(mesh: Mesh, here: Coordinates) -> Groups:

@@ -13,6 +13,7 @@ from shardwright.rules.elementwise import with_local_size
 from shardwright.rules.registry import rewrite, rule
 from shardwright.rules.rule import Dims, Factor, Rule, dim_names, elementwise, from_labels, labelled, named
 from shardwright.rules.strategy import Share
+from shardwright.symbols import common_divisor
 
 aten = torch.ops.aten
 
@@ -51,7 +52,9 @@ def common_factors(*shapes: Sequence[int]) -> list[Dims]:
     shared = [bound for bound in everywhere if all(bound % b == 0 or b % bound == 0 for b in everywhere)]
     # Where two boundaries cross, as in [6, 4] and [4, 6], what lies outside their common divisor still lines up.
     crossed = [bound for bound in everywhere if bound not in shared]
-    shared += [math.gcd(*(b for b in crossed if b > bound)) for bound in shared if any(b > bound for b in crossed)]
+    shared += [
+        common_divisor(*(b for b in crossed if b > bound)) for bound in shared if any(b > bound for b in crossed)
+    ]
     marks = sorted({*everywhere, *shared})
     spans = {(a, b) for a, b in pairwise(marks) if a in shared and b in shared}
 
@@ -111,10 +114,15 @@ def _in_units(node: Node, dim: int, unit: int) -> Rule:
 
 @rewrite(aten.slice.Tensor)
 def slice_with_plain_bounds(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    kept = range(x.shape[dim])[start:end:step]
-    if len(kept) == x.shape[dim]:
+    extent = x.shape[dim]
+
+    def clamped(bound: int) -> int:
+        return max(bound + extent, 0) if bound < 0 else min(bound, extent)
+
+    first, stop = clamped(start or 0), extent if end is None else clamped(end)
+    if (first, stop) == (0, extent) and (step == 1 or extent < 2):
         return x
-    plain = (dim % x.ndim, kept.start, max(kept.start, kept.stop))
+    plain = (dim % x.ndim, first, max(first, stop))
     return NotImplemented if (dim, start, end) == plain else aten.slice.Tensor(x, *plain, step)
 
 
@@ -125,14 +133,17 @@ def slice_(node: Node) -> Rule:
         return elementwise(node, whole=[dim])
 
     def local(share: Share, x: Tensor, *bounds: int) -> Tensor:
-        return aten.slice.Tensor(x, dim, start * x.shape[dim] // extent, end * x.shape[dim] // extent)
+        part = x.shape[dim] // (extent // unit)
+        return aten.slice.Tensor(x, dim, start // unit * part, end // unit * part)
 
-    return _in_units(node, dim, math.gcd(start, end, extent)).but(local=local)
+    unit = common_divisor(start, end, extent)
+    return _in_units(node, dim, unit).but(local=local)
 
 
 @rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
 def split(x: Tensor, size: int, dim: int = 0) -> Any:
-    return x.split_with_sizes([len(range(x.shape[dim])[at : at + size]) for at in range(0, x.shape[dim], size)], dim)
+    whole = int((x.shape[dim] - 1) // size) if x.shape[dim] else 0
+    return x.split_with_sizes([*[size] * whole, x.shape[dim] - whole * size], dim)
 
 
 @rule(aten.split_with_sizes)
@@ -142,7 +153,7 @@ def split_with_sizes(node: Node) -> Rule:
     def local(share: Share, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return x.split_with_sizes([shape[dim] for shape in share.result_shapes], dim)
 
-    return _in_units(node, dim, math.gcd(*node["split_sizes"]) or 1).but(local=local)
+    return _in_units(node, dim, common_divisor(*node["split_sizes"]) or 1).but(local=local)
 
 
 @rewrite(aten.cat.default)
@@ -159,7 +170,7 @@ def cat(node: Node) -> Rule | list[Rule]:
     if 0 in node.result.shape:
         return []
     dim = node["dim"] % node.result.ndim
-    return _in_units(node, dim, math.gcd(*(operand.shape[dim] for operand in node.operands)))
+    return _in_units(node, dim, common_divisor(*(operand.shape[dim] for operand in node.operands)))
 
 
 @rule(aten.stack.default)

@@ -67,12 +67,16 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
 
 
 def broadcast_buffers(model: nn.Module, world: World, loaded: dict[str, Tensor] | None = None) -> None:
-    """`loaded` has new values for some, by their first names."""
-    copies: dict[int, Tensor] = {}
+    """`loaded` has new values for some, by their first names. One that needn't move stays the caller's own tensor."""
+    copies, registered = dict[int, Tensor](), set(map(id, model.buffers()))
     for name, tensor in list(named_buffers(model)):
         if id(tensor) not in copies:
             mine = (loaded or {}).get(name, tensor).detach().to(world.device, copy=True)
-            copies[id(tensor)] = collectives.broadcast(world.everyone, mine, mine.shape, 0).wait()
+            first = copies[id(tensor)] = collectives.broadcast(world.everyone, mine, mine.shape, 0).wait()
+            is_number = tensor.is_cpu and not tensor.ndim and id(tensor) not in registered  # which any device can read
+            if tensor.device == world.device or is_number:
+                tensor.data = tensor.data if torch.equal(tensor, first.to(tensor.device)) else first.to(tensor.device)
+                copies[id(tensor)] = tensor
         setattr(*holder(model, name), copies[id(tensor)])
 
 

@@ -1,4 +1,4 @@
-"""One rank's program for one kind of call, as functions of plain tensors."""
+"""One rank's program as functions of plain tensors."""
 
 import copy
 import functools
@@ -16,46 +16,48 @@ from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import Routine, Value
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
-from shardwright.lowering.family import Family, Table
 from shardwright.lowering.instructions import Seed
-from shardwright.lowering.program import Outputs, Program
+from shardwright.lowering.program import BackwardPhase, Outputs, Program
+from shardwright.lowering.sizes import Lookups, Sizes
 from shardwright.runtime.shards import Sharding
+from shardwright.symbols import Number, Symbols
 
 Function = Callable[[list[Any]], Any]
 
 
-class Step:
+class Executable:
     def __init__(
-        self, program: Program, device: torch.device, fuser: Fuser | None = None, family: Family | None = None
+        self, program: Program, device: torch.device, fuser: Fuser | None = None, symbols: Symbols | None = None
     ) -> None:
-        """With the `family` whose first sample the program is, call the step `at` some size."""
+        """With `symbols`, it is made while reasoning with them, and called `at` some values."""
         self.program, self.graph, self.device = program, program.solution.graph, device
-        self._fuser, self._family = fuser, family
-        self._more_inputs: tuple[Table, ...] = ()
-        self.sources = self.graph.sources()
+        self._fuser, self._symbols, self._lookups = fuser, symbols or Symbols(), Lookups()
+        self._evaluator, self._values = self._symbols.evaluator(), self._symbols.examples
+        self.numbers, self._sizes = self._evaluator(self._values), list[Sizes]()
+        self.sources, self._updated = self.graph.sources(), self.graph.updated()
         routine, backward = program.forward(program.differentiable), program.backward(program.differentiable)
         self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved) if fuser else {}
         self.saved = [value for value in backward.saved if value not in self._recipes]
         ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
         routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(program.rank.seed in node.operands for node in routine.nodes)
-        self._forward = self._function(self._general(routine, None), program.differentiable)
+        self._forward = self._function(routine, program.differentiable)
         self._backwards: dict[tuple[Outputs, bool], Function] = {}
-        self.constants = {value: tensor.detach().to(device) for value, tensor in self.graph.constants.items()}
-        named = self.graph.buffers | self.graph.inputs
-        self._updated = [named[name] for name in self.graph.updates]
 
-    def at(self, table: Table) -> "Step":
-        resized = copy.copy(self)
-        resized._more_inputs = (table,)
-        return resized
+    def at(self, values: Sequence[Number]) -> "Executable":
+        if not self._symbols.variables:
+            return self
+        sized = copy.copy(self)
+        sized._values, sized.numbers = tuple(values), self._evaluator(values)
+        sized._sizes = [Sizes(self._lookups.entries, sized.numbers)]
+        return sized
 
     def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """This rank's part of each output, and what backward needs. The `tensors` with `shardings` are DTensors."""
         given = dict(zip(self.sources, tensors, strict=True))
-        local = {value: _local(tensor, shardings.get(value)) for value, tensor in given.items()}
+        local = {value: _local(tensor, shardings.get(value)).to(self.device) for value, tensor in given.items()}
         local |= {value: local[value].clone() for value in self._updated}  # backward may need the old contents
-        results = self._forward([seed, *local.values(), *self._more_inputs])
+        results = self._forward([seed, *local.values(), *self._sizes])
         outputs, updates = len(self.graph.outputs), len(self._updated)
         for value, update in zip(self._updated, results[outputs : outputs + updates], strict=True):
             given[value].copy_(update)
@@ -63,42 +65,47 @@ class Step:
         read = [given[value] for value in shardings if self.program.rank.given[value] in saved]
         return results[:outputs], saved, [*read, *(x for x in saved.values() if isinstance(x, Tensor))]
 
-    def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
+    def phase(self, grads: Sequence[Tensor | None]) -> BackwardPhase:
+        """The backward of the outputs that have these gradients."""
+        if (outputs := self._reached(grads)) not in self.program.backwards:
+            with self._symbols.reasoning():
+                self.program.backward(outputs)
+            assert self._symbols.test()(self._values), "a part of a backward needs no more than the whole does"
+        return self.program.backwards[outputs]
+
+    def _reached(self, grads: Sequence[Tensor | None]) -> Outputs:
         return tuple(index for index in self.program.differentiable if grads[index] is not None)
 
     def backward(
         self, saved: dict[Value, Any], grads: Sequence[Tensor | None], owed: Owed = NOTHING
     ) -> dict[Value, Tensor]:
         """Empties `saved`, so that each activation is freed when backward has passed it."""
-        key = outputs, accumulates = self.reached(grads), owed is None or bool(owed)
-        phase = self.program.backward(outputs)
+        key = outputs, accumulates = self._reached(grads), owed is None or bool(owed)
+        phase = self.phase(grads)
         if key not in self._backwards:
             given, nodes, gradients = phase.routine
             routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), gradients)
-            routine = self._general(routine, outputs)
             routine = accumulating(routine, phase.last_reductions) if accumulates else routine
-            self._backwards[key] = self._function(routine, outputs)
-        inputs = [*saved.values(), *(grads[index] for index in outputs), *self._more_inputs]
-        inputs += [owed] if accumulates else []
+            with self._symbols.reasoning():
+                self._backwards[key] = self._function(routine, outputs)
+        inputs = [*saved.values(), *(grads[index] for index in outputs), *[owed] * accumulates, *self._sizes]
         saved.clear()
-        with torch.autocast(self.device.type, enabled=False):
-            return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
-
-    def _general(self, routine: Routine, phase: Outputs | None) -> Routine:
-        return self._family.general(routine, phase) if self._family else routine
+        return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
     def _function(self, routine: Routine, outputs: Outputs) -> Function:
-        routine = (
-            self._fuser.fuse(routine, self.program.light_seconds(outputs)) if self._fuser else reuse_buffers(routine)
-        )
-        device = self.device
+        routine = self._lookups.general(routine) if self._symbols.variables else routine
+        fuser, device = self._fuser, self.device
+        routine = fuser.fuse(routine, self.program.light_seconds(outputs)) if fuser else reuse_buffers(routine)
 
         @functools.cache
         def generated(is_profiled: bool) -> Function:
             return to_fx(with_module_names(routine) if is_profiled else routine, device, boxed=True).forward
 
-        generated(False)
-        return lambda inputs: generated(torch_private.is_profiling())(inputs)
+        def run(inputs: list[Any]) -> Any:
+            with torch.autocast(device.type, enabled=False):  # the graph has its casts
+                return generated(torch_private.is_profiling())(inputs)
+
+        return run
 
 
 def _local(tensor: Tensor, sharding: Sharding | None) -> Tensor:

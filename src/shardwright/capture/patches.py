@@ -1,0 +1,109 @@
+"""All that capture changes in PyTorch and in the interpreter, and only while the model's code runs."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from shardwright import torch_private
+from shardwright.capture.refusal import Unsupported
+from shardwright.capture.watch import Watch, is_watched
+
+_watching: list[list[Watch]] = [[]]
+
+
+def is_capturing() -> bool:
+    return len(_watching) > 1
+
+
+def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
+    if event == "call":
+        if is_watched(frame.f_globals.get("__name__")):
+            for watch in _watching[-1]:
+                watch.start(frame)
+    elif argument is print and event == "c_call":
+        raise Unsupported("it prints")
+
+
+def _get_attribute(module: nn.Module, name: str) -> Any:
+    # PyTorch looks into a module's dictionary for the one name that it was asked for.
+    if _watching[-1] and (name != "__dict__" or _is_models(sys._getframe(1))):
+        sys.setprofile(None)
+        try:
+            for watch in _watching[-1]:
+                watch.read(module, name)
+        finally:
+            sys.setprofile(_on_event)
+    return object.__getattribute__(module, name)
+
+
+def _set_attribute(module: nn.Module, name: str, value: Any, set_attribute: Any = nn.Module.__setattr__) -> None:
+    _get_attribute(module, "training")  # so that the watch knows the module before it changes
+    set_attribute(module, name, value)
+
+
+def _is_models(frame: types.FrameType) -> bool:
+    name = str(frame.f_globals.get("__name__"))
+    return is_watched(name) and not name.startswith("torch.")
+
+
+@contextlib.contextmanager
+def _profiling(watches: list[Watch]) -> Iterator[None]:
+    before = sys.getprofile()
+    _watching.append(watches)
+    sys.setprofile(_on_event if watches else None)
+    try:
+        yield
+    finally:
+        _watching.pop()
+        before.enable() if hasattr(before, "enable") else sys.setprofile(before)  # type: ignore[union-attr]
+
+
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    """For capture's own work in the middle of the model's."""
+    return _profiling([])
+
+
+@contextlib.contextmanager
+def running_model(
+    watches: list[Watch], call_module: Callable[..., Any], apply_function: Callable[..., Any]
+) -> Iterator[None]:
+    """The two functions take the original, and then its arguments."""
+    call, (function_base, apply) = torch_private.MODULE_CALL, torch_private.function_apply()
+    original_call = getattr(nn.Module, call)
+
+    def applied(*args: Any, **kwargs: Any) -> Any:
+        return apply_function(apply, *args, **kwargs) if _watching[-1] else apply(*args, **kwargs)
+
+    changes = [
+        (nn.Module, "__getattribute__", _get_attribute),
+        (nn.Module, "__setattr__", _set_attribute),
+        (nn.Module, call, lambda *args, **kwargs: call_module(original_call, *args, **kwargs)),
+        (function_base, "apply", classmethod(applied)),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in (*changes, *_passing_for_numbers()):
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+        stack.enter_context(torch_private.as_if_exporting())
+        stack.enter_context(torch_private.below_autograd())
+        stack.enter_context(_profiling(watches))
+        yield
+
+
+def _passing_for_numbers() -> Iterator[tuple[type, str, Any]]:
+    """The model must take the path that it does with plain numbers, even if it asks for one's type or text."""
+    for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
+
+        def get(number: Any, name: str, plain: type = plain) -> Any:
+            is_asked = name == "__class__" and _is_models(sys._getframe(1))
+            return plain if is_asked else object.__getattribute__(number, name)
+
+        def text(number: Any, plain: type = plain, own: Any = symbolic.__repr__) -> str:
+            return repr(plain(number)) if _is_models(sys._getframe(1)) else own(number)
+
+        yield from ((symbolic, "__getattribute__", get), (symbolic, "__repr__", text))

@@ -1,0 +1,232 @@
+"""Record the operators that a model calls, as it calls them: composite ones whole, and updates in place as such."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.capture import patches
+from shardwright.capture.refusal import DEPENDS_ON_DATA, Unsupported, where
+from shardwright.capture.strides import READ_MEMORY, with_example_strides
+from shardwright.graph.ir import DEVICE, Node, Op, Value, parameters
+from shardwright.symbols import SYMBOLIC, simplified
+
+aten = torch.ops.aten
+MOST_GUESSES = 1024
+HIDDEN_CHANGE = "it changes a tensor that needs a gradient behind autograd's back"
+
+
+class Entry(NamedTuple):
+    """In a trace a value is one tensor object, whose contents may change."""
+
+    node: Node
+    written: tuple[Value, ...] = ()
+    viewed: Value | None = None  # whose memory the results show
+    number: Any = None  # what the operator read from a tensor, if that is its result
+
+
+class Recorder(torch_private.TorchDispatchMode):
+    def __init__(
+        self, mode: Any, outside: Callable[[Tensor], Tensor], grad_enabled: bool, device: torch.device
+    ) -> None:
+        """`outside` gives a real tensor's stand-in, which it has made known here."""
+        super().__init__()
+        self.trace: list[Entry] = []
+        self.module = ""
+        self.constants: dict[Value, Tensor] = {}
+        self.read_only: dict[Value, str] = {}
+        self.guesses: list[tuple[str, str]] | None = None  # a list allows them: each module, and the reason
+        self.failure: Exception | None = None  # which the model may have caught
+        self.is_paused = self.is_detaching = False
+        self._outside, self._grad_enabled, self._device = outside, grad_enabled, device
+        self._values: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay unique
+        self._parents: dict[Value, Entry] = {}
+        self.like = functools.partial(torch_private.stand_in, mode)
+
+    def track(self, tensor: Tensor, value: Value | None = None) -> Value:
+        value = value or Value(tuple(map(simplified, tensor.shape)), tensor.dtype, tensor.requires_grad)
+        self._values[id(tensor)] = tensor, value
+        return value
+
+    def value(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self._values:
+            if type(tensor) is torch_private.FakeTensor:
+                raise Unsupported("it makes a tensor without an operator")
+            tensor = self._outside(tensor)
+        return self._values[id(tensor)][1]
+
+    def append(self, entry: Entry) -> None:
+        self.trace.append(entry)
+        if entry.viewed:
+            self._parents.update(dict.fromkeys(entry.node.results, entry))
+
+    def refuse(self, cause: str) -> Unsupported:
+        self.failure = self.failure or Unsupported(cause + where(traceback.extract_stack()), self.module)
+        return Unsupported(cause)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with patches.unwatched():
+            kwargs = kwargs or {}
+            if func is aten.lift_fresh.default and type(args[0]) is Tensor:
+                made = self._run(func, args, kwargs)
+                self.constants[self.track(made)] = args[0]
+                return made
+            args, kwargs = torch_private.tree_map_only(Tensor, self.stand_in, (args, kwargs))
+            if self.is_paused:
+                return self._run(func, args, kwargs)
+            with torch_private.as_called():
+                is_casting = torch.is_autocast_enabled(self._device.type)
+            if is_casting and self._casts_inside(func, args, kwargs):
+                with torch_private.as_called(), self:
+                    return func.decompose(*args, **kwargs)
+            return self._record(func, args, kwargs)
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        return tensor if type(tensor) is torch_private.FakeTensor else self._outside(tensor)
+
+    def _run(self, op: Op, args: Any, kwargs: Any, autocast: bool = False) -> Any:
+        with torch_private.with_autograd():
+            torch.set_autocast_enabled(self._device.type, autocast)
+            return op(*args, **kwargs)
+
+    def _casts_inside(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """Autocast passes over most composite operators, and acts on those that they call."""
+        if not torch_private.is_composite(op) or op.is_view or torch_private.mutates(op):
+            return False
+        cast, plain = (_tensors(self._run(op, args, kwargs, autocast)) for autocast in (True, False))
+        return [x.dtype for x in cast] != [x.dtype for x in plain]
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.namespace == "prim" or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is aten.detach.default and not (self.is_detaching or args[0].requires_grad):
+            alias = self._run(op, args, kwargs)  # as a factory makes of a result that something else refers to
+            self.track(alias, self.value(args[0]))
+            return alias
+        if op.namespace == "c10d":
+            raise self.refuse("it communicates by itself")
+        written = _written(op, args, kwargs)
+        for tensor in written if torch.Tag.inplace_view not in op.tags else ():
+            self._check_write(tensor)
+        versions = [torch_private.version(tensor) for tensor in written]
+        window = with_example_strides(*args) if op in READ_MEMORY else None
+        try:
+            returned = self._run(op, args, kwargs)
+        except Exception as error:
+            if op is aten.is_nonzero.default and "DataDependent" in type(error).__name__:
+                return self._guess()
+            if torch_private.needs_data(error):
+                raise self.refuse(f"{op} needs data to tell its result's shape") from error
+            vars(error)["is_the_models_own"] = op.namespace == "aten" and "DataDependent" not in type(error).__name__
+            raise
+        if torch.Tag.inplace_view in op.tags:
+            return self._rebind(op, args, kwargs)
+        for tensor in written:
+            self._check_written(tensor)
+        if torch_private.mutates(op) and versions == [torch_private.version(tensor) for tensor in written]:
+            written = written if op.namespace != "aten" or returned is None else []  # as by dropout in eval mode
+        if window:
+            self.note(window, args[:1], {}, returned, read_only="a strided window")
+        elif type(returned) in SYMBOLIC and torch_private.is_from_data(returned):
+            arguments = self._arguments(args, kwargs)
+            self.append(Entry(Node(op, *arguments, [Value((), args[0].dtype)], self.module), number=returned))
+        elif written or any(id(tensor) not in self._values for tensor in _tensors(returned)):
+            self.note(op, args, kwargs, returned, written)
+        return returned
+
+    def note(self, op: Op, args: Any, kwargs: Any, returned: Any, written: Any = (), read_only: str = "") -> None:
+        packed, operands = isinstance(returned, list | tuple), _tensors((args, kwargs))
+        items = [] if returned is None else returned if packed else [returned]
+        if not all(isinstance(item, Tensor) and item.layout == torch.strided for item in items):
+            raise self.refuse(f"{op} returns something other than dense tensors")
+        if (
+            self._device.type != "cpu"
+            and operands
+            and not operands[0].is_cpu
+            and any(x.is_cpu and x.ndim for x in items)
+        ):
+            raise self.refuse("it moves a tensor to the CPU")
+        arguments, changed = self._arguments(args, kwargs), tuple(map(self.value, written))
+        shown = (i for i, x in enumerate(operands) if any(_share_memory(x, item) for item in items))
+        index = None if torch_private.mutates(op) or read_only else next(shown, None)
+        # An operator may give an operand back beside new tensors, and that stays the tensor that it was.
+        results = [Value.like(self.value(x)) if id(x) in self._values else self.track(x) for x in items]
+        node = Node(op, *arguments, results, self.module, packed)
+        self.append(Entry(node, changed, None if index is None else node.operands[index]))
+        self.read_only.update(dict.fromkeys(results if read_only else (), read_only))
+
+    def _arguments(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._argument(args), {key: self._argument(arg) for key, arg in kwargs.items()}
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return tuple([self._argument(item) for item in argument])
+        if isinstance(argument, torch.Generator):
+            raise self.refuse("it draws from a generator of its own")
+        if not isinstance(argument, Tensor):
+            return DEVICE if isinstance(argument, torch.device) else simplified(argument)
+        value = self.value(argument)
+        if not (argument.requires_grad and self._grad_enabled and not torch.is_grad_enabled()):
+            return value
+        return self._detached(value)
+
+    def _detached(self, value: Value) -> Value:
+        node = Node(aten.detach.default, (value,), {}, [Value(value.shape, value.dtype)], self.module)
+        self.append(Entry(node, viewed=value))
+        return node.result
+
+    def _rebind(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        """Such an operator makes its tensor another view of the same memory."""
+        view = torch_private.out_of_place(op)
+        if view is None or not view.is_view or view in READ_MEMORY:
+            raise self.refuse(f"it calls {op}")
+        arguments = self._arguments(args, kwargs)
+        self.append(Entry(Node(view, *arguments, [self.track(args[0])], self.module), viewed=arguments[0][0]))
+        return args[0]
+
+    def _check_write(self, tensor: Tensor) -> None:
+        value, is_hidden = self.value(tensor), tensor.requires_grad and not torch.is_grad_enabled()
+        while (entry := self._parents.get(value)) and entry.viewed:
+            value = entry.viewed
+            is_hidden |= value.requires_grad and entry.node.op is aten.detach.default
+        if value in self.read_only:
+            raise self.refuse(f"it changes {self.read_only[value]} in place")
+        if is_hidden and self._grad_enabled:
+            raise self.refuse(HIDDEN_CHANGE)
+
+    def _check_written(self, tensor: Tensor) -> None:
+        value: Value | None = self.value(tensor)
+        if value and tensor.shape != value.shape:
+            raise self.refuse("it resizes a tensor")
+        while value and tensor.requires_grad and self._grad_enabled and not value.requires_grad:
+            if value.node.op is aten.detach.default if value.node else value not in self.constants:
+                raise self.refuse("it writes a gradient into an input, a buffer or a detached tensor")
+            value.requires_grad, entry = True, self._parents.get(value)
+            value = entry.viewed if entry else None
+
+    def _guess(self) -> bool:
+        """A graph that only serves to plan the weights may as well take either branch."""
+        if self.guesses is None or len(self.guesses) == MOST_GUESSES:
+            raise self.refuse(DEPENDS_ON_DATA)
+        self.guesses.append((self.module, DEPENDS_ON_DATA + where(traceback.extract_stack())))
+        return False
+
+
+def _tensors(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in torch_private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
+
+
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage()
+
+
+def _written(op: Op, args: Any, kwargs: Any) -> list[Tensor]:
+    given = dict(zip(parameters(op), args, strict=False)) | kwargs
+    names = torch_private.written_arguments(op)
+    if given.get("running_mean") is not None and (given.get("training") or given.get("use_input_stats")):
+        names = ["running_mean", "running_var"]  # which the schemas leave unmarked
+    return _tensors([given.get(name) for name in names])

@@ -1,0 +1,129 @@
+"""A block's Python runs once. A block that would read the same and is given the same gets a copy of its trace."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwright import torch_private
+from shardwright.capture import patches
+from shardwright.capture.call import PLAIN
+from shardwright.capture.recorder import Entry, Recorder
+from shardwright.capture.state import MISSING, ambient, tensor_slots
+from shardwright.capture.watch import Guards, Watch, is_method_of, same
+from shardwright.graph.ir import Node, Value
+from shardwright.symbols import SYMBOLIC
+
+OWN_TABLES = ("_parameters", "_buffers", "_modules", "__dict__")  # which the key compares
+
+
+class Template(NamedTuple):
+    name: str
+    modules: list[nn.Module]
+    given: list[Value]  # the arguments, and then the block's own tensors
+    trace: list[Entry]
+    result: Any
+    watch: Watch
+    guards: Guards
+
+
+class Repeats:
+    def __init__(self, recorder: Recorder, watches: list[Watch], device: torch.device) -> None:
+        self._recorder, self._watches, self._device = recorder, watches, device
+        self._templates: dict[Hashable, list[Template]] = {}
+
+    def call(self, block: nn.Module, name: str, run: Callable[[], Any], arguments: Any) -> Any:
+        with patches.unwatched():
+            leaves, spec = torch_private.tree_flatten(arguments)
+            if key := all(isinstance(leaf, (Tensor, *PLAIN, *SYMBOLIC)) for leaf in leaves):
+                modules, own = list(block.modules()), [slots.items() for slots in tensor_slots(block)]
+                tensors = [x for x in (*leaves, *(s.get() for slots in own for _, s in slots)) if isinstance(x, Tensor)]
+                given = list(map(self._recorder.value, tensors))
+                structure = tuple((path, type(m)) for path, m in block.named_modules(remove_duplicate=False))
+                names = tuple(path for slots in own for path, _ in slots)
+                described = tuple(map(_describe, (*leaves, *tensors))), tuple(map(given.index, given))
+                key = structure, names, str(spec), described, ambient(self._device)  # type: ignore[assignment]
+                for template in self._templates.setdefault(key, []):
+                    if self._would_repeat(template, modules):
+                        return self._copy(template, name, given, tensors)
+        if not key:
+            return run()
+
+        watch, start = Watch(), len(self._recorder.trace)
+        self._watches.append(watch)
+        try:
+            result = run()
+        finally:
+            self._watches.remove(watch)
+        with patches.unwatched():
+            trace, after = self._recorder.trace[start:], torch_private.tree_flatten(arguments)[0]
+            is_pure = len(after) == len(leaves) and all(map(same, leaves, after)) and not watch.writes()
+            inside = {id(part) for part in (*modules, *tensors[len(tensors) - len(names) :])}
+            is_closed = watch.modules.keys() <= inside and inside.isdisjoint(watch.met)
+            result_leaves, result_spec = torch_private.tree_flatten(result)
+            is_plain = all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in result_leaves)
+            if is_pure and is_closed and is_plain and not any(map(_depends_on_data, trace)):
+                # The caller may go on to change the result.
+                kept = [(x, self._recorder.value(x), _layout(x)) if isinstance(x, Tensor) else x for x in result_leaves]
+                template = Template(name, modules, given, trace, (kept, result_spec), watch, Guards(watch).renew())
+                self._templates[key].append(template)
+        return result
+
+    def _would_repeat(self, template: Template, modules: list[nn.Module]) -> bool:
+        reads = [
+            (first, module, name)
+            for first, module in zip(template.modules, modules, strict=True)
+            for name in template.watch.modules.get(id(first), (first, ()))[1]
+        ]
+        if not all(name in OWN_TABLES or _alike(first, module, name) for first, module, name in reads):
+            return False
+        for watch in self._watches:
+            for _, module, name in reads:
+                watch.read(module, name)
+        return template.guards.hold()
+
+    def _copy(self, template: Template, name: str, given: list[Value], tensors: list[Tensor]) -> Any:
+        recorder, values = self._recorder, dict(zip(template.given, given, strict=True))
+
+        def mapped(value: Value) -> Value:
+            return values.get(value, value)
+
+        for node, written, viewed, _ in template.trace:
+            results = [Value.like(result) for result in node.results]
+            module = name + node.module.removeprefix(template.name)
+            copy = Node(node.op, *node.arguments(mapped), results, module, node.packed)
+            values.update(zip(node.results, results, strict=True))
+            recorder.append(Entry(copy, tuple(map(mapped, written)), viewed and mapped(viewed)))
+        recorder.read_only.update({values[v]: why for v, why in recorder.read_only.items() if v.node and v in values})
+        made = dict(zip(given, tensors, strict=True))
+        leaves, spec = template.result
+        for tensor, value, layout in (leaf for leaf in leaves if type(leaf) is tuple):
+            if value not in values:
+                made[value] = tensor
+            elif values[value] not in made:
+                made[values[value]] = recorder.like(*layout)
+                recorder.track(made[values[value]], values[value])
+        return torch_private.tree_unflatten([made[mapped(x[1])] if type(x) is tuple else x for x in leaves], spec)
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+
+
+def _describe(leaf: Any) -> str:
+    return repr(_layout(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
+def _depends_on_data(entry: Entry) -> bool:
+    sizes = (size for result in entry.node.results for size in result.shape)
+    return entry.number is not None or any(map(torch_private.is_from_data, sizes))
+
+
+def _alike(first: nn.Module, module: nn.Module, name: str) -> bool:
+    old, new = vars(first).get(name, MISSING), vars(module).get(name, MISSING)
+    if is_method_of(old, first):
+        return is_method_of(new, module) and old.__func__ is new.__func__
+    if type(old) is type(new) and isinstance(old, list | dict | set):  # each block has its own, such as of hooks
+        return same(*(tuple(x.items() if isinstance(x, dict) else x) for x in (old, new)))
+    return same(old, new) or (isinstance(old, Tensor) and isinstance(new, Tensor))

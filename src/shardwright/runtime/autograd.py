@@ -1,0 +1,121 @@
+"""A program tied to a model's tensors at one size, and joined to autograd as a single node."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.capture import Capture
+from shardwright.errors import ShardwrightError
+from shardwright.graph.ir import Value
+from shardwright.layout.layout import canonical
+from shardwright.lowering.instructions import Seed
+from shardwright.runtime.agreement import check_backward
+from shardwright.runtime.programs import Built
+from shardwright.symbols import Number, with_numbers
+
+if TYPE_CHECKING:
+    from shardwright.runtime.model import ShardedModel
+
+BACKWARD = "run backward"
+
+
+class Binding:
+    def __init__(
+        self, sharded: "ShardedModel", activity: str, capture: Capture, built: Built, values: Sequence[Number]
+    ) -> None:
+        """The program may have been built for another capture, whose sources stand in the same order."""
+        self.world, self.activity = sharded.world, activity
+        self.origin, self.executable = built.origin, built.executable.at(values)
+        self.sharded, self._capture, self._numbers = sharded, capture, capture.numbers(values)
+        own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
+        self._slots = {value: capture.slots[mine] for value, mine in own.items() if mine in capture.slots}
+        self._shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
+        solution = self.executable.program.solution
+        split = tuple((v.shape, solution.layout(v)) if graph.stays_split(v) else None for v in graph.outputs)
+        self._outputs = [
+            placed and sharded.sharding(placed[0], canonical(placed[1], sharded.mesh) or placed[1])
+            for placed in with_numbers(split, self.executable.numbers)
+        ]
+
+    def __call__(self, seed: Seed, inputs: list[Tensor]) -> Any:
+        graph = self.executable.graph
+        tensors = {value: slot.get() for value, slot in self._slots.items()}
+        tensors |= dict(zip(graph.inputs.values(), inputs, strict=True))
+        parts = _Run.apply(self, seed, *(tensors[value] for value in self.executable.sources))
+        outputs = [sharding.wrap(x) if sharding else x for x, sharding in zip(parts, self._outputs, strict=True)]
+        for part, output in zip(parts, outputs, strict=True):
+            # A write to a DTensor doesn't count as one to its shard.
+            if output is not part and (node := cast(Any, part.grad_fn)):
+                node.versions.append((output.detach(), torch_private.version(output)))
+        for slot, value in self._capture.settings:
+            slot.table[slot.key] = with_numbers(value, self._numbers)
+        assert self._capture.returned
+        return self._capture.returned.filled(outputs, inputs, self._numbers)
+
+    def writes_to_shared_memory(self, inputs: list[Tensor]) -> bool:
+        """A graph takes each input to be a tensor of its own."""
+        graph = self.executable.graph
+        written = [x for name, x in zip(graph.inputs, inputs, strict=True) if name in graph.updates]
+        return any(sum(x.untyped_storage() is y.untyped_storage() for y in inputs) > 1 for x in written)
+
+    def forward(self, seed: Seed, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        with self.sharded.running(self.activity):
+            return self.executable.forward(seed, self._shardings, tensors)
+
+    def check_backward(self, call: int, grads: Sequence[Tensor | None]) -> None:
+        facts = {"the call that backward is for": f"number {call}", "no_sync": self.sharded.accumulation.is_on}
+        check_backward(self.world, BACKWARD, grads, [sharding is None for sharding in self._outputs], facts)
+
+    def backward(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The gradient of each of the program's sources."""
+        executable, shardings, accumulation = self.executable, self._shardings, self.sharded.accumulation
+        reductions = executable.phase(grads).last_reductions.values()
+        replicas = {leaf: axes for leaves, axes in reductions for leaf in leaves if leaf in shardings}
+        parameters = {leaf: (self._slots[leaf].get(), axes) for leaf, axes in replicas.items()}
+        put_off = replicas if accumulation.is_on else {}
+        owed = None if put_off else accumulation.owed(parameters)
+        found = executable.backward(saved, grads, owed)
+        for leaf in owed or ():  # whose new gradients include them
+            parameters[leaf][0].grad = None
+        found |= {v: shardings[v].wrap(found[v], put_off.get(v, ())) for v in shardings if v in found}
+        return [found.get(value) for value in executable.sources]
+
+
+class _Run(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, binding: Binding, seed: Seed, *tensors: Tensor) -> Any:
+        ctx.call = binding.world.control.meetings
+        results, ctx.saved, watched = binding.forward(seed, tensors)
+        ctx.binding, ctx.versions = binding, [(tensor, torch_private.version(tensor)) for tensor in watched]
+        outputs = tuple(result.detach() for result in results)  # a saved output would hold its own autograd node
+        ctx.mark_non_differentiable(
+            *(x for i, x in enumerate(outputs) if i not in binding.executable.program.differentiable)
+        )
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        binding, control = ctx.binding, ctx.binding.world.control
+        with control.preparing(BACKWARD):
+            _check_can_run(ctx.versions)
+        binding.check_backward(ctx.call, grads)
+        retains = torch_private.backward_retains_graph()
+        ctx.versions = ctx.versions if retains else None
+        with binding.sharded.running(BACKWARD):
+            return None, None, *binding.backward(dict(ctx.saved) if retains else ctx.saved, grads)
+
+
+def _check_can_run(versions: list[tuple[Tensor, int]] | None) -> None:
+    if torch.is_grad_enabled():
+        raise ShardwrightError("A parallelized model has no gradients of gradients. Drop create_graph=True.")
+    if versions is None:
+        raise ShardwrightError("Backward has already run and freed this call. Pass retain_graph=True to the first.")
+    if any(torch_private.version(tensor) != version for tensor, version in versions):
+        raise ShardwrightError(
+            "A parameter, input or output that backward needs was changed in place after forward. "
+            "Step the optimizer after backward, and clone an output before changing it."
+        )

@@ -1,0 +1,192 @@
+"""A module's forward on the sharded weights: by a program if the call can be captured, and otherwise as it is."""
+
+import functools
+import inspect
+import logging
+import types
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwright.capture import Call, Capture, Target
+from shardwright.capture.patches import is_capturing
+from shardwright.capture.state import ambient
+from shardwright.errors import ShardwrightError
+from shardwright.lowering.solution import Solution
+from shardwright.runtime.agreement import check_call, concatenate_rows, require_equal
+from shardwright.runtime.autograd import Binding
+from shardwright.runtime.captures import Captures, Known
+from shardwright.runtime.heap import keep_freed_memory
+from shardwright.runtime.programs import Built
+from shardwright.runtime.tensors import ShardedTensor, whole_tensor
+from shardwright.runtime.world import World
+
+if TYPE_CHECKING:
+    from shardwright.runtime.model import ShardedModel
+
+log = logging.getLogger("shardwright")
+KEPT_KINDS = 16
+ATTRIBUTE = "shardwright_entry"
+
+
+class EntryPoint:
+    def __init__(self, sharded: "ShardedModel", path: str, module: nn.Module) -> None:
+        self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.world
+        self._target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device)
+        self._activity = f"call {path or 'the model'}"
+        self._own_forward = vars(module).get("forward")
+        self._kinds: dict[Hashable, Captures] = {}
+        own = self._own_forward
+        entering = _entering_once(_as_method(own)) if own else _entering(type(module).forward)
+        vars(module).update({ATTRIBUTE: self, "forward": types.MethodType(entering, module)})
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        """As the user wrote it."""
+        return self._own_forward or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.world.device.type == "cpu":
+            keep_freed_memory()
+        self.sharded.plain.write_back()
+        call = whole_call(self.world, Call(self.forward, args, kwargs), self.sharded.per_rank and not self.path)
+        return self.run(call)
+
+    def run(self, call: Call) -> Any:
+        """A call whose arguments are the same on all ranks."""
+        if obstacle := call.obstacle():
+            self._check(call, None, None)
+            return self._run_plain(call, {self.path: obstacle})
+        captures = self._captures(call)
+        known = captures.find(call)
+        binding = self._find_binding(known, call) if known else None
+        if not self._check(call, known, binding):
+            known, binding = self._prepare(call, captures, known)
+        if not known or not binding:
+            return self._run_plain(call, known.capture.graph.plain if known else {})
+        if binding.writes_to_shared_memory(call.tensors):
+            return self._run_plain(call, {self.path: "it changes an input that shares memory with another"})
+        result = binding(self.sharded.seed_for(self.path, binding.executable.is_random), call.tensors)
+        known.note_buffers()
+        return result
+
+    def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
+        """The capture that the plan was made for."""
+        known = self._captures(call).add(call, capture, self.sharded.next_origin())
+        if solution and not capture.graph.plain:
+            self._compare(known)
+            self._bind(known, (), self.sharded.programs.build(capture, known.form, (), solution))
+
+    def _captures(self, call: Call) -> Captures:
+        kind = call.key(), ambient(self.world.device), type(self.module).forward
+        self._kinds[kind] = self._kinds.pop(kind) if kind in self._kinds else Captures(self.world, self._target)
+        if len(self._kinds) > KEPT_KINDS:
+            del self._kinds[next(iter(self._kinds))]
+        return self._kinds[kind]
+
+    def _find_binding(self, known: Known, call: Call) -> Binding | None:
+        values = known.capture.variables.values(call)
+        if values not in known.bindings and (found := self.sharded.programs.serving(known.form, values)):
+            self._bind(known, values, found[0])
+        return known.bindings.get(values)
+
+    def _bind(self, known: Known, values: tuple[Any, ...], built: Built) -> Binding:
+        known.keep(values, Binding(self.sharded, self._activity, known.capture, built, values))
+        return known.bindings[values]
+
+    def _check(self, call: Call, known: Known | None, binding: Binding | None) -> bool:
+        """Whether all ranks are ready to do the same."""
+        is_plain = not known or bool(known.capture.graph.plain)
+        is_ready = known and (is_plain or (binding and not known.buffers_were_changed()))
+        origin = hash((known.origin, binding.origin if binding else 0)) % 2**48 if known and is_ready else 0
+        facts = {"autocast or the default type": ambient(self.world.device)[1:], "the numbers passed": call.numbers}
+        return check_call(self.world, self._activity, call, facts, origin)
+
+    def _prepare(self, call: Call, captures: Captures, known: Known | None) -> tuple[Known | None, Binding | None]:
+        """With all ranks."""
+        origins = self.world.gather(known and (known.origin, known.capture.variables.values(call)))
+        if not known or len(set(origins)) > 1:
+            self.world.together(lambda: self.sharded.check_parameters(self.path))
+            known = captures.make(call, self.sharded.next_origin())
+            if known and not known.capture.graph.plain:
+                self._compare(known)
+        if not known or known.capture.graph.plain:
+            return known, None
+        check_call(self.world, self._activity, call, {}, 0, known.buffers())
+        values = known.capture.variables.values(call)
+        built, binding = self.sharded.programs.agree_on(known.capture, known.form, values), known.bindings.get(values)
+        return known, binding if binding and binding.origin == built.origin else self._bind(known, values, built)
+
+    def _compare(self, known: Known) -> None:
+        known.form, digest = self.sharded.programs.form(known.capture)
+        if len(set(self.world.gather(digest))) > 1:
+            known.others = [None]  # so that it serves no call
+            self._require_equal_settings({"the operators that the model runs, or their constants": f"{digest:x}"})
+
+    def _require_equal_settings(self, more: dict[str, Any]) -> None:
+        facts: dict[str, Any] = {}
+        for path, module in self.module.named_modules(prefix=self.path):
+            settings = {name: repr(x) for name, x in vars(module).items() if type(x) in (bool, float)}
+            settings |= {
+                f"{name}.requires_grad": repr(x.requires_grad) for name, x in module.named_parameters("", False)
+            }
+            facts |= {f"the setting {f'{path}.{name}'.lstrip('.')}": value for name, value in settings.items()}
+        require_equal(self.world, facts | more, "Build the same model on every rank, and change it alike on all")
+
+    def _run_plain(self, call: Call, reasons: dict[str, str]) -> Any:
+        plain = self.sharded.summary.plain
+        for module, reason in reasons.items():
+            if reason not in plain.values() and self.world.rank == 0:
+                log.warning("%s runs as plain Python on gathered weights, because %s", module or "The model", reason)
+            plain.setdefault(module, reason)
+        if self.sharded.plain.is_running:
+            return self.sharded.plain.run(call)
+        self._require_equal_settings({})
+        with self.sharded.running(self._activity):
+            return self.sharded.plain.run(call)
+
+    def __reduce__(self) -> NoReturn:
+        raise ShardwrightError(
+            "A parallelized model can't be copied or pickled. Copy it before parallelize, or save it with sw.save."
+        )
+
+
+@functools.cache
+def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """One function for all of a class's modules, so that capture sees equal blocks as equal."""
+    return _entering_once(forward)
+
+
+def _entering_once(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        entry = vars(module)[ATTRIBUTE]
+        return entry.forward(*args, **kwargs) if is_capturing() else entry(args, kwargs)
+
+    return enter
+
+
+def _as_method(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Scripts read a forward's signature to learn which inputs it takes."""
+
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    signature = inspect.signature(forward)
+    first = inspect.Parameter("module_", inspect.Parameter.POSITIONAL_ONLY)
+    vars(method).update(__signature__=signature.replace(parameters=[first, *signature.parameters.values()]))
+    vars(method).update(forward=forward)  # for capture's watch, which looks into no closure of ours
+    return method
+
+
+def whole_call(world: World, call: Call, per_rank: bool) -> Call:
+    """With plain tensors on this rank's device. The arguments stay the caller's own where they are such already."""
+    tensors: list[Tensor] = [
+        (whole_tensor(x) if isinstance(x, ShardedTensor | DTensor) else x).to(world.device) for x in call.tensors
+    ]
+    if per_rank and world.size > 1:
+        tensors = concatenate_rows(world, call, tensors)
+    is_unchanged = all(new is old for new, old in zip(tensors, call.tensors, strict=True))
+    return call if is_unchanged else call.with_tensors(tensors)

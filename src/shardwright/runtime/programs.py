@@ -1,0 +1,128 @@
+"""The programs that run a model's captures. Captures with equal graphs, as of equal layers, share them."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from shardwright.backend.inductor import Fuser
+from shardwright.capture import Capture
+from shardwright.graph.garbage import no_garbage_collection
+from shardwright.graph.ir import op_name, signature
+from shardwright.graph.model import Graph
+from shardwright.lowering.program import Program
+from shardwright.lowering.sizes import with_symbols
+from shardwright.lowering.solution import Solution
+from shardwright.rules.strategy import Groups
+from shardwright.runtime.control import digest
+from shardwright.runtime.executable import Executable
+from shardwright.runtime.solving import solve_together
+from shardwright.runtime.world import World
+from shardwright.search.forks import prepare
+from shardwright.search.summary import Summary
+from shardwright.symbols import Number, Symbols, with_numbers
+
+log = logging.getLogger("shardwright")
+KEPT = 64  # graphs, and programs for each
+STRIKES = 3  # programs in a row that serve one size alone, after which a graph is lowered without its symbols
+
+
+class Built(NamedTuple):
+    origin: int  # numbers the programs that the ranks have built together
+    executable: Executable
+    serves: Callable[[Sequence[Number]], bool]
+
+
+class Programs:
+    def __init__(self, world: World, summary: Summary, groups: Groups, fuser: Fuser | None) -> None:
+        self._world, self._summary, self._groups, self._fuser = world, summary, groups, fuser
+        self._shelves: dict[Hashable, list[Built]] = {}
+        self._strikes = Counter[Hashable]()
+        self._origin = 0
+
+    def form(self, capture: Capture) -> tuple[Hashable, int]:
+        """What decides a capture's programs, and a digest of it for other ranks to compare."""
+        graph, stored = capture.graph, self._summary.parameters
+        values = [*graph.sources(), *(result for node in graph.nodes for result in node.results)]
+        place = {value: index for index, value in reversed(list(enumerate(values)))}
+        calls = [(*signature(node)[1:], *map(place.get, node.operands)) for node in graph.nodes]
+        ends = [tuple(map(place.get, some)) for some in (graph.outputs, graph.updates.values(), graph.updated())]
+        sources = [(v.shape, v.dtype, v.requires_grad) for v in graph.sources()]
+        layouts = [stored[value.name].layout for value in graph.parameters.values()]
+        data: Any = (*calls, *ends, *sources, *layouts, graph.splits_outputs, len(capture.symbols.variables))
+        data = with_numbers(data, str) if capture.symbols.variables else data
+        constants = [tensor.tolist() for tensor in graph.constants.values()]
+        operators = tuple(node.op for node in graph.nodes)
+        return Form((operators, data)), digest((list(map(op_name, operators)), data, constants))
+
+    def serving(self, form: Hashable, values: Sequence[Number]) -> list[Built]:
+        """The newest first. Asks no other rank."""
+        return [built for built in reversed(self._shelves.get(form, [])) if built.serves(values)]
+
+    def agree_on(self, capture: Capture, form: Hashable, values: Sequence[Number]) -> Built:
+        """With all ranks. A rank's conditions are its own, as its shards are."""
+        found = self.serving(form, values)
+        shared = set.intersection(*self._world.gather({built.origin for built in found}))
+        if built := next((built for built in found if built.origin in shared), None):
+            return built
+        graph = capture.graph.with_numbers(capture.numbers(values))
+        return self.build(
+            capture, form, values, solve_together(self._world, graph, self._summary.as_precedent()).solution
+        )
+
+    @no_garbage_collection()
+    def build(self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution) -> Built:
+        """With all ranks."""
+        self._origin += 1
+        built = self._for_all_sizes(capture, form, values, solution) if values else None
+        if built is None:
+            executable = self._world.together(lambda: self._executable(solution))
+            built = Built(self._origin, executable, lambda others: repr(others) == repr(values))
+        shelf = self._shelves[form] = self._shelves.pop(form, [])[1 - KEPT :]
+        shelf.append(built)
+        if len(self._shelves) > KEPT:
+            del self._shelves[next(iter(self._shelves))]
+        return built
+
+    def _for_all_sizes(
+        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution
+    ) -> Built | None:
+        if max(self._world.gather(self._strikes[form])) >= STRIKES:
+            return None
+        symbols, numbers = capture.symbols.moved(values)
+        try:
+            with symbols.reasoning():
+                graph = self._prepared(capture.graph.with_numbers(numbers))
+                executable = self._executable(with_symbols(solution, graph), symbols)
+            fault = "an operator needs it as a plain number" if symbols.fixed() else ""
+        except Exception as error:  # PyTorch's own formulas don't all take symbols
+            log.debug("Lowering with symbols stopped", exc_info=True)
+            fault = f"{type(error).__name__}: {error}".splitlines()[0]
+        if not (fault := max(self._world.gather(fault))):
+            del self._strikes[form]
+            return Built(self._origin, executable, symbols.test())
+        self._strikes[form] += 1
+        if self._strikes[form] == STRIKES and self._world.rank == 0:
+            log.warning("Each new size needs a new program, so pad batches to a few. The cause: %s", fault)
+        return None
+
+    def _prepared(self, graph: Graph) -> Graph:
+        return prepare(graph, self._summary.as_precedent()).graph
+
+    def _executable(self, solution: Solution, symbols: Symbols | None = None) -> Executable:
+        return Executable(Program(solution, self._world.rank, self._groups), self._world.device, self._fuser, symbols)
+
+
+class Form:
+    """A large key that is hashed once."""
+
+    def __init__(self, data: Hashable) -> None:
+        self._data, self._hash = data, hash(data)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Form) and other._data is not self._data and other._data == self._data:
+            other._data = self._data  # so that the next comparison is quick
+        return isinstance(other, Form) and other._data is self._data

@@ -193,6 +193,7 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
 
 
 wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+outside_dynamo: Any = torch._disable_dynamo
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 

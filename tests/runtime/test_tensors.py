@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import time
 from unittest import mock
 
 import pytest
@@ -21,7 +22,8 @@ from shardwright.runtime import tensors
 from shardwright.runtime.shards import Sharding
 from shardwright.runtime.tensors import ShardedTensor, whole_tensor
 from shardwright.runtime.world import World
-from tests.runtime.small import assert_same
+from tests.runtime.small import FSDP, TENSOR, assert_same, batch, pair, parallel
+from tests.support.models import CASES
 
 SHAPE = (5, 12)
 LAYOUTS = {
@@ -67,6 +69,8 @@ READS = {
     "views": lambda w: [w.T[2:, 1], w.view(-1)[::7], *w.chunk(2, 1), w[None].expand(2, -1, -1), w.T.reshape(6, 10)],
     "products": lambda w: [w @ w.T, w[0] @ w.T, torch.linalg.svdvals(w), torch.einsum("ij,ij->j", w, w)],
     "others": lambda w: [w.sort(0)[0], w.cumsum(1), torch.cat([w, w]), w[w > 0], w.softmax(0), w.std(), w.tril()],
+    "collected": lambda w: [torch.tensor([w.data.norm(), w.data[1, 1]]), torch.tensor([w.argmax(), (w > 0).sum()])],
+    "complex": lambda w: (torch.view_as_complex(w.view(5, 6, 2)).conj() * 2j).imag,
     "reshaped in place": lambda w: (w * 2).t_().unsqueeze_(0),
     "written in part": lambda w: (lambda y: (y[1:3].mul_(w[:2]), y)[1])(w.clone()),
 }
@@ -102,6 +106,10 @@ def reading():
             assert_same(found[1], found[0], 1e-6)
             assert w.grad is None or w.grad.to_local().shape == sharding.local_shape, name
         plain, w = parameters(sharding)
+        for x in (plain, w):
+            torch.autograd.grad((x @ x.T).sin().sum(), x, create_graph=True)[0].square().sum().backward()
+            F.embedding(torch.tensor([1, 4]), x, sparse=True).sum().backward()
+        assert_same(gathered(w.grad), plain.grad)
         assert isinstance(w, DTensor) == (torch.__version__ >= "2.12") and isinstance(w, nn.Parameter)
         assert (repr(w.data), f"{w.norm():.4f}") == (repr(plain.data), f"{plain.norm():.4f}")
 
@@ -115,6 +123,7 @@ WRITES = {
     "not elementwise": lambda w, other: w.cumsum_(0).renorm_(2, 0, 1).addmm_(noise(2, 5, 5), other),
     "out": lambda w, other: (torch.mul(other, 2, out=w), torch.cumsum(w, 0, out=other)),
     "an earlier view": lambda w, other: (lambda row: (w.mul_(2), other.add_(row)))(w[0]),
+    "collectives": lambda w, other: (dist.all_reduce(w.data), dist.all_gather([other.data] * dist.get_world_size(), w)),
     "data": lambda w, other: (setattr(w, "data", noise(2).float()), setattr(other, "data", w.data * 2)),
 }
 
@@ -227,7 +236,7 @@ def test_copies_files_and_other_dtensors(ranks, tmp_path):
 def alone():
     w = sharded(noise(0), shardings()[0])
     norm = w.norm()
-    with mock.patch.multiple(tensors, PRINTING_SECONDS=0.05, PICKLING_SECONDS=0.05):
+    with mock.patch.multiple(tensors, BRIEF_SECONDS=0.05, PICKLING_SECONDS=0.05):
         if dist.get_rank() == 0:
             assert "print it on every rank" in repr(w) and repr(norm) == repr(noise(0).norm())
             with pytest.raises(sw.ShardwrightError, match=r"sw\.full_state_dict"):
@@ -237,3 +246,60 @@ def alone():
 
 def test_one_rank_alone_neither_hangs_nor_writes_a_shard(ranks):
     ranks(2).run(alone)
+
+
+def saved_by_the_first():
+    plain, model = pair(**FSDP)
+    states = []
+    with mock.patch.object(tensors, "BRIEF_SECONDS", 0.05):
+        for each in (plain, model):
+            optimizer, file = torch.optim.AdamW(each.parameters(), fused=True), io.BytesIO()
+            each(**batch())["loss"].backward()
+            time.sleep(0.7 * (each is model and dist.get_rank()))  # the first must wait for this step
+            optimizer.step()
+            if dist.get_rank() == 0:
+                torch.save([each.state_dict(), optimizer.state_dict()["state"], each.up.weight[1:]], file)
+                states.append(torch.load(io.BytesIO(file.getvalue())))
+            dist.barrier()
+        if dist.get_rank() == 0:
+            assert_same(states[1], states[0], 1e-7)
+        else:
+            model.up.weight.data.view(22, 10).mul_(2)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            with pytest.raises(sw.ShardwrightError, match=r"up\.weight: rank 1 has gone on and changed it"):
+                torch.save(model.state_dict(), file)
+        dist.barrier()
+
+
+def test_one_rank_saves_the_weights_and_the_optimizer_of_one_moment(ranks):
+    ranks(2).run(saved_by_the_first)
+
+
+def around_a_model():
+    """The fused projection is factored in one copy, and split by rows in the other."""
+    case, found = CASES["gpt2"], []
+    inputs = case.batch() | {"output_hidden_states": True}
+    for shard in (lambda model, *_, **__: model, parallel):
+        model, average = (shard(case.build(n_layer=1).bfloat16(), inputs, **x).double() for x in (TENSOR, FSDP))
+        decays = [{"params": [p], "weight_decay": 0.5 * (p.ndim == 2)} for p in model.parameters()]
+        optimizer, best = torch.optim.SGD(decays, 0.1), copy.deepcopy(model.state_dict())
+        out = model(**inputs)
+        penalty = model.transformer.h[0].attn.c_attn.weight.square().sum()
+        own_logits = F.linear(out.hidden_states[-1], model.lm_head.weight)
+        (out.loss + 0.1 * penalty + F.mse_loss(own_logits, noise(0, *own_logits.shape))).backward()
+        optimizer.step()
+        for old, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            old.copy_(0.75 * old + 0.25 * new)
+        model.load_state_dict(best)
+        torch.manual_seed(0 if shard is not parallel else dist.get_rank())
+        model.transformer.wpe.reset_parameters()
+        right = (out.logits.argmax(-1) == inputs["labels"]).sum().item()
+        found.append([right, out.logits.max().item(), sw.full_state_dict(model), sw.full_state_dict(average)])
+    fused = model.transformer.h[0].attn.c_attn.weight.sharding
+    assert fused.view != fused.shape and isinstance(out.logits, ShardedTensor) and not out.logits.is_whole
+    assert_same(found[1], found[0], 1e-6)
+
+
+def test_averages_penalties_outputs_and_resets_around_a_model(ranks):
+    ranks(2).run(around_a_model)

@@ -30,6 +30,7 @@ class Action(enum.Enum):
     UNSCALE = enum.auto()
     REDUCTION = enum.auto()
     RANDOM = enum.auto()
+    COLLECTIVE = enum.auto()
     WHOLE = enum.auto()
 
 
@@ -40,6 +41,8 @@ class Operator(NamedTuple):
 
 @functools.cache
 def describe(op: Any) -> Operator:
+    if op.namespace == "c10d":  # whose schemas don't say what they change
+        return Operator(Action.COLLECTIVE, () if op is torch.ops.c10d.send.default else (0,))
     arguments = enumerate(torch_private.schema(op).arguments)
     written = [a.name if a.kwarg_only else i for i, a in arguments if a.alias_info and a.alias_info.is_write]
     return Operator(_action(op), tuple(written))

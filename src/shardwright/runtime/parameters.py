@@ -13,6 +13,7 @@ from shardwright import torch_private
 from shardwright.capture.state import named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import lending
 from shardwright.runtime.shards import Sharding
 from shardwright.runtime.world import World
 
@@ -64,6 +65,7 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
         vars(old)["replaced_by_shardwright"] = first
         for name in (first, *others):
             setattr(*holder(model, name), new)
+    lending.offer(dict(model.named_parameters()))
 
 
 def broadcast_buffers(model: nn.Module, world: World, loaded: dict[str, Tensor] | None = None) -> None:

@@ -3,12 +3,14 @@
 import itertools
 import time
 import traceback
+import weakref
 import zlib
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-_first_open: dict[str, int] = {}
+_first_open: "weakref.WeakKeyDictionary[Any, dict[str, int]]" = weakref.WeakKeyDictionary()  # by default group
 
 
 def all_are_here(device_mesh: DeviceMesh, subject: object, seconds: float) -> bool:
@@ -18,9 +20,10 @@ def all_are_here(device_mesh: DeviceMesh, subject: object, seconds: float) -> bo
     ranks, store = device_mesh.mesh.flatten().tolist(), dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
     lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
     place = f"shardwright/roll call/{zlib.crc32(repr((ranks, subject, lines)).encode())}"
+    first_open = _first_open.setdefault(dist.group.WORLD, {})
     # A roll has one verdict: the first that is written, by the last rank to come or by one that gives up.
-    roll = next(n for n in itertools.count(_first_open.get(place, 0)) if not store.check([f"{place}/{n}/verdict"]))
-    _first_open[place], verdict, deadline = roll + 1, f"{place}/{roll}/verdict", time.monotonic() + seconds
+    roll = next(n for n in itertools.count(first_open.get(place, 0)) if not store.check([f"{place}/{n}/verdict"]))
+    first_open[place], verdict, deadline = roll + 1, f"{place}/{roll}/verdict", time.monotonic() + seconds
     is_complete = store.add(f"{place}/{roll}", 1) == len(ranks)
     while not is_complete and not store.check([verdict]) and time.monotonic() < deadline:
         time.sleep(0.001)

@@ -6,10 +6,12 @@ layout is the whole tensor, but for the operators that `operators.py` knows to b
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
@@ -17,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import lending
 from shardwright.runtime.agreement import compare_gradient
 from shardwright.runtime.operators import Action, describe
 from shardwright.runtime.roll_call import all_are_here
@@ -29,7 +32,7 @@ else:
     _Base = torch_private.dtensor_base()
 
 aten = torch.ops.aten
-PRINTING_SECONDS, PICKLING_SECONDS = 1, 60  # how long a rank waits for the others to do the same
+BRIEF_SECONDS, PICKLING_SECONDS = 1, 60  # how long a rank waits for the others to do the same
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
@@ -44,13 +47,14 @@ class _View(NamedTuple):
 class ShardedTensor(_Base):
     """A DTensor in the shape that the user gave it. It shares only the name, and runs its operators itself."""
 
-    __slots__ = ("_lands_gradients", "_view", "partial", "sharding", *(() if _Base is DTensor else ("_local_tensor",)))
+    __slots__ = ("_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
     __torch_function__ = torch_private.no_torch_function
     _local_tensor: Tensor  # of a view, on `meta`
     _view: _View | None
     _lands_gradients: bool
     sharding: "Sharding"
     partial: tuple[int, ...]  # the axes over which a sum is still to be taken
+    writes: list[int]  # one count, which aliases share: it goes up as each write begins, and as it ends
 
     def __new__(
         cls, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = (), view: _View | None = None
@@ -59,12 +63,13 @@ class ShardedTensor(_Base):
         device = view.base.device if view else local.device
         self = torch_private.wrapper_subclass(cls, sharding.shape, strides, offset, dtype=local.dtype, device=device)
         self._local_tensor, self.sharding, self.partial, self._view = local, sharding, partial, view
-        self._lands_gradients = False
+        self._lands_gradients, self.writes = False, view.base.writes if view else [0]
         return self
 
     __init__ = object.__init__
 
     @classmethod
+    @torch_private.outside_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         action, written = describe(op)
         kwargs = kwargs or {}
@@ -76,7 +81,14 @@ class ShardedTensor(_Base):
                 if type(x) is cls and not x._lands_gradients and x.requires_grad and x.is_leaf:
                     x._lands_gradients = True
                     x.register_hook(functools.partial(_landed, x.sharding))
-        return _HANDLERS[action](op, args, kwargs, written)
+        if not written:
+            return _HANDLERS[action](op, args, kwargs, written)
+        changed = [x for x in _written(written, args, kwargs) if type(x) is cls]
+        _count_writes(changed)
+        try:
+            return _HANDLERS[action](op, args, kwargs, written)
+        finally:
+            _count_writes(changed)
 
     @property
     def is_whole(self) -> bool:
@@ -122,10 +134,29 @@ class ShardedTensor(_Base):
                 f"{', as it is a view' if self._view else ''}. Resize the model before parallelize, or use copy_."
             )
         with torch.no_grad():
-            local = _part(value, self.sharding).detach()
+            local = _part(value, self.sharding)
         local = local if local.stride() == self._local_tensor.stride() else local.contiguous()
-        Tensor.data.__set__(self, ShardedTensor(local, self.sharding))  # type: ignore[attr-defined]
-        self._local_tensor, self.partial = local, ()
+        if local is not self._local_tensor:
+            Tensor.data.__set__(self, ShardedTensor(local, self.sharding))  # type: ignore[attr-defined]
+            writes = value.writes if isinstance(value, ShardedTensor) and local is value._local_tensor else [0]
+            writes[0] += self.writes[0]
+            self.writes = writes  # earlier aliases keep the old memory
+            self._local_tensor, self.partial = local, ()
+            _count_writes([self])
+
+    # torch.tensor([x]) calls these where no operator reaches __torch_dispatch__.
+
+    def __float__(self) -> float:
+        return float(_whole(self))
+
+    def __int__(self) -> int:
+        return int(_whole(self))
+
+    def __index__(self) -> int:
+        return operator.index(_whole(self))
+
+    def __bool__(self) -> bool:
+        return bool(_whole(self))
 
     def tolist(self) -> Any:
         return _whole(self).tolist()
@@ -140,24 +171,32 @@ class ShardedTensor(_Base):
         return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if self._can_gather(PRINTING_SECONDS):
-            return repr(_whole(self).detach().requires_grad_(self.requires_grad))
-        return f"<{self.dtype} {list(self.shape)}, sharded: print it on every rank to see its values>"
+        try:
+            return repr(self._fetch(BRIEF_SECONDS).detach().requires_grad_(self.requires_grad))
+        except ShardwrightError:
+            return f"<{self.dtype} {list(self.shape)}, sharded: print it on every rank to see its values>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As the plain, whole tensor, which opens anywhere."""
-        if not self._can_gather(PICKLING_SECONDS):
-            raise ShardwrightError(
-                f"This rank holds only a part of a tensor of the shape {list(self.shape)}, and the others are not "
-                "pickling it. Call sw.full_state_dict(model) or .full_tensor() on every rank and save the result, or "
-                "use sw.save."
-            )
-        whole = _whole(self).detach().clone().requires_grad_(self.requires_grad)
-        whole = nn.Parameter(whole, self.requires_grad) if isinstance(self, nn.Parameter) else whole
+        """As the plain, whole tensor, which opens anywhere. It is on the host, since a file's all are held at once."""
+        whole = self._fetch(PICKLING_SECONDS).detach().to("cpu", copy=self.is_whole or bool(self._view))
+        is_parameter = isinstance(self, nn.Parameter)
+        whole = nn.Parameter(whole, self.requires_grad) if is_parameter else whole.requires_grad_(self.requires_grad)
         return whole.__reduce_ex__(protocol)
 
-    def _can_gather(self, seconds: float) -> bool:
-        return self.is_whole or all_are_here(self.device_mesh, (self.shape, self.dtype, self.sharding.layout), seconds)
+    def _fetch(self, seconds: float) -> Tensor:
+        """The whole tensor, for something that one rank may well be doing alone."""
+        if self._view:
+            return self._view.of(self._view.base._fetch(seconds))
+        lender, subject = lending.lender_of(self), (self.shape, self.dtype, self.sharding.layout)
+        if lender and (lender.is_borrowing or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
+            return lender.borrow(self)
+        if lender or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
+            return _whole(self)
+        raise ShardwrightError(
+            f"This rank holds only a part of a tensor of the shape {list(self.shape)}, and the others are not "
+            "pickling it. Call sw.full_state_dict(model) or .full_tensor() on every rank and save the result, or "
+            "use sw.save."
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         memo[id(self)] = twin = self.detach().clone().requires_grad_(self.requires_grad)
@@ -230,7 +269,7 @@ class _Local(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return wrap(grad, ctx.sharding)
+        return wrap(grad.contiguous(), ctx.sharding)
 
 
 class _Whole(torch.autograd.Function):
@@ -252,12 +291,28 @@ def _compared(sharding: "Sharding", grad: Tensor) -> Tensor:
     return grad
 
 
+class _Cut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sharding: "Sharding") -> Tensor:
+        return ShardedTensor(_part(x, sharding), sharding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return whole_tensor(grad), None
+
+
+def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
+    if tensors and not tensors[0].is_cpu:
+        lending.note_write(tensors[0].device)
+    for x in tensors:
+        x.writes[0] += 1
+
+
 def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
     """A gradient in the layout of its tensor."""
     if grad is None or (isinstance(grad, ShardedTensor) and not grad._view and grad.sharding.matches(sharding)):
         return grad
-    whole = whole_tensor(grad)
-    return wrap(sharding.cut(whole, whole.dtype, whole.device), sharding)
+    return grad if grad.is_sparse else _Cut.apply(grad, sharding)
 
 
 # Between layouts. None of these is differentiable, and a sharding of None means the whole tensor.
@@ -295,7 +350,7 @@ def _part(x: Tensor, sharding: "Sharding | None") -> Tensor:
         return _whole(x)
     if isinstance(x, ShardedTensor) and not x._view and x.sharding.matches(sharding):
         return _summed(x)
-    return sharding.cut(_whole(x).expand(sharding.shape), x.dtype, x.device)
+    return sharding.cut(_whole(x).to_dense().expand(sharding.shape), x.dtype, x.device)
 
 
 def _store(x: Tensor, part: Tensor, sharding: "Sharding | None") -> None:
@@ -332,7 +387,7 @@ def _tensors(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
         if isinstance(arg, Tensor):
             yield arg
         elif type(arg) in (list, tuple):
-            yield from (x for x in arg if isinstance(x, Tensor))
+            yield from _tensors(arg, {})
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -342,7 +397,14 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _written(written: Args, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return list(_tensors([kwargs.get(at) if isinstance(at, str) else args[at] for at in written], {}))
+    found: list[Tensor] = []
+    for at in written:
+        value = kwargs.get(at) if isinstance(at, str) else args[at]
+        if type(value) is not list:
+            found += [] if value is None else [value]
+        else:
+            found += [x for inner in value for x in inner] if value and type(value[0]) is list else value
+    return found
 
 
 def _are_ours(tensors: Sequence[Tensor]) -> bool:
@@ -358,18 +420,15 @@ def _run(op: Any, args: Args, kwargs: Kwargs, written: Args, sharding: "Sharding
     parts: dict[int, Tensor] = {}
     for x in operands:
         if id(x) not in parts:
-            parts[id(x)] = _part(x, sharding if x.ndim else None)
+            parts[id(x)] = _part(x, sharding if sharding and x.ndim else None)
     result = op(
         *[_mapped(lambda x: parts[id(x)], arg) for arg in args],
         **{name: _mapped(lambda x: parts[id(x)], arg) for name, arg in kwargs.items()},
     )
     is_ours = sharding is not None or _are_ours(changed or operands)
-    if is_ours and describe(op).action is Action.RANDOM:
-        for x in [parts[id(x)] for x in changed] or _tensors([result], {}):
-            _take_first_ranks(x, (changed or operands)[0].sharding)  # type: ignore[attr-defined]
     for x in changed:
         if isinstance(x, ShardedTensor) and sharding is None and parts[id(x)].shape != x.shape:
-            raise ShardwrightError(f"{op} would resize a sharded tensor. Drop out=, and use the result.")
+            raise ShardwrightError("out= would resize a sharded tensor. Drop it, and use the result.")
         if not _holds(x, sharding if x.ndim else None):
             _store(x, parts[id(x)], sharding)
     given = {id(parts[id(x)]): x for x in changed}
@@ -380,14 +439,6 @@ def _run(op: Any, args: Args, kwargs: Kwargs, written: Args, sharding: "Sharding
         return ShardedTensor(part, sharding) if sharding else _replica((changed or operands)[0], part)  # type: ignore[arg-type]
 
     return _mapped(returned, result)
-
-
-def _take_first_ranks(x: Tensor, sharding: "Sharding") -> None:
-    """Ranks may have other seeds."""
-    first = x.to(sharding.device_mesh.device_type)
-    for group in sharding.groups():
-        first = collectives.broadcast(group, first, first.shape, 0).wait()
-    x.copy_(first)
 
 
 def _common_sharding(operands: Sequence[Tensor], changed: Sequence[Tensor]) -> "Sharding | None":
@@ -444,41 +495,68 @@ def _elementwise_lists(op: Any, args: Args, kwargs: Kwargs, written: Args) -> An
     lists = {at: arg for at, arg in enumerate(args) if type(arg) is list and arg and isinstance(arg[0], Tensor)}
     if len({len(tensors) for tensors in lists.values()}) > 1 or any(isinstance(at, str) for at in written):
         return _run(op, args, kwargs, written)
-    is_written = [at in written for at in lists]
-    rows, results, stale = [], list[Callable[[Tensor], Tensor]](), []
-    for column in zip(*lists.values(), strict=True):
-        if (first := _shared(column)) is not None:
-            rows.append([x._local_tensor if isinstance(x, ShardedTensor) else x for x in column])
-            if not written:
-                results.append(functools.partial(ShardedTensor, sharding=first.sharding))
+    parts = {at: [x._local_tensor if type(x) is ShardedTensor else x for x in xs] for at, xs in lists.items()}
+    # Usually the tensors at one index share their very Sharding, and then there is nothing to move.
+    kept = [
+        [type(x) is ShardedTensor and not (x._view or x.partial) and x.sharding for x in xs] for xs in lists.values()
+    ]
+    shardings: list[Any] = kept[0]
+    stale = []
+    for index in range(len(shardings)) if False in shardings or kept.count(shardings) < len(kept) else ():
+        if _shared(column := [xs[index] for xs in lists.values()]) is not None:
             continue
-        changed = [x for x, flag in zip(column, is_written, strict=True) if flag]
-        sharding = _common_sharding(column, changed)
-        targets = [sharding if x.ndim else None for x in column]
-        rows.append(list(map(_part, column, targets)))
-        writes = zip(column, rows[-1], targets, is_written, strict=True)
-        stale += [(x, part, target) for x, part, target, flag in writes if flag and not _holds(x, target)]
-        if sharding:
-            results.append(functools.partial(ShardedTensor, sharding=sharding))
-        else:
-            results.append(functools.partial(_replica, column[0]) if _are_ours(column) else _own)
-    parts = dict(zip(lists, map(list, zip(*rows, strict=True)), strict=True))
+        sharding = _common_sharding(column, [xs[index] for at, xs in lists.items() if at in written])
+        for at, x in zip(lists, column, strict=True):
+            parts[at][index] = _part(x, target := sharding if x.ndim else None)
+            if at in written and not _holds(x, target):
+                stale.append((x, parts[at][index], target))
+        if not sharding and not written and _are_ours(column):
+            sharding = column[0].sharding.replica(torch.broadcast_shapes(*(x.shape for x in column)))
+        shardings[index] = sharding
     found = op(
         *[parts[at] if at in parts else _mapped(_whole, arg) for at, arg in enumerate(args)],
         **{name: _mapped(_whole, arg) for name, arg in kwargs.items()},
     )
     for x, part, target in stale:
         _store(x, part, target)
-    return None if written else [result(part) for result, part in zip(results, found, strict=True)]
+    return None if written else [ShardedTensor(x, to) if to else x for x, to in zip(found, shardings, strict=True)]
 
 
 def _unscale(op: Any, args: Args, kwargs: Kwargs, written: Args) -> None:
     """GradScaler's. What one rank finds, all must."""
     _elementwise_lists(op, args, kwargs, written)
     found = _own(args[1])
-    for sharding in {x.device_mesh: x.sharding for x in args[0] if isinstance(x, ShardedTensor)}.values():
+    for sharding in {id(x.sharding.device_mesh): x.sharding for x in args[0] if isinstance(x, ShardedTensor)}.values():
         for group in sharding.groups():
             found.copy_(collectives.all_reduce(group, found, "max").wait())
+
+
+def _collective(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
+    """One of the user's own, which must end before its result is written back."""
+
+    def finished(*args: Any, **kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if (work := result[-1] if isinstance(result, tuple) else result) is not None:
+            dist.Work.unbox(work).wait()
+        return result
+
+    return _run(finished, args, kwargs, written)
+
+
+def _random(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
+    """The first rank draws for all, since they may have other seeds."""
+    targets: list[Any] = _written(written, args, kwargs) or list(_tensors(args, kwargs))
+
+    def drawn(*args: Any, **kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        for x in _tensors([result], {}):
+            first = x.to(targets[0].device_mesh.device_type)
+            for group in targets[0].sharding.groups():
+                first = collectives.broadcast(group, first, first.shape, 0).wait()
+            x.copy_(first)
+        return result
+
+    return _run(drawn if _are_ours(targets) else op, args, kwargs, written)
 
 
 def _reduction(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
@@ -492,11 +570,11 @@ def _reduction(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
     batches: dict[Any, list[int]] = {}
     for index, x in enumerate(tensors):
         if isinstance(x, ShardedTensor) and x.sharding.split_axes and not x.sharding.has_empty_shards:
-            batches.setdefault((x.device_mesh, x.sharding.split_axes, x.dtype), []).append(index)
+            batches.setdefault((id(x.sharding.device_mesh), x.sharding.split_axes, x.dtype), []).append(index)
         else:
             found = _run(op, [[x] if is_list else x], settings, written)
             results[index] = found[0] if is_list else found
-    for (device_mesh, axes, dtype), indices in batches.items():
+    for (_, axes, dtype), indices in batches.items():
         first, parts, dtype = (
             tensors[indices[0]],
             [_summed(tensors[i]) for i in indices],
@@ -504,12 +582,14 @@ def _reduction(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
         )
         is_narrow = dtype in (torch.float16, torch.bfloat16) and (is_norm or op is aten.sum.default)
         wide = settings | {"dtype": torch.float32} if is_narrow else settings  # rounds once, as one device does
-        table = torch.stack(op(parts, **wide) if is_list else [op(parts[0], **wide)])[None].to(device_mesh.device_type)
+        table = torch.stack(op(parts, **wide) if is_list else [op(parts[0], **wide)])[None]
+        table = table.to(first.device_mesh.device_type)
         for group in first.sharding.groups(axes):
             table = collectives.all_gather(group, table, 0, [len(table)] * group.size).wait()  # [ranks, tensors]
         wholes = torch.linalg.vector_norm(table, settings.get("ord", 2), 0) if is_norm else op(table, **wide)[None]
         wholes = wholes.to(first.device, dtype if is_narrow else wholes.dtype)
-        results |= {index: _replica(first, whole) for index, whole in zip(indices, wholes.unbind(), strict=True)}
+        scalar = first.sharding.replica(())
+        results |= {index: ShardedTensor(x, scalar) for index, x in zip(indices, wholes.unbind(), strict=True)}
     return [results[index] for index in range(len(tensors))] if is_list else results[0]
 
 
@@ -521,10 +601,15 @@ def _factory(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Tensor:
     return _replica(like, op(_own(like._view.base if like._view else like), shape, *rest, **kwargs))
 
 
-def _alias(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Tensor:
+def _alias(op: Any, args: Args, kwargs: Kwargs, written: Args) -> ShardedTensor:
     x = args[0]
     with torch.inference_mode(x.is_inference()):  # an alias shares a count of versions, which these lack
-        return ShardedTensor(x._local_tensor.detach(), x.sharding, x.partial, x._view)
+        alias = ShardedTensor(x._local_tensor, x.sharding, x.partial, x._view)
+    alias.writes = x.writes
+    return alias
+
+
+_SIGNS = {aten._conj.default: aten._conj_physical, aten._neg_view.default: aten.neg}  # flags that a wrapper lacks
 
 
 def _view(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
@@ -532,9 +617,11 @@ def _view(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
     if not isinstance(x, ShardedTensor):
         return op(x, *rest, **kwargs)
     with torch.inference_mode(x.is_inference()):
+        if op in _SIGNS:
+            return _replica(x, _SIGNS[op](_whole(x)))
         if x.is_whole:
             return _mapped(functools.partial(_replica, x), op(x._local_tensor, *rest, **kwargs))
-        base, earlier = x._view or (ShardedTensor(x._local_tensor, x.sharding, x.partial), _own)
+        base, earlier = x._view or (_alias(op, args, kwargs, ()), _own)
         outline = x._local_tensor if x._view else torch.empty(x.shape, dtype=x.dtype, device="meta")
 
         def view(index: int | None, like: Tensor) -> Tensor:
@@ -570,6 +657,7 @@ _HANDLERS: dict[Action, Callable[[Any, Args, Kwargs, Args], Any]] = {
     Action.ELEMENTWISE_LISTS: _elementwise_lists,
     Action.UNSCALE: _unscale,
     Action.REDUCTION: _reduction,
-    Action.RANDOM: _run,
+    Action.RANDOM: _random,
+    Action.COLLECTIVE: _collective,
     Action.WHOLE: _run,
 }

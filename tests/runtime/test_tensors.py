@@ -241,6 +241,9 @@ def alone():
             assert "print it on every rank" in repr(w) and repr(norm) == repr(noise(0).norm())
             with pytest.raises(sw.ShardwrightError, match=r"sw\.full_state_dict"):
                 torch.save(w, io.BytesIO())
+    for use in (torch.norm, torch.argmax, nn.init.normal_, ShardedTensor.full_tensor):
+        with pytest.raises(sw.ShardwrightError, match=r"rank 0 is about to use all of a sharded tensor"):
+            use(w) if dist.get_rank() == 0 else World()
     assert_same(w.full_tensor(), noise(0))
 
 
@@ -279,15 +282,15 @@ def test_one_rank_saves_the_weights_and_the_optimizer_of_one_moment(ranks):
 def around_a_model():
     """The fused projection is factored in one copy, and split by rows in the other."""
     case, found = CASES["gpt2"], []
-    inputs = case.batch() | {"output_hidden_states": True}
+    inputs = case.batch()
     for shard in (lambda model, *_, **__: model, parallel):
         model, average = (shard(case.build(n_layer=1).bfloat16(), inputs, **x).double() for x in (TENSOR, FSDP))
         decays = [{"params": [p], "weight_decay": 0.5 * (p.ndim == 2)} for p in model.parameters()]
         optimizer, best = torch.optim.SGD(decays, 0.1), copy.deepcopy(model.state_dict())
         out = model(**inputs)
         penalty = model.transformer.h[0].attn.c_attn.weight.square().sum()
-        own_logits = F.linear(out.hidden_states[-1], model.lm_head.weight)
-        (out.loss + 0.1 * penalty + F.mse_loss(own_logits, noise(0, *own_logits.shape))).backward()
+        mixed = out.logits.softmax(-1) @ model.lm_head.weight
+        (out.loss + 0.1 * penalty + F.mse_loss(mixed, noise(0, *mixed.shape))).backward()
         optimizer.step()
         for old, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
             old.copy_(0.75 * old + 0.25 * new)
@@ -297,7 +300,8 @@ def around_a_model():
         right = (out.logits.argmax(-1) == inputs["labels"]).sum().item()
         found.append([right, out.logits.max().item(), sw.full_state_dict(model), sw.full_state_dict(average)])
     fused = model.transformer.h[0].attn.c_attn.weight.sharding
-    assert fused.view != fused.shape and isinstance(out.logits, ShardedTensor) and not out.logits.is_whole
+    assert fused.view != fused.shape
+    assert not out.logits.is_whole
     assert_same(found[1], found[0], 1e-6)
 
 

@@ -59,7 +59,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
         optimizer.load_state_dict(optimizer_state)
     with torch.no_grad():
         for name, tensor in distinct_state(model).items():
-            _local(tensor).copy_(values.pop(name))
+            value = values.pop(name)
+            tensor.copy_(tensor.sharding.wrap(value) if isinstance(tensor, ShardedTensor) else value)
     owner.seed, owner.random_calls = record["random"]
     return record["extra"]
 
@@ -181,7 +182,7 @@ def _serialised(record: dict[str, Any], world: World) -> bytes:
             torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
         return buffer.getvalue()
 
-    found = [x for x in world.together(lambda: _tensors_in(record)) if isinstance(x, DTensor)]
+    found = [x for x in world.together(lambda: _tensors_in(record)) if isinstance(x, DTensor | ShardedTensor)]
     split = [x for x in found if not (isinstance(x, ShardedTensor) and x.is_whole)]
     facts = {f"DTensor {index} of extra and the optimizer": (list(x.shape), x.dtype) for index, x in enumerate(split)}
     require_equal(world, facts, "Pass the same DTensors in the same order on every rank, since each holds a part")

@@ -5,12 +5,12 @@ Each has a stamp, which counts its writes. A shard is lent only while its stamp 
 different moments are never mixed.
 """
 
-import atexit
 import contextlib
 import datetime
 import functools
 import itertools
 import json
+import sys
 import threading
 import time
 import uuid
@@ -84,10 +84,11 @@ class Lender:
         self._links: dict[str, Any] = {}
         self._link_names: dict[int, str] = {}
         self._asked_at, self._borrowed_at = -LINGER_SECONDS, -LINGER_SECONDS
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="shardwright-lender", daemon=True)
-        self._thread.start()
-        atexit.register(self._linger)
+        self._ended_at: float | None = None
+        self._script_has_ended = threading.Event()
+        # Unlike atexit's, this runs before threads are joined, and in a child of multiprocessing too.
+        threading._register_atexit(self._script_has_ended.set)  # type: ignore[attr-defined]
+        threading.Thread(target=self._serve, name="shardwright-lender", daemon=False).start()
 
     def add(self, parameters: Mapping[str, Any]) -> None:
         first = next(iter(parameters.values()))
@@ -122,10 +123,14 @@ class Lender:
         try:
             key = f"{owner}/{self._store.add(f'{owner}/count', 1)}"
             self._store.set(key, json.dumps([link, name, stamp, part.nbytes]))
-            self._store.wait([f"{key}/answer"], datetime.timedelta(seconds=PATIENCE_SECONDS + LINGER_SECONDS))
+            deadline = time.monotonic() + PATIENCE_SECONDS + LINGER_SECONDS
+            while not self._store.check([f"{key}/answer"]):  # a wait would lock this rank's own lender out
+                if time.monotonic() > deadline or self._store.check([f"{owner}/gone"]):
+                    raise TimeoutError
+                time.sleep(BUSY_SECONDS)
             if not (refusal := self._store.get(f"{key}/answer").decode()):
                 self._link(link, 0).recv([part.view(-1).view(torch.uint8)], 1, 0).wait()
-        except RuntimeError:
+        except (RuntimeError, TimeoutError):
             refusal = "has ended, or doesn't answer"
         if refusal:
             raise ShardwrightError(
@@ -153,10 +158,9 @@ class Lender:
         with contextlib.suppress(RuntimeError):  # the store may have died with its rank
             for index in itertools.count(1):
                 while not self._store.check([key := f"{self._rank}/{index}"]):
-                    is_busy = time.monotonic() < self._asked_at + LINGER_SECONDS
-                    if self._stop.wait(BUSY_SECONDS if is_busy else IDLE_SECONDS):
+                    if not self._pause():
+                        self._store.set(f"{self._rank}/gone", "")
                         return
-                self._asked_at = float("inf")
                 link, *request = json.loads(self._store.get(key))
                 found = self._copy(*request)
                 self._store.set(f"{key}/answer", found if isinstance(found, str) else "")
@@ -175,26 +179,28 @@ class Lender:
 
         deadline = time.monotonic() + PATIENCE_SECONDS
         while look()[1] < stamp:
-            if self._stop.wait(BUSY_SECONDS) or time.monotonic() > deadline:
+            if self._script_has_ended.is_set() or time.monotonic() > deadline:
                 return "has not made the same changes to it"
+            time.sleep(BUSY_SECONDS)
         x, before = look()
         data = _on_host(torch_private.local_tensor(x)).view(-1).view(torch.uint8) if before == stamp else None
         if data is None or len(data) != size or look()[1] != stamp:
             return "has gone on and changed it"
         return data
 
-    def _linger(self) -> None:
-        """A script's last lines often save on the first rank, while the others have nothing left to do."""
-        ended = time.monotonic()
-        with contextlib.suppress(RuntimeError):
-            self._store.set(f"{self._rank}/ended", "")
-            firsts = [f"{ranks[0]}/ended" for ranks in self._models]
-            while time.monotonic() < max(ended, self._asked_at) + LINGER_SECONDS and self._thread.is_alive():
-                if self._store.check(firsts):
-                    break
-                time.sleep(0.01)
-        self._stop.set()
-        self._thread.join(LINGER_SECONDS)
+    def _pause(self) -> bool:
+        """False when it is time to end. A script's last lines often save on its first rank, so the others linger."""
+        is_busy = time.monotonic() < self._asked_at + LINGER_SECONDS
+        if not self._script_has_ended.wait(BUSY_SECONDS if is_busy else IDLE_SECONDS):
+            return True
+        now = time.monotonic()
+        self._ended_at = self._ended_at or now
+        firsts = [f"{ranks[0]}/gone" for ranks in self._models if ranks[0] != self._rank]
+        has_failed = hasattr(sys, "last_value")
+        if has_failed or not firsts or self._store.check(firsts):
+            return False
+        time.sleep(BUSY_SECONDS)
+        return now < max(self._ended_at, self._asked_at) + LINGER_SECONDS
 
 
 def _on_host(local: Tensor) -> Tensor:

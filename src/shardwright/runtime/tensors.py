@@ -6,6 +6,7 @@ layout is the whole tensor, but for the operators that `operators.py` knows to b
 
 import copy
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -23,6 +24,7 @@ from shardwright.runtime import lending
 from shardwright.runtime.agreement import compare_gradient
 from shardwright.runtime.operators import Action, describe
 from shardwright.runtime.roll_call import all_are_here
+from shardwright.runtime.world import control_of
 
 if TYPE_CHECKING:
     from shardwright.runtime.shards import Sharding
@@ -70,7 +72,7 @@ class ShardedTensor(_Base):
 
     @classmethod
     @torch_private.outside_dynamo
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         action, written = describe(op)
         kwargs = kwargs or {}
         if len(types) > 1 and DTensor in types and not (written and _are_ours(_written(written, args, kwargs))):
@@ -112,6 +114,10 @@ class ShardedTensor(_Base):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         if grad_placements is not None:
             return self.redistribute(placements=_replicas(self)).to_local(grad_placements=grad_placements)
+        base = self._view.base if self._view else self
+        mesh = base.sharding.mesh
+        if 1 < math.prod(mesh.shape[axis] for axis in base.sharding.split_axes) == mesh.size:
+            _meet(base)  # otherwise one replica's ranks may gather it without the others
         return whole_tensor(self)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -162,10 +168,10 @@ class ShardedTensor(_Base):
         return _whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return whole_tensor(self).numpy(force=force)
+        return self.full_tensor().numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return whole_tensor(self).__dlpack__(**options)
+        return self.full_tensor().__dlpack__(**options)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
@@ -277,7 +283,7 @@ class _Whole(torch.autograd.Function):
     def forward(ctx: Any, x: ShardedTensor) -> Tensor:
         ctx.sharding, ctx.is_leaf = x.sharding, x.is_leaf
         ctx.set_materialize_grads(False)
-        return _whole(x).detach()
+        return _whole(x, meet=False).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
@@ -318,10 +324,17 @@ def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
 # Between layouts. None of these is differentiable, and a sharding of None means the whole tensor.
 
 
-def _whole(x: Tensor) -> Tensor:
+def _meet(x: ShardedTensor) -> None:
+    """Before a collective that the user's code causes, which a rank may have come to alone."""
+    control_of(x.device_mesh).meet(f"use all of a sharded tensor of the shape {list(x.shape)}")
+
+
+def _whole(x: Tensor, meet: bool = True) -> Tensor:
     if isinstance(x, ShardedTensor):
         if x._view:
-            return x._view.of(_whole(x._view.base))
+            return x._view.of(_whole(x._view.base, meet))
+        if meet and not x.is_whole:
+            _meet(x)
         return x.sharding.join(_summed(x)) if x.sharding.split_axes else _summed(x)
     if isinstance(x, DTensor):
         # One axis at a time: on a mesh that the user has flattened, DTensor's merged gather misplaces ragged shards.
@@ -549,6 +562,7 @@ def _random(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
 
     def drawn(*args: Any, **kwargs: Any) -> Any:
         result = op(*args, **kwargs)
+        _meet(targets[0])
         for x in _tensors([result], {}):
             first = x.to(targets[0].device_mesh.device_type)
             for group in targets[0].sharding.groups():
@@ -575,11 +589,8 @@ def _reduction(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
             found = _run(op, [[x] if is_list else x], settings, written)
             results[index] = found[0] if is_list else found
     for (_, axes, dtype), indices in batches.items():
-        first, parts, dtype = (
-            tensors[indices[0]],
-            [_summed(tensors[i]) for i in indices],
-            settings.get("dtype") or dtype,
-        )
+        _meet(first := tensors[indices[0]])
+        parts, dtype = [_summed(tensors[i]) for i in indices], settings.get("dtype") or dtype
         is_narrow = dtype in (torch.float16, torch.bfloat16) and (is_norm or op is aten.sum.default)
         wide = settings | {"dtype": torch.float32} if is_narrow else settings  # rounds once, as one device does
         table = torch.stack(op(parts, **wide) if is_list else [op(parts[0], **wide)])[None]

@@ -13,28 +13,29 @@ from benchmarks.models import gpt, llama3_on_meta, tokens
 
 TOLERANCE = 0.15
 TURNS = 3
-# The model, the hosts of eight H100s, the options, and the most units and gigabytes allowed.
+# The model, the hosts of eight H100s, the rows of 8,192 tokens, the options, and the most units and gigabytes allowed.
 SPEED = [
-    ("8b", 8, {"mesh": sw.Mesh(dp=8, tp=8)}, 3, 1.5),
-    ("8b", 128, {"mesh": sw.Mesh(dp=128, tp=8)}, 3, 1.5),
-    ("8b", 8, {}, None, None),
-    ("8b", 128, {}, None, None),
-    ("405b", 128, {}, 15, 3),
+    ("8b", 8, 64, {"mesh": sw.Mesh(dp=8, tp=8)}, 1, 1.5),
+    ("8b", 128, 1024, {"mesh": sw.Mesh(dp=128, tp=8)}, 3, 1.5),
+    ("8b", 8, 64, {}, None, None),
+    ("8b", 128, 1024, {}, None, None),
+    ("405b", 128, 1024, {}, 4, 3),
+    ("405b", 2048, 2048, {}, 5, 3),
 ]
 
 
 def export_seconds():
     model = llama3_on_meta("8b")
-    start = time.perf_counter()
+    start = time.process_time()
     torch.export.export(model, (), tokens(model, 8, 8192), strict=False)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
-def plan_seconds(size, hosts, options):
+def plan_seconds(size, hosts, rows, options):
     model, cluster = llama3_on_meta(size), sw.Cluster.preset("h100", hosts=hosts)
-    start = time.perf_counter()
-    plan = sw.plan(model, kwargs=tokens(model, 8 * hosts, 8192), cluster=cluster, precision="bf16", **options)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, plan.mesh
+    start = time.process_time()
+    plan = sw.plan(model, kwargs=tokens(model, rows, 8192), cluster=cluster, precision="bf16", **options)
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, plan
 
 
 def in_fresh_process(function, *args):
@@ -44,17 +45,16 @@ def in_fresh_process(function, *args):
 
 def speed():
     """Noise only adds time, so the unit and the first row, which is nearest its target, take turns at their best."""
-    turns = [(in_fresh_process(export_seconds), in_fresh_process(plan_seconds, *SPEED[0][:3])) for _ in range(TURNS)]
-    (unit, first), missed = map(min, zip(*turns, strict=True)), False
-    print(f"One unit, a torch.export of Llama 3 8B, took {unit:.1f} s.\n")
-    print("| Llama 3 | GPUs | mesh | seconds | units | peak GB |\n| --- | --- | --- | --- | --- | --- |")
-    for row, (size, hosts, options, most_units, most_gigabytes) in enumerate(SPEED):
-        seconds, gigabytes, mesh = in_fresh_process(plan_seconds, size, hosts, options) if row else first
-        how = f"{mesh}, {'given' if options else 'searched'}"
-        print(
-            f"| {size.upper()} | {8 * hosts} | {how} | {seconds:.1f} | {seconds / unit:.1f} | {gigabytes:.2f} |",
-            flush=True,
-        )
+    turns = [(in_fresh_process(export_seconds), in_fresh_process(plan_seconds, *SPEED[0][:4])) for _ in range(TURNS)]
+    unit, first = min(unit for unit, _ in turns), min((run for _, run in turns), key=lambda run: run[0])
+    missed = False
+    print(f"One unit, a torch.export of Llama 3 8B, took {unit:.1f} s of CPU time.\n")
+    print("| Llama 3 | GPUs | mesh | seconds | units | peak GB | predicted step, s |\n" + "| --- " * 7 + "|")
+    for row, (size, hosts, rows, options, most_units, most_gigabytes) in enumerate(SPEED):
+        seconds, gigabytes, plan = in_fresh_process(plan_seconds, size, hosts, rows, options) if row else first
+        how = f"{plan.mesh}, {'given' if options else 'searched'}"
+        figures = f"{seconds:.1f} | {seconds / unit:.1f} | {gigabytes:.2f} | {plan.step_seconds:.3f}"
+        print(f"| {size.upper()} | {8 * hosts} | {how} | {figures} |", flush=True)
         missed |= bool(most_units) and (seconds / unit > most_units or gigabytes > most_gigabytes)
     return missed
 

@@ -20,7 +20,7 @@ from shardwright.layout.layout import (
     largest_share,
     local_shape,
 )
-from shardwright.layout.mesh import Coordinates, Mesh, peers
+from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes
 from shardwright.rules.rule import Exchanges, Place, Rule
 from shardwright.symbols import span
 
@@ -143,9 +143,10 @@ class Share:
 
     def sizes(self, name: str, extent: int) -> list[int]:
         """The length of that part on each rank of the factor's group."""
-        return [
-            len(self._indices(name, extent, peer)) for peer in peers(self.mesh, self.here, self.strategy.axes(name))
-        ]
+        sizes = [extent]
+        for axis in self.strategy.axes(name):
+            sizes = [part for size in sizes for part in chunk_sizes(size, self.mesh.shape[axis])]
+        return sizes
 
     def _indices(self, name: str, extent: int, here: Coordinates) -> range:
         whole, axes = Split(0, 1, extent), self.strategy.axes(name)

@@ -15,7 +15,7 @@ from shardwright.planning.plan import summary_of
 from shardwright.planning.planner import make_request
 from shardwright.search import folding, limit, problem, progress
 from shardwright.search.forks import prepare
-from shardwright.search.search import build_problems
+from shardwright.search.search import build_problems, follow, search
 from shardwright.search.tradeoffs import Tradeoffs
 from tests.search.networks import FULL, MLP, SMALL, Attention, Stack, built, planned
 from tests.support.compare import assert_solution_matches, compute_bound, solution_for
@@ -93,6 +93,27 @@ def test_a_folded_graph_predicts_the_whole_ones_time_and_peak(always_folding, st
     short, whole = limit.tried(estimate), limit.exactly(estimate)
     assert short.outcome is None
     assert (short.seconds, short.peak) == pytest.approx((whole.seconds, whole.peak), rel=0.05)
+
+
+def test_a_plan_fits_even_if_the_folded_graph_misjudges_its_peak(always_folding, monkeypatch):
+    (model, batch), unfolded = built(Stack, SMALL._replace(length=64), depth=10), limit.unfolded
+    options = {"mesh": sw.Mesh(x=2), "recipe": {"data": "x"}}
+    memory = int(0.7 * planned(model, batch, **options).peak_bytes)
+    monkeypatch.setattr(limit, "unfolded", lambda *args: (unfolded(*args)[0], int(0.8 * unfolded(*args)[1])))
+    plan = planned(model, batch, memory=memory, **options)
+    assert plan.peak_bytes <= memory
+    assert 0 < len(summary_of(plan).recomputed) < 10
+
+
+def test_following_a_plan_decides_what_the_search_would_and_warns_of_the_limit(always_folding, caplog):
+    model, batch = built(Stack, depth=10)
+    memory = planned(model, batch, MESH, recipe={"fsdp": "dp"}).peak_bytes
+    plan = planned(model, batch, MESH, recipe={"fsdp": "dp"}, memory=memory)
+    prepared, request = prepared_for(model, {"x": batch["x"].repeat(4, 1, 1)}, plan=plan)
+    followed = follow(prepared, request)
+    assert "over the limit" in caplog.text
+    searched = search(prepared, request).program.solution
+    assert [s.choices for s in followed.strategies.values()] == [s.choices for s in searched.strategies.values()]
 
 
 def test_a_graph_too_wide_for_the_budget_gets_a_right_plan_and_its_gap(monkeypatch, tmp_path):

@@ -16,7 +16,7 @@ from shardwright.lowering.solution import Solution
 from shardwright.rules.strategy import Groups
 from shardwright.runtime.control import digest
 from shardwright.runtime.executable import Executable
-from shardwright.runtime.solving import solve_together
+from shardwright.runtime.solving import follow_together
 from shardwright.runtime.world import World
 from shardwright.search.forks import prepare
 from shardwright.search.summary import Summary
@@ -66,9 +66,7 @@ class Programs:
         if built := next((built for built in found if built.origin in shared), None):
             return built
         graph = capture.graph.with_numbers(capture.numbers(values))
-        return self.build(
-            capture, form, values, solve_together(self._world, graph, self._summary.as_precedent()).solution
-        )
+        return self.build(capture, form, values, follow_together(self._world, graph, self._summary))
 
     @no_garbage_collection()
     def build(self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution) -> Built:

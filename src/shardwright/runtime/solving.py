@@ -6,6 +6,7 @@ from shardwright.cost.time import Prices
 from shardwright.graph.ir import op_name
 from shardwright.graph.model import Graph
 from shardwright.layout.layout import Layout
+from shardwright.layout.mesh import Mesh
 from shardwright.lowering.solution import Solution
 from shardwright.planning.cache import solve_or_recall
 from shardwright.rules.registry import rules_for
@@ -14,9 +15,17 @@ from shardwright.runtime.agreement import digest, require_equal
 from shardwright.runtime.world import World
 from shardwright.search.forks import Prepared, prepare
 from shardwright.search.request import Request
+from shardwright.search.search import follow
 from shardwright.search.summary import Summary
 
-Sent = tuple[str, tuple[Choice, ...], tuple[Layout, ...], tuple[Layout, ...]]  # a strategy, with its rule's name
+
+class Sent(NamedTuple):
+    """A solution as plain data, with each rule by its name."""
+
+    mesh: Mesh
+    strategies: list[tuple[str, tuple[Choice, ...], tuple[Layout, ...], tuple[Layout, ...]]]
+    regather: bool
+    recomputed: frozenset[str]
 
 
 class Solved(NamedTuple):
@@ -27,21 +36,38 @@ class Solved(NamedTuple):
 
 def solve_together(world: World, graph: Graph, request: Request) -> Solved:
     """Each rank has captured its own graph."""
+    prepared = _prepare_together(world, graph, request)
+
+    def search() -> tuple[Summary, Sent]:
+        summary, outcome = solve_or_recall(prepared, request)
+        return summary, _sent(outcome.program.solution)
+
+    summary, sent = world.from_first(search)
+    return Solved(summary, _received(sent, prepared, request), prepared)
+
+
+def follow_together(world: World, graph: Graph, summary: Summary) -> Solution:
+    """For another call, mode or entry point under a plan that is settled."""
+    request = summary.as_precedent()
+    prepared = _prepare_together(world, graph, request)
+    return _received(world.from_first(lambda: _sent(follow(prepared, request))), prepared, request)
+
+
+def _prepare_together(world: World, graph: Graph, request: Request) -> Prepared:
     operators = [(op_name(node.op), node.module, node.result.shape) for node in graph.nodes]
     facts = {"the operators that the model runs": f"{len(operators)} with the digest {digest(operators):x}"}
     require_equal(world, facts, "Build the same model on every rank, and call it in the same way")
-    prepared = world.together(lambda: prepare(graph, request))
+    return world.together(lambda: prepare(graph, request))
 
-    def search() -> tuple[Summary, list[Sent]]:
-        summary, outcome = solve_or_recall(prepared, request)
-        strategies = outcome.program.solution.strategies.values()
-        return summary, [(s.rule.name, s.choices, s.operands, s.results) for s in strategies]
 
-    summary, sent = world.from_first(search)
+def _sent(solution: Solution) -> Sent:
+    strategies = [(s.rule.name, s.choices, s.operands, s.results) for s in solution.strategies.values()]
+    return Sent(solution.mesh, strategies, solution.regather, solution.recomputed)
+
+
+def _received(sent: Sent, prepared: Prepared, request: Request) -> Solution:
     strategies = {
         node: Strategy(next(rule for rule in rules_for(node) if rule.name == name), choices, operands, results)
-        for node, (name, choices, operands, results) in zip(prepared.planned, sent, strict=True)
+        for node, (name, choices, operands, results) in zip(prepared.planned, sent.strategies, strict=True)
     }
-    prices = Prices(request.cluster, summary.mesh)
-    solution = Solution(graph, prices, strategies, summary.regather, frozenset(summary.recomputed))
-    return Solved(summary, solution, prepared)
+    return Solution(prepared.graph, Prices(request.cluster, sent.mesh), strategies, sent.regather, sent.recomputed)

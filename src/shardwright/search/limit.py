@@ -46,12 +46,16 @@ class Trial(NamedTuple):
     outcome: Outcome | None
 
 
+def solution_of(estimate: Estimate) -> Solution:
+    problem, recomputed = estimate.problem, frozenset(estimate.recomputed)
+    strategies = problem.strategies(estimate.chosen)
+    return Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed)
+
+
 def lower(estimate: Estimate) -> Outcome:
-    problem = estimate.problem
-    stage(f"Scheduling a plan on {problem.mesh}")
-    strategies, recomputed = problem.strategies(estimate.chosen), frozenset(estimate.recomputed)
-    program = Program(Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed), 0)
-    return Outcome(problem, program, figures(program), estimate.gap)
+    stage(f"Scheduling a plan on {estimate.problem.mesh}")
+    program = Program(solution_of(estimate), 0)
+    return Outcome(estimate.problem, program, figures(program), estimate.gap)
 
 
 def exactly(estimate: Estimate) -> Trial:

@@ -8,9 +8,10 @@ from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.mesh import Mesh
+from shardwright.lowering.solution import Solution
 from shardwright.search.folding import Folding
 from shardwright.search.forks import Prepared
-from shardwright.search.limit import Outcome, Trial, exactly, lower, ranked, too_large, within_limit
+from shardwright.search.limit import Outcome, Trial, exactly, lower, ranked, solution_of, too_large, tried, within_limit
 from shardwright.search.menus import check_decisions
 from shardwright.search.meshes import candidate_meshes, three_axes, usual_recipes
 from shardwright.search.problem import Problem
@@ -20,13 +21,14 @@ from shardwright.search.saved import Saved
 from shardwright.search.survey import Survey
 from shardwright.search.tradeoffs import Tradeoffs
 
-__all__ = ["Outcome", "build_problems", "search"]
+__all__ = ["Outcome", "build_problems", "follow", "search"]
 
 log = logging.getLogger("shardwright")
 MAX_OPERATORS = 200_000  # a model of 405 billion parameters in 126 layers has about 9,000
 RECIPE_VARIABLES = 100_000  # over all the recipes that are tried, which bounds the work on a graph that doesn't fold
 FINALISTS = 3
 RETRIES = 2
+FAR_BELOW = 8  # an estimate so many times below the limit needs no schedule to show that it fits
 TIE = 0.002  # of a step's time
 Contender = tuple[Trial, list[Tradeoffs]]  # with the spaces that it is the best of
 OVER_LIMIT = "This batch is predicted to need %s bytes a device, over the limit of %s. Plan for the largest batch."
@@ -39,8 +41,7 @@ def search(prepared: Prepared, request: Request) -> Outcome:
     spaces = [Tradeoffs(problem, blocks) for problem in problems]
     if request.precedent:
         outcome = lower(spaces[0].fastest())
-        if outcome.peak > request.limit:
-            log.warning(OVER_LIMIT, f"{outcome.peak:,}", f"{request.limit:,}")
+        _warn_if_over(outcome.peak, request.limit)
         return outcome._replace(gap=max(outcome.gap, request.precedent.gap))
 
     def narrowed(recipe: dict[str, tuple[str, ...]], mesh: Mesh) -> Tradeoffs:
@@ -64,6 +65,21 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         raise too_large(winner, request)
     # Whatever found it, the plan is explained against all that the user's own request allows.
     return winner._replace(problem=next((p for p in problems if p.mesh == winner.problem.mesh), winner.problem))
+
+
+@no_garbage_collection()
+def follow(prepared: Prepared, request: Request) -> Solution:
+    """What `search` would decide under a precedent, without the exact figures, which take most of its time."""
+    (problem,) = build_problems(prepared, request)
+    estimate = Tradeoffs(problem, _blocks(prepared, request)).fastest()
+    if estimate.bytes * FAR_BELOW > request.limit:
+        _warn_if_over(tried(estimate).peak, request.limit)
+    return solution_of(estimate)
+
+
+def _warn_if_over(peak: int, limit: int) -> None:
+    if peak > limit:
+        log.warning(OVER_LIMIT, f"{peak:,}", f"{limit:,}")
 
 
 def _leading(contenders: list[Contender], limit: int) -> list[Contender]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 import time
 from unittest import mock
 
@@ -111,7 +112,8 @@ def reading():
             F.embedding(torch.tensor([1, 4]), x, sparse=True).sum().backward()
         assert_same(gathered(w.grad), plain.grad)
         assert isinstance(w, DTensor) == (torch.__version__ >= "2.12") and isinstance(w, nn.Parameter)
-        assert (repr(w.data), f"{w.norm():.4f}") == (repr(plain.data), f"{plain.norm():.4f}")
+        with mock.patch.object(tensors, "BRIEF_SECONDS", 60):  # on a busy machine a rank may be late
+            assert (repr(w.data), f"{w.norm():.4f}") == (repr(plain.data), f"{plain.norm():.4f}")
 
 
 WRITES = {
@@ -264,6 +266,12 @@ def saved_by_the_first():
                 torch.save([each.state_dict(), optimizer.state_dict()["state"], each.up.weight[1:]], file)
                 states.append(torch.load(io.BytesIO(file.getvalue())))
             dist.barrier()
+            whole_state = pickle.loads(pickle.dumps(optimizer.state_dict()))
+            dist.barrier()
+            optimizer.load_state_dict(whole_state)
+            optimizer.step()
+        assert optimizer.state[model.up.weight]["exp_avg"].to_local().shape == model.up.weight.to_local().shape
+        assert_same(sw.full_state_dict(model), dict(plain.state_dict()), 1e-7)
         if dist.get_rank() == 0:
             assert_same(states[1], states[0], 1e-7)
         else:

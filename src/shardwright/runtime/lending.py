@@ -84,6 +84,7 @@ class Lender:
         self._links: dict[str, Any] = {}
         self._link_names: dict[int, str] = {}
         self._asked_at, self._borrowed_at = -LINGER_SECONDS, -LINGER_SECONDS
+        self._purpose: object = None
         self._ended_at: float | None = None
         self._script_has_ended = threading.Event()
         # Unlike atexit's, this runs before threads are joined, and in a child of multiprocessing too.
@@ -101,11 +102,11 @@ class Lender:
     def name_of(self, x: Any) -> tuple[str, Stamp] | None:
         return next(((name, stamp) for name, named, stamp in self._named() if named.writes is x.writes), None)
 
-    @property
-    def is_borrowing(self) -> bool:
-        return time.monotonic() < self._borrowed_at + LINGER_SECONDS
+    def is_borrowing_for(self, purpose: object) -> bool:
+        """Then this rank is alone in it, and needn't find that out again for each tensor."""
+        return purpose == self._purpose and time.monotonic() < self._borrowed_at + LINGER_SECONDS
 
-    def borrow(self, x: Any) -> Tensor:
+    def borrow(self, x: Any, purpose: object) -> Tensor:
         """The whole tensor."""
         sharding, (name, stamp) = x.sharding, self.name_of(x)  # type: ignore[misc]
         whole = torch.empty(sharding.view, dtype=x.dtype, device="cpu")
@@ -115,7 +116,7 @@ class Lender:
                 if owner != self._rank:
                     self._ask(owner, name, stamp, part := torch.empty(block.shape, dtype=x.dtype, device="cpu"))
                 block.copy_(part.reshape(block.shape))
-        self._borrowed_at = time.monotonic()
+        self._purpose, self._borrowed_at = purpose, time.monotonic()
         return whole.view(sharding.shape)
 
     def _ask(self, owner: int, name: str, stamp: Stamp, part: Tensor) -> None:

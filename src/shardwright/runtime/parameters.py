@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import lending
 from shardwright.runtime.shards import Sharding
+from shardwright.runtime.tensors import ShardedTensor
 from shardwright.runtime.world import World
 
 
@@ -57,6 +59,7 @@ def _span(x: Tensor) -> tuple[int, int]:
 def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Callable[[str, Tensor], Tensor]) -> None:
     """Replace each parameter, keeping ties, by a DTensor of what `shard` gives for its name and its old tensor."""
     _refuse_stale_optimizers()
+    _shard_loaded_state()
     # One at a time, so that each old tensor is freed before the next is cut.
     for first, *others in ties(model.named_parameters(remove_duplicate=False)):
         old, sharding = model.get_parameter(first), shardings[first]
@@ -94,3 +97,22 @@ def _refuse_stale_optimizers() -> None:
                     )
 
     register_optimizer_step_pre_hook(check)
+
+
+@functools.cache
+def _shard_loaded_state() -> None:
+    """What torch.load gives an optimizer is whole. Left so, it would be right, but be gathered in every step."""
+    seen: weakref.WeakKeyDictionary[torch.optim.Optimizer, object] = weakref.WeakKeyDictionary()
+
+    def shard(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if seen.get(optimizer) is optimizer.state:  # load_state_dict replaces it
+            return
+        seen[optimizer] = optimizer.state
+        for p, state in optimizer.state.items():
+            if not isinstance(p, ShardedTensor) or not p.ndim or not isinstance(state, dict):
+                continue
+            for key, x in state.items():
+                if type(x) is Tensor and x.shape == p.shape and not x.is_sparse and key != "step":
+                    state[key] = p.sharding.wrap(p.sharding.cut(x, x.dtype, x.device))
+
+    register_optimizer_step_pre_hook(shard)

@@ -1,5 +1,6 @@
 """Whether all ranks have come to the same place, asked in a way that a rank can give up."""
 
+import inspect
 import itertools
 import time
 import traceback
@@ -13,13 +14,17 @@ from torch.distributed.device_mesh import DeviceMesh
 _first_open: "weakref.WeakKeyDictionary[Any, dict[str, int]]" = weakref.WeakKeyDictionary()  # by default group
 
 
+def calling_lines() -> list[tuple[str, int]]:
+    """Of the caller's callers."""
+    return [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(inspect.currentframe())][2:]
+
+
 def all_are_here(device_mesh: DeviceMesh, subject: object, seconds: float) -> bool:
-    """True on all of the mesh's ranks if each asks about the subject, from the same lines, while the others wait."""
+    """True on all of the mesh's ranks if each asks about the subject while the others wait."""
     if not dist.is_initialized():
         return False
     ranks, store = device_mesh.mesh.flatten().tolist(), dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-    lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-    place = f"shardwright/roll call/{zlib.crc32(repr((ranks, subject, lines)).encode())}"
+    place = f"shardwright/roll call/{zlib.crc32(repr((ranks, subject)).encode())}"
     first_open = _first_open.setdefault(dist.group.WORLD, {})
     # A roll has one verdict: the first that is written, by the last rank to come or by one that gives up.
     roll = next(n for n in itertools.count(first_open.get(place, 0)) if not store.check([f"{place}/{n}/verdict"]))

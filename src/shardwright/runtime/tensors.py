@@ -23,7 +23,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.runtime import lending
 from shardwright.runtime.agreement import compare_gradient
 from shardwright.runtime.operators import Action, describe
-from shardwright.runtime.roll_call import all_are_here
+from shardwright.runtime.roll_call import all_are_here, calling_lines
 from shardwright.runtime.world import control_of
 
 if TYPE_CHECKING:
@@ -193,9 +193,10 @@ class ShardedTensor(_Base):
         """The whole tensor, for something that one rank may well be doing alone."""
         if self._view:
             return self._view.of(self._view.base._fetch(seconds))
-        lender, subject = lending.lender_of(self), (self.shape, self.dtype, self.sharding.layout)
-        if lender and (lender.is_borrowing or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
-            return lender.borrow(self)
+        lender, lines = lending.lender_of(self), calling_lines()
+        subject = lines, self.shape, self.dtype, self.sharding.layout
+        if lender and (lender.is_borrowing_for(lines) or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
+            return lender.borrow(self, lines)
         if lender or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
             return _whole(self)
         raise ShardwrightError(

@@ -139,6 +139,11 @@ def timeout_seconds(group: Any, device: torch.device) -> float:
     return getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -32,7 +32,7 @@ def bad_input():
     assert_refused(Misshapen(2, 2), r"reduction dim.*test_faults.py:\d+: return ids.float\(\) @")
     assert_refused(model, "has 4 ranks, and the job has 2", mesh=sw.Mesh(dp=4))
     assert_refused(model, "Unknown option 'recipes'. Did you mean 'recipe'", recipes={})
-    assert_refused(model, "batch is 'local'", batch="local" if rank else "global")
+    assert_refused(model, "batch is 'own'", batch="own" if rank else "global")
     assert_refused(model, "timeout is -1", timeout=-1)
     assert_refused(model, "weights is 3", weights=3)
     assert_refused(model, "memory|fit", memory=64)  # only the rank that plans finds this

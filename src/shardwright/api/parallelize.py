@@ -12,19 +12,22 @@ from torch import Tensor, nn
 
 from shardwright.capture import Call, Target, capture_call
 from shardwright.capture.state import named_buffers
+from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.loading import starting_values
 from shardwright.checkpoint.weights import find_weights
 from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
+from shardwright.planning.cache import solve_or_recall
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
-from shardwright.runtime.agreement import require_equal
+from shardwright.runtime.agreement import SAME_CALL, require_equal
 from shardwright.runtime.entry import whole_call
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.parameters import broadcast_buffers, check_tensors, shard_parameters
 from shardwright.runtime.solving import solve_together
 from shardwright.runtime.world import World
+from shardwright.search.forks import prepare
 from shardwright.search.request import Request
 from shardwright.search.search import search
 from shardwright.symbols import example
@@ -40,7 +43,7 @@ def parallelize(
     *,
     plan: Plan | str | os.PathLike[str] | None = None,
     compile: bool = False,
-    batch: Literal["global", "per-rank"] = "global",
+    batch: Literal["global", "per-rank", "local"] = "global",
     weights: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     **options: Any,
@@ -62,13 +65,19 @@ def parallelize(
         sources = {f"whether {name} is read or initialised": True for name in (*stored, *_on_meta(model))}
         require_equal(world, sources, "Build the model on the same device, and pass the same weights, on every rank")
         call = whole_call(world, call, batch == "per-rank")
-        shapes = {f"the shape of {name}": list(x.shape) for name, x in zip(call.names, call.tensors, strict=True)}
-        require_equal(world, shapes, "Give every rank the same whole batch, or pass batch='per-rank'")
-        target = Target(model, "", request.precision, world.device)
+        target = Target(model, "", request.precision, world.device, batch == "local")
+        if not target.is_local:
+            shapes = {f"the shape of {name}": list(x.shape) for name, x in zip(call.names, call.tensors, strict=True)}
+            require_equal(world, shapes, SAME_CALL)
         capture = world.together(lambda: capture_call(target, call, to_plan=True))
-        summary, solution, prepared = solve_together(world, capture.graph.with_numbers(example), request)
+        graph, solution = capture.graph.with_numbers(example), None
+        if target.is_local:  # the plan is for the first rank's example
+            prepared = world.together(lambda: prepare(graph, request))
+            summary = world.from_first(lambda: solve_or_recall(prepared, request)[0])
+        else:
+            summary, solution, prepared = solve_together(world, graph, request)
 
-    sharded = ShardedModel(model, world, summary, compile, batch == "per-rank")
+    sharded = ShardedModel(model, world, summary, compile, batch)
     values = world.together(lambda: starting_values(model, sharded, stored))
 
     def shard(name: str, whole: Tensor) -> Tensor:
@@ -81,7 +90,13 @@ def parallelize(
     details = functools.cache(lambda: search(prepared, summary.as_precedent()))
     vars(model).update(plan=Plan(summary, details), no_sync=sharded.accumulation.no_sync)
     with torch.enable_grad():
-        sharded.open_entry_points().adopt(call, capture, solution)
+        entry = sharded.open_entry_points()
+        if solution or sharded.team.size == 1:
+            entry.adopt(call, capture, solution)
+    if target.is_local and not hasattr(model, "module"):
+        vars(model)["module"] = model  # as under DDP
+    for name in (name for library in LIBRARIES for name in library.looping_methods(model) if not sharded.per_rank):
+        vars(model)[name] = sharded.as_one_call(getattr(model, name))
     if world.rank == 0:
         log.info("%s", model.plan)
     return model
@@ -93,8 +108,8 @@ def _checked_call(
     for name in ("plan", "no_sync"):
         if hasattr(checked_model(model), name):
             raise ShardwrightError(f"The model has an attribute named {name}, which parallelize sets. Rename it.")
-    if batch not in ("global", "per-rank"):
-        raise ShardwrightError(f"batch is {batch!r}. Pass 'global' or 'per-rank'; the example inputs go in kwargs=.")
+    if batch not in ("global", "per-rank", "local"):
+        raise ShardwrightError(f"batch is {batch!r}. Pass 'global', 'per-rank' or 'local'; examples go in kwargs=.")
     if not isinstance(compile, bool):
         raise ShardwrightError(f"compile is {compile!r}. Pass True or False.")
     if not isinstance(weights, str | os.PathLike | None) or weights == "":

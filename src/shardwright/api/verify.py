@@ -45,6 +45,9 @@ def verify(
         inputs = whole_call(world, call, owner.per_rank)
         owner.per_rank = False  # both models get the concatenated batch
         expected, in_eval = world.together(lambda: _reference(whole, inputs, world.device))
+        for name, _ in whole.named_parameters() if owner.local else ():
+            if (grad := expected.get(key := f"the gradient of {name}")) is not None:
+                expected[key] = collectives.all_reduce(world.everyone, grad).wait() / world.size
         actual = _run(sharded.eval() if in_eval else sharded, inputs, world.device)
 
     is_coarse = owner.summary.request.precision or any(

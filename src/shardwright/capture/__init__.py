@@ -74,7 +74,9 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
             ) from error
         log.debug("Capture of %s stopped", target.path or "the model", exc_info=error)
         module = getattr(error, "module", None) if isinstance(error, Unsupported) else None
-        graph = Graph(graph.parameters, nodes=[node for node in graph.nodes if node.op is parameter])
+        graph = Graph(
+            graph.parameters, nodes=[node for node in graph.nodes if node.op is parameter], is_local=graph.is_local
+        )
         if not recorder.guesses:
             graph.plain[vars(caught).get("raised_in", target.path) if module is None else module] = reason(error)
     tracing.slots.update({value: Slot({0: x.to(target.device)}, 0) for value, x in graph.constants.items()})

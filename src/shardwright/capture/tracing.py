@@ -72,6 +72,7 @@ class Target(NamedTuple):
     path: str = ""  # of the module that is called
     precision: str | None = None
     device: torch.device = torch.device("cpu")
+    is_local: bool = False
 
 
 class Tracing:
@@ -80,7 +81,14 @@ class Tracing:
         self.symbols = Symbols(variables.values(call), len(variables.dims))
         self.recorder = Recorder(self.symbols.mode, self._outside, call.grad_enabled, target.device)
         self.recorder.module = target.path
-        self.graph, self.watch = Graph(constants=self.recorder.constants, splits_outputs=not target.path), Watch()
+        self.graph, self.watch = (
+            Graph(
+                constants=self.recorder.constants,
+                is_local=target.is_local,
+                splits_outputs=not (target.path or target.is_local),
+            ),
+            Watch(),
+        )
         self.slots: dict[Value, Slot] = {}  # where each parameter and buffer is found at a call
         self.settings: list[tuple[Slot, Any]] = []  # that the call writes
         self._module = target.model.get_submodule(target.path)

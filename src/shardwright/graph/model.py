@@ -31,6 +31,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     updates: dict[str, Value] = field(default_factory=dict)  # the buffers' new values
     module_outputs: dict[str, list[list[Value]]] = field(default_factory=dict)  # for each call of each module
+    is_local: bool = False  # other ranks run other calls beside this one
     splits_outputs: bool = True  # or all are whole, as a submodule's are, which the model's own code goes on to use
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
     assumptions: list[list[Node]] = field(default_factory=list)

@@ -18,6 +18,11 @@ from shardwright.errors import refusing
 
 
 class Transformers(Library):
+    def looping_methods(self, model: nn.Module) -> list[str]:
+        """A wrapper, such as one for adapters, passes the method on."""
+        generates = any(type(module).__module__.startswith("transformers") for module in model.modules())
+        return ["generate"] * (generates and callable(getattr(model, "generate", None)))
+
     def as_loaded(self, model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
         for inner in _outermost(model, "transformers.modeling_utils", "PreTrainedModel"):
             stored = _as_loaded(inner, stored) if _has_conversions() else stored

@@ -130,12 +130,10 @@ class Backward:
 
     def _reduce(self, bucket: list[Leaving]) -> None:
         wholes, terms, paths = zip(*bucket, strict=True)
-        module = wholes[-1].node.module
-        reduced = self.rank.transfers.emit(
-            [*map(as_stored, wholes)], terms, paths, module, self.tasks, for_weights=True
-        )
+        module, are_weights = wholes[-1].node.module, self.rank.weights.issuperset(wholes)
+        reduced = self.rank.transfers.emit([*map(as_stored, wholes)], terms, paths, module, self.tasks, are_weights)
         self.gradients.update(zip(wholes, reduced, strict=True))
         if paths[0] and paths[0][-1].kind == "all_reduce":  # holds no memory but the gradient's own
             self._last_waits.append(self.tasks.pop())
-            if self.rank.weights.issuperset(wholes):
+            if are_weights:
                 self.last_reductions[self.tasks[-1].nodes[0].op] = Replicas(wholes, paths[0][-1].axes)

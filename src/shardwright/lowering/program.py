@@ -50,7 +50,7 @@ class Program:
         self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
         self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
         self._in_flight = solution.layer_bytes / 2 if solution.regather else math.inf
-        self.tasks = schedule(self._forward.tasks, self._in_flight)
+        self.tasks = schedule(self._forward.tasks, self._in_flight, self.solution.graph.is_local)
 
     def forward(self, outputs: Outputs) -> Routine:
         """The forward that saves what the gradients of these outputs, or of any fewer, need."""
@@ -66,7 +66,7 @@ class Program:
             seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
             with _deep_recursion(), no_garbage_collection():
                 backward = Backward(self._forward, seeds)
-            tasks = schedule(backward.tasks, self._in_flight)
+            tasks = schedule(backward.tasks, self._in_flight, self.solution.graph.is_local)
             nodes = [node for task in tasks for node in task.nodes]
             made = {*seeds.values(), *(result for node in nodes for result in node.results)}
             saved = list(dict.fromkeys(v for node in nodes for v in node.operands if v not in made))

@@ -6,6 +6,7 @@ It reads only what all ranks have in common, so they all start their collectives
 import bisect
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardwright.lowering.tasks import Task
 
@@ -13,9 +14,23 @@ WINDOW = 7  # products that may be reordered: about one layer's, which bounds th
 MARGIN = 2.0  # a wait that comes too early stalls, and one that comes late costs nothing
 
 
-def schedule(tasks: Sequence[Task], weight_bytes: float) -> list[Task]:
-    """At most about `weight_bytes` of weights are fetched ahead, and as much of their gradients is in flight."""
-    return _Scheduler(tasks, weight_bytes).run()
+def schedule(tasks: Sequence[Task], weight_bytes: float, for_any_batch: bool = False) -> list[Task]:
+    """At most about `weight_bytes` of weights are fetched ahead, and as much of their gradients is in flight.
+
+    `for_any_batch` goes by the weights' times alone, for ranks that have batches of their own.
+    """
+    if not for_any_batch:
+        return _Scheduler(tasks, weight_bytes).run()
+    products = sum(task.role == "heavy" for task in tasks)
+    each = MARGIN * sum(task.sending for task in tasks if task.for_weights) / max(products, 1)
+    steady = {
+        task: replace(task, seconds=each * (task.role == "heavy"), sending=task.sending * task.for_weights)
+        for task in tasks
+    }
+    for copy in steady.values():
+        copy.needs = [steady.get(need, need) for need in copy.needs]
+    originals = {copy: task for task, copy in steady.items()}
+    return [originals[copy] for copy in _Scheduler(list(originals), weight_bytes).run()]
 
 
 class _Scheduler:

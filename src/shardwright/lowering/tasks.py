@@ -1,5 +1,6 @@
 """Tasks, the units that are scheduled. All ranks have the same tasks, though not the same instructions in them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -32,3 +33,9 @@ class Local(NamedTuple):
 
 def after(*locals_: Local | None) -> list[Task]:
     return [local.task for local in locals_ if local and local.task]
+
+
+def transfers_of_weights(tasks: Iterable[Task], team: set[str]) -> list[tuple[str, tuple[str, ...], int]]:
+    """In order, those that leave the axes of a team."""
+    starts = (task for task in tasks if task.role == "start" and not team.issuperset(task.traffic[0].group.axes))
+    return [(task.traffic[0].kind, task.traffic[0].group.axes, round(task.buffer_bytes)) for task in starts]

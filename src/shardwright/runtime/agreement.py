@@ -23,9 +23,10 @@ PROJECTIONS = 3  # each misses a difference about one time in a hundred
 ROUNDING = 1e-2  # of a gradient's length
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 PRIME = (1 << 52) - 47  # a float holds any remainder
+BACKWARD = "run backward"
 SAME_CALL = (
     "Make the same calls on every rank, in the same order and mode, with the same whole batch. Under batch='per-rank', "
-    "only the rows may differ: pad the other dimensions to one size"
+    "only the rows may differ: pad the other dimensions to one size, or pass batch='local'"
 )
 SAME_BATCH = "Give every rank the same whole batch, or pass batch='per-rank'"
 SAME_STATE = "Give it the same value on every rank, as with torch.distributed.broadcast"

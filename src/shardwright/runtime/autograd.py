@@ -1,5 +1,6 @@
 """A program tied to a model's tensors at one size, and joined to autograd as a single node."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -7,31 +8,35 @@ import torch
 from torch import Tensor
 
 from shardwright import torch_private
-from shardwright.capture import Capture
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Value
 from shardwright.layout.layout import canonical
 from shardwright.lowering.instructions import Seed
-from shardwright.runtime.agreement import check_backward
+from shardwright.lowering.program import Outputs
+from shardwright.lowering.tasks import transfers_of_weights
+from shardwright.runtime.agreement import BACKWARD, check_backward
+from shardwright.runtime.control import digest
 from shardwright.runtime.programs import Built
 from shardwright.symbols import Number, with_numbers
 
 if TYPE_CHECKING:
+    from shardwright.runtime.captures import Known
     from shardwright.runtime.model import ShardedModel
-
-BACKWARD = "run backward"
 
 
 class Binding:
     def __init__(
-        self, sharded: "ShardedModel", activity: str, capture: Capture, built: Built, values: Sequence[Number]
+        self, sharded: "ShardedModel", activity: str, known: "Known", built: Built, values: Sequence[Number]
     ) -> None:
         """The program may have been built for another capture, whose sources stand in the same order."""
-        self.world, self.activity = sharded.world, activity
+        self.world, self.activity, capture = sharded.world, activity, known.capture
+        self._after_call, self._orders = known.note_buffers, dict[Outputs, int]()
         self.origin, self.executable = built.origin, built.executable.at(values)
         self.sharded, self._capture, self._numbers = sharded, capture, capture.numbers(values)
         own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
         self._slots = {value: capture.slots[mine] for value, mine in own.items() if mine in capture.slots}
+        self._team = set(sharded.team.everyone.axes)
+        self._names = {value: mine.name for value, mine in own.items()}
         self._shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
         solution = self.executable.program.solution
         split = tuple((v.shape, solution.layout(v)) if graph.stays_split(v) else None for v in graph.outputs)
@@ -40,11 +45,31 @@ class Binding:
             for placed in with_numbers(split, self.executable.numbers)
         ]
 
-    def __call__(self, seed: Seed, inputs: list[Tensor]) -> Any:
-        graph = self.executable.graph
+    @functools.cached_property
+    def order_of_weights(self) -> int:
+        """Equal for programs that gather the same weights and reduce their gradients in one order."""
+        graph, program = self._capture.graph, self.executable.program
+        stored = set(graph.parameters.values())
+        names = [(v.name, v.requires_grad) for node in graph.nodes for v in node.operands if v in stored]
+        return digest((names, transfers_of_weights(program.tasks, self._team), self._order_in_backward(program.usual)))
+
+    def _order_in_backward(self, outputs: Outputs) -> int:
+        if outputs not in self._orders:
+            phase = self.executable.phase(outputs)
+            leaves = [self._names[leaf] for leaf in phase.leaves if leaf in self._shardings]
+            self._orders[outputs] = digest((leaves, transfers_of_weights(phase.tasks, self._team)))
+        return self._orders[outputs]
+
+    def run(self, seed: Seed, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """This rank's part of each output."""
         tensors = {value: slot.get() for value, slot in self._slots.items()}
-        tensors |= dict(zip(graph.inputs.values(), inputs, strict=True))
+        tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
         parts = _Run.apply(self, seed, *(tensors[value] for value in self.executable.sources))
+        self._after_call()
+        return parts
+
+    def result(self, parts: Sequence[Tensor], inputs: list[Tensor]) -> Any:
+        """What the module returns. It also makes the module's writes to plain settings."""
         outputs = [sharding.wrap(x) if sharding else x for x, sharding in zip(parts, self._outputs, strict=True)]
         for part, output in zip(parts, outputs, strict=True):
             # A write to a DTensor doesn't count as one to its shard.
@@ -66,13 +91,20 @@ class Binding:
             return self.executable.forward(seed, self._shardings, tensors)
 
     def check_backward(self, call: int, grads: Sequence[Tensor | None]) -> None:
-        facts = {"the call that backward is for": f"number {call}", "no_sync": self.sharded.accumulation.is_on}
-        check_backward(self.world, BACKWARD, grads, [sharding is None for sharding in self._outputs], facts)
+        facts: dict[str, Any] = {
+            "the call that backward is for": f"number {call}",
+            "no_sync": self.sharded.accumulation.is_on,
+        }
+        if self.sharded.local:
+            facts["the order of the weights' transfers"] = self._order_in_backward(self.executable.reached(grads))
+        is_shared = [sharding is None and not self.sharded.local for sharding in self._outputs]
+        self.sharded.plain.gatherer.catch_up()
+        check_backward(self.world, BACKWARD, grads, is_shared, facts)
 
     def backward(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradient of each of the program's sources."""
         executable, shardings, accumulation = self.executable, self._shardings, self.sharded.accumulation
-        reductions = executable.phase(grads).last_reductions.values()
+        reductions = executable.phase(executable.reached(grads)).last_reductions.values()
         replicas = {leaf: axes for leaves, axes in reductions for leaf in leaves if leaf in shardings}
         parameters = {leaf: (self._slots[leaf].get(), axes) for leaf, axes in replicas.items()}
         put_off = replicas if accumulation.is_on else {}

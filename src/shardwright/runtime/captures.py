@@ -120,7 +120,7 @@ class Captures:
         return variables
 
     def _warn(self, is_hopeless: bool) -> None:
-        if self._world.rank == 0 and (is_hopeless or self._misses == PATIENCE):
+        if self._world.is_first and (is_hopeless or self._misses == PATIENCE):
             cause = (
                 "it needs one of its sizes or numbers as a plain value, as len() and range() do. Keep to a few values"
                 if is_hopeless

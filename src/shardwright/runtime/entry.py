@@ -33,9 +33,11 @@ ATTRIBUTE = "shardwright_entry"
 
 class EntryPoint:
     def __init__(self, sharded: "ShardedModel", path: str, module: nn.Module) -> None:
-        self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.world
-        self._target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device)
-        self._activity = f"call {path or 'the model'}"
+        self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.team
+        self._target = Target(
+            sharded.model, path, sharded.summary.request.precision, self.world.device, bool(sharded.local)
+        )
+        self.activity = f"call {path or 'the model'}"
         self._own_forward = vars(module).get("forward")
         self._kinds: dict[Hashable, Captures] = {}
         own = self._own_forward
@@ -50,33 +52,45 @@ class EntryPoint:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.world.device.type == "cpu":
             keep_freed_memory()
-        self.sharded.plain.write_back()
-        call = whole_call(self.world, Call(self.forward, args, kwargs), self.sharded.per_rank and not self.path)
-        return self.run(call)
+        sharded = self.sharded
+        call = whole_call(self.world, Call(self.forward, args, kwargs), sharded.per_rank and not self.path)
+        if sharded.local:
+            return sharded.local(self, call)
+        sharded.plain.write_back()
+        if binding := self.binding_for(call):
+            parts = binding.run(sharded.seed_for(self.path, binding.executable.is_random), call.tensors)
+            return binding.result(parts, call.tensors)
+        if sharded.plain.is_running:
+            return sharded.plain.run(call)
+        self._require_equal_settings({})
+        with sharded.running(self.activity):
+            return sharded.plain.run(call)
 
-    def run(self, call: Call) -> Any:
-        """A call whose arguments are the same on all ranks."""
+    def accepts(self, call: Call) -> bool:
+        """Whether a graph can take these arguments."""
         if obstacle := call.obstacle():
-            self._check(call, None, None)
-            return self._run_plain(call, {self.path: obstacle})
-        captures = self._captures(call)
-        known = captures.find(call)
+            self._report({self.path: obstacle})
+        return not obstacle
+
+    def binding_for(self, call: Call) -> Binding | None:
+        """With all the ranks that have this call. Gives nothing for a call that must run as plain Python."""
+        captures = self._captures(call) if self.accepts(call) else None
+        known = captures.find(call) if captures else None
         binding = self._find_binding(known, call) if known else None
-        if not self._check(call, known, binding):
+        if not self._check(call, known, binding) and captures:
             known, binding = self._prepare(call, captures, known)
-        if not known or not binding:
-            return self._run_plain(call, known.capture.graph.plain if known else {})
-        if binding.writes_to_shared_memory(call.tensors):
-            return self._run_plain(call, {self.path: "it changes an input that shares memory with another"})
-        result = binding(self.sharded.seed_for(self.path, binding.executable.is_random), call.tensors)
-        known.note_buffers()
-        return result
+        self._report(known.capture.graph.plain if known else {})
+        if binding and binding.writes_to_shared_memory(call.tensors):
+            self._report({self.path: "it changes an input that shares memory with another"})
+            return None
+        return binding
 
     def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
         """The capture that the plan was made for."""
         known = self._captures(call).add(call, capture, self.sharded.next_origin())
-        if solution and not capture.graph.plain:
+        if not capture.graph.plain:
             self._compare(known)
+        if solution and not capture.graph.plain:
             self._bind(known, (), self.sharded.programs.build(capture, known.form, (), solution))
 
     def _captures(self, call: Call) -> Captures:
@@ -93,7 +107,7 @@ class EntryPoint:
         return known.bindings.get(values)
 
     def _bind(self, known: Known, values: tuple[Any, ...], built: Built) -> Binding:
-        known.keep(values, Binding(self.sharded, self._activity, known.capture, built, values))
+        known.keep(values, Binding(self.sharded, self.activity, known, built, values))
         return known.bindings[values]
 
     def _check(self, call: Call, known: Known | None, binding: Binding | None) -> bool:
@@ -102,7 +116,7 @@ class EntryPoint:
         is_ready = known and (is_plain or (binding and not known.buffers_were_changed()))
         origin = hash((known.origin, binding.origin if binding else 0)) % 2**48 if known and is_ready else 0
         facts = {"autocast or the default type": ambient(self.world.device)[1:], "the numbers passed": call.numbers}
-        return check_call(self.world, self._activity, call, facts, origin)
+        return check_call(self.world, self.activity, call, facts, origin)
 
     def _prepare(self, call: Call, captures: Captures, known: Known | None) -> tuple[Known | None, Binding | None]:
         """With all ranks."""
@@ -114,14 +128,17 @@ class EntryPoint:
                 self._compare(known)
         if not known or known.capture.graph.plain:
             return known, None
-        check_call(self.world, self._activity, call, {}, 0, known.buffers())
+        check_call(self.world, self.activity, call, {}, 0, known.buffers())
         values = known.capture.variables.values(call)
         built, binding = self.sharded.programs.agree_on(known.capture, known.form, values), known.bindings.get(values)
         return known, binding if binding and binding.origin == built.origin else self._bind(known, values, built)
 
     def _compare(self, known: Known) -> None:
         known.form, digest = self.sharded.programs.form(known.capture)
-        if len(set(self.world.gather(digest))) > 1:
+        graph, differs = known.capture.graph, len(set(self.world.gather(digest))) > 1
+        if graph.is_local and self.world.size > 1 and (differs or graph.updates):
+            graph.plain[self.path] = "each rank has state of its own in it, so no other can serve its call"
+        elif differs:
             known.others = [None]  # so that it serves no call
             self._require_equal_settings({"the operators that the model runs, or their constants": f"{digest:x}"})
 
@@ -135,17 +152,12 @@ class EntryPoint:
             facts |= {f"the setting {f'{path}.{name}'.lstrip('.')}": value for name, value in settings.items()}
         require_equal(self.world, facts | more, "Build the same model on every rank, and change it alike on all")
 
-    def _run_plain(self, call: Call, reasons: dict[str, str]) -> Any:
+    def _report(self, reasons: dict[str, str]) -> None:
         plain = self.sharded.summary.plain
         for module, reason in reasons.items():
-            if reason not in plain.values() and self.world.rank == 0:
+            if reason not in plain.values() and self.world.is_first:
                 log.warning("%s runs as plain Python on gathered weights, because %s", module or "The model", reason)
             plain.setdefault(module, reason)
-        if self.sharded.plain.is_running:
-            return self.sharded.plain.run(call)
-        self._require_equal_settings({})
-        with self.sharded.running(self._activity):
-            return self.sharded.plain.run(call)
 
     def __reduce__(self) -> NoReturn:
         raise ShardwrightError(

@@ -65,23 +65,23 @@ class Executable:
         read = [given[value] for value in shardings if self.program.rank.given[value] in saved]
         return results[:outputs], saved, [*read, *(x for x in saved.values() if isinstance(x, Tensor))]
 
-    def phase(self, grads: Sequence[Tensor | None]) -> BackwardPhase:
-        """The backward of the outputs that have these gradients."""
-        if (outputs := self._reached(grads)) not in self.program.backwards:
+    def phase(self, outputs: Outputs) -> BackwardPhase:
+        """The backward of these outputs alone."""
+        if outputs not in self.program.backwards:
             with self._symbols.reasoning():
                 self.program.backward(outputs)
             assert self._symbols.test()(self._values), "a part of a backward needs no more than the whole does"
         return self.program.backwards[outputs]
 
-    def _reached(self, grads: Sequence[Tensor | None]) -> Outputs:
+    def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
         return tuple(index for index in self.program.differentiable if grads[index] is not None)
 
     def backward(
         self, saved: dict[Value, Any], grads: Sequence[Tensor | None], owed: Owed = NOTHING
     ) -> dict[Value, Tensor]:
         """Empties `saved`, so that each activation is freed when backward has passed it."""
-        key = outputs, accumulates = self._reached(grads), owed is None or bool(owed)
-        phase = self.phase(grads)
+        key = outputs, accumulates = self.reached(grads), owed is None or bool(owed)
+        phase = self.phase(outputs)
         if key not in self._backwards:
             given, nodes, gradients = phase.routine
             routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), gradients)

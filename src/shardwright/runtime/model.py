@@ -1,7 +1,9 @@
 """A model whose weights have one layout over the ranks. Each module that holds any is an entry point to them."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,12 +11,16 @@ from torch import nn
 from shardwright import torch_private
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.onednn import orders_for_onednn
+from shardwright.capture import Call
+from shardwright.capture.patches import is_capturing
 from shardwright.errors import ShardwrightError
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.instructions import Seed
 from shardwright.runtime.accumulation import Accumulation
-from shardwright.runtime.entry import ATTRIBUTE, EntryPoint
+from shardwright.runtime.entry import ATTRIBUTE, EntryPoint, whole_call
+from shardwright.runtime.gathering import Gatherer, OnRequest
+from shardwright.runtime.local import LocalCalls
 from shardwright.runtime.memory import explaining_memory
 from shardwright.runtime.plain import Plain
 from shardwright.runtime.programs import Programs
@@ -24,15 +30,22 @@ from shardwright.search.summary import Summary
 
 
 class ShardedModel:
-    def __init__(self, model: nn.Module, world: World, summary: Summary, compile: bool, per_rank: bool) -> None:
-        self.model, self.world, self.summary, self.mesh, self.per_rank = model, world, summary, summary.mesh, per_rank
+    def __init__(self, model: nn.Module, world: World, summary: Summary, compile: bool, batch: str) -> None:
+        self.model, self.world, self.summary, self.mesh = model, world, summary, summary.mesh
+        self.per_rank, is_local = batch == "per-rank", batch == "local"
         self.groups, self.device_mesh = world.groups(self.mesh), world.device_mesh(self.mesh)
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
         self.seed, self.random_calls = world.from_first(torch.initial_seed), 0
         self.accumulation = Accumulation()
-        self.plain = Plain(world, summary.request.precision, summary.regather)
+        # The ranks that run one call together.
+        self.team = world.within(self.mesh, summary.request.team_axes(self.mesh)) if is_local else world
+        gatherer = (OnRequest if is_local else Gatherer)(world, model, self.shardings)
+        self.plain = Plain(gatherer, summary.request.precision, summary.regather)
+        self.local = LocalCalls(self, gatherer) if isinstance(gatherer, OnRequest) else None
+        for sharding in self.shardings.values():
+            sharding.averages_gradients = is_local
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
-        self.programs = Programs(world, summary, self.groups, fuser)
+        self.programs = Programs(self.team, world.rank, summary, self.groups, fuser)
         self._origin = 0
 
     def open_entry_points(self) -> EntryPoint:
@@ -40,11 +53,23 @@ class ShardedModel:
         for path, module in self.model.named_modules():
             names = [name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]
             if names:
-                self.plain.lend(module, {name: self.shardings[f"{path}.{name}".lstrip(".")] for name in names})
+                self.plain.serve(module, {name: f"{path}.{name}".lstrip(".") for name in names})
             has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
             if not path or (has_forward and any(True for _ in module.parameters())):
                 EntryPoint(self, path, module)
         return vars(self.model)[ATTRIBUTE]
+
+    def as_one_call(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """For a method that calls the model as often as it likes, such as to decode."""
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_capturing():
+                return method(*args, **kwargs)
+            with self.running(f"call {method.__name__}"):
+                return self.plain.run(whole_call(self.world, Call(method, args, kwargs), per_rank=False))
+
+        return call
 
     def sharding(self, shape: Shape, layout: Layout) -> Sharding:
         return Sharding(shape, layout, self.mesh, coordinates(self.mesh, self.world.rank), self.device_mesh)
@@ -63,21 +88,25 @@ class ShardedModel:
             if name not in self.shardings or getattr(tensor, "placements", None) != self.shardings[name].placements:
                 raise ShardwrightError(f"{name} was added or replaced after parallelize. Change the model before it.")
 
+    def seed_of(self, number: int) -> Seed:
+        device = self.world.device
+        return Seed(
+            number, torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+
     def seed_for(self, path: str, is_random: bool) -> Seed:
         """A submodule draws its seed as dropout draws its mask, so that checkpointing repeats it."""
-        device = self.world.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         if not is_random:
-            return Seed(0, generator)
+            return self.seed_of(0)
         if path:
-            return Seed(self.world.gather(int(torch.randint(2**62, (), device="cpu")))[0], generator)
+            return self.seed_of(self.world.gather(int(torch.randint(2**62, (), device="cpu")))[0])
         if torch_private.is_in_backward():
             raise ShardwrightError(
                 "A parallelized model with dropout can't be checkpointed from outside: it would draw other masks the "
                 "second time. Pass recompute='full' to parallelize instead."
             )
         self.random_calls += 1
-        return Seed(hash((self.seed, self.random_calls)), generator)
+        return self.seed_of(hash((self.seed, self.random_calls)))
 
 
 def sharded_of(model: nn.Module) -> ShardedModel:

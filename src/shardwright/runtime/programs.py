@@ -34,7 +34,9 @@ class Built(NamedTuple):
 
 
 class Programs:
-    def __init__(self, world: World, summary: Summary, groups: Groups, fuser: Fuser | None) -> None:
+    def __init__(self, world: World, rank: int, summary: Summary, groups: Groups, fuser: Fuser | None) -> None:
+        """`world` has the ranks that run a program together, and `rank` is this one's place in the whole mesh."""
+        self._rank = rank
         self._world, self._summary, self._groups, self._fuser = world, summary, groups, fuser
         self._shelves: dict[Hashable, list[Built]] = {}
         self._strikes = Counter[Hashable]()
@@ -100,7 +102,7 @@ class Programs:
             del self._strikes[form]
             return Built(self._origin, executable, symbols.test())
         self._strikes[form] += 1
-        if self._strikes[form] == STRIKES and self._world.rank == 0:
+        if self._strikes[form] == STRIKES and self._world.is_first:
             log.warning("Each new size needs a new program, so pad batches to a few. The cause: %s", fault)
         return None
 
@@ -108,7 +110,7 @@ class Programs:
         return prepare(graph, self._summary.as_precedent()).graph
 
     def _executable(self, solution: Solution, symbols: Symbols | None = None) -> Executable:
-        return Executable(Program(solution, self._world.rank, self._groups), self._world.device, self._fuser, symbols)
+        return Executable(Program(solution, self._rank, self._groups), self._world.device, self._fuser, symbols)
 
 
 class Form:

@@ -35,6 +35,7 @@ class Sharding:
         self._local_view = tuple(map(len, self.box(here)))
         self.split_axes = tuple(axis for axis, dim in enumerate(self._dims) if dim is not None and mesh.shape[axis] > 1)
         self.has_empty_shards = not all(self.box(tuple(size - 1 for size in mesh.shape)))
+        self.averages_gradients = False  # each rank uses the whole tensor for a loss of its own
         self._replicas: dict[Shape, Sharding] = {}
 
     @functools.cached_property

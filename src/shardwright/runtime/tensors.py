@@ -319,6 +319,8 @@ def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
     """A gradient in the layout of its tensor."""
     if grad is None or (isinstance(grad, ShardedTensor) and not grad._view and grad.sharding.matches(sharding)):
         return grad
+    for group in sharding.groups() if sharding.averages_gradients else ():
+        grad = collectives.all_reduce(group, whole_tensor(grad)).wait() / group.size
     return grad if grad.is_sparse else _Cut.apply(grad, sharding)
 
 

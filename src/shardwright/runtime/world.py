@@ -1,6 +1,7 @@
 """The ranks that run one model: joining them, their groups, and making them fail together."""
 
 import atexit
+import copy
 import datetime
 import functools
 import itertools
@@ -22,7 +23,7 @@ from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure, set_timeout
 from shardwright.errors import ShardwrightError
-from shardwright.layout.mesh import Mesh
+from shardwright.layout.mesh import Mesh, coordinates, peers
 from shardwright.runtime.control import GO_ON, Control
 from shardwright.runtime.threads import gloo_in_background
 
@@ -56,6 +57,7 @@ class World:
         self._groups: list[dist.ProcessGroup] = []
         self.everyone = Group.of(self._process_group([self.ranks]), ("all ranks",))
         self.rank, self.size = self.everyone.index, self.everyone.size
+        self.is_first = self.rank == 0  # and stays so for a part, so that one rank speaks
         self.control = self._control()
         self._adopt(*self.control.groups, *self._groups, *(part.get_all_groups() if part else ()))
         self.control.meet("set up a model")
@@ -104,6 +106,15 @@ class World:
                 groups[axes] = Group.of(self._process_group(family), names) if size > 1 else Group(names, 1, 0)
         self._adopt(*self._groups)
         return groups.__getitem__
+
+    def within(self, mesh: Mesh, axes: tuple[int, ...]) -> "World":
+        """The ranks that differ from this one only on these axes, with a channel of their own."""
+        part, members = copy.copy(self), peers(mesh, coordinates(mesh, self.rank), axes)
+        part.everyone = self.groups(mesh)(axes)
+        part.ranks = [rank for index, rank in enumerate(self.ranks) if coordinates(mesh, index) in members]
+        part.rank, part.size = part.everyone.index, part.everyone.size
+        part.control = part._control()
+        return part
 
     def _control(self) -> Control:
         key = Control, *self.ranks

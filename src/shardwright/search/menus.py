@@ -24,6 +24,8 @@ class Menus:
         self.uses = recipes.axis_uses(request, mesh)
         self.honoured: set[int] = set()  # the axes whose style the model can use
         self._wanted = wanted_splits(survey) if any(use.style is recipes.tensor for use in self.uses) else {}
+        team = request.team_axes(mesh)
+        self._apart = {axis for axis in range(len(mesh.shape)) if survey.graph.is_local and axis not in team}
         # In another mode labels shift, and only those of products can be trusted.
         labels = {survey.labels[node] for node in survey.prepared.planned if node.op is not parameter}
         self._is_same_graph = request.precedent is not None and request.precedent.decisions.keys() == labels
@@ -68,6 +70,10 @@ class Menus:
         """Lower is better. A pin or a style comes first, and an earlier plan's decision breaks its ties."""
         if self.mesh.shape[axis] == 1:
             return {c: 0 for c in candidates if c.choice == REPLICATED}
+        if axis in self._apart:
+            self.honoured.add(axis)
+            if kind.role != "parameter":  # all of it, for other data on each rank
+                return {Candidate(kind, rule, PARTIAL_GRAD, frozenset()): 0 for rule in self.survey.rules[kind.shape]}
         if axis not in self.honoured and any(map(self.uses[axis].proof, candidates)):
             self.honoured.add(axis)
         if kind.pin:

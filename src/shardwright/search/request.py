@@ -51,6 +51,12 @@ class Request:
     def limit(self) -> int:
         return self.memory or self.cluster.device.memory * USABLE_PERCENT // 100
 
+    def team_axes(self, mesh: Mesh) -> tuple[int, ...]:
+        """Under batch="local", the axes on which ranks divide one call. On the others each has its own."""
+        dividing = {axis for style, axes in self.recipe.items() if style not in STYLES[:2] for axis in axes}
+        dividing |= set(self.named_axes()) - {axis for style in STYLES[:2] for axis in self.recipe.get(style, ())}
+        return tuple(axis for axis, name in enumerate(mesh.names) if name in dividing)
+
     def named_axes(self) -> Axes:
         in_pins = (axis for pin in self.pins.values() for axes in pin for axis in axes)
         in_recipe = (axis for style in (*STYLES[:2], *reversed(STYLES[2:])) for axis in self.recipe.get(style, ()))

@@ -48,7 +48,13 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         stage(f"Pricing {mesh} with {recipe}")
         return Tradeoffs(Problem(problems[0].folding, replace(request, recipe=recipe), mesh), blocks)
 
-    is_open = request.search and not request.recipe and not request.pins and bool(prepared.graph.outputs)
+    is_open = (
+        request.search
+        and not request.recipe
+        and not request.pins
+        and bool(prepared.graph.outputs)
+        and not prepared.graph.is_local
+    )
     if is_open and not request.mesh:
         wider = (narrowed(*pair) for pair in three_axes(request, prepared.graph.rows()))
         spaces += [space for space in wider if space.problem.solver.is_exact]
@@ -115,6 +121,7 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
             "over tokens or time steps is the usual cause: write it with tensor operators, or as one custom operator."
         )
     meshes, problems = candidate_meshes(request, prepared.graph.rows()), list[Problem]()
+    meshes = meshes[:1] if prepared.graph.is_local and not request.named_axes() else meshes
     survey = Survey(prepared, request.precedent, meshes[0])
     check_decisions(survey, request.precedent)
     folding = Folding(survey, Saved(survey))

@@ -1,0 +1,152 @@
+"""`batch="local"`: each rank's call is its own, and a parameter's gradient is the mean over the ranks.
+
+A team is the ranks that divide a call between them. They serve their members' calls in turn, and only weights and their
+gradients pass between teams. If the teams' programs wouldn't pass those in one order, all run plain Python instead.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.capture import Call
+from shardwright.comm import collectives
+from shardwright.runtime.agreement import BACKWARD
+from shardwright.runtime.autograd import Binding
+from shardwright.runtime.gathering import OnRequest
+from shardwright.runtime.world import World
+
+if TYPE_CHECKING:
+    from shardwright.runtime.entry import EntryPoint
+    from shardwright.runtime.model import ShardedModel
+
+
+class LocalCalls:
+    def __init__(self, sharded: "ShardedModel", gatherer: OnRequest) -> None:
+        self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
+        self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
+        self._buffers_are_due = False
+        self._versions = self._buffer_versions()
+
+    def __call__(self, entry: "EntryPoint", call: Call) -> Any:
+        sharded, plain = self._sharded, self._sharded.plain
+        if plain.is_running or self._gatherer.is_in_backward:
+            return plain.run(call)
+        if not entry.path:
+            self._share_buffers(entry.activity)
+        if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
+            return plain.run(call)  # which needs no other rank, so that one may evaluate alone
+        with self._world.control.preparing(entry.activity):
+            calls = self._calls_of_team(entry, call)
+            bindings = [entry.binding_for(each) for each in calls]
+        found = [binding for binding in bindings if binding]
+        is_captured = len(found) == self._team.size
+        order = hash(tuple(binding.order_of_weights for binding in found)) % 2**48 if is_captured else 0
+        orders = self._world.control.meet(
+            entry.activity, {"the model that they call": self._world.number}, number=order
+        )
+        if not orders.least == orders.most != 0:
+            with sharded.running(entry.activity):
+                return plain.run(call)
+        return self._in_turns(calls, found)
+
+    def _calls_of_team(self, entry: "EntryPoint", call: Call) -> list[Call]:
+        """Or none, if some can't be captured."""
+        team, is_possible = self._team, entry.accepts(call)
+        if team.size == 1:
+            return [call] * is_possible
+        outline = call.with_tensors([torch.empty_like(x, device="meta") for x in call.tensors]) if is_possible else None
+        needs = [x.requires_grad for x in call.tensors]
+        everyones = team.gather((outline.arguments, needs, call.grad_enabled) if outline else None, entry.activity)
+        if not all(theirs and theirs[2] == call.grad_enabled for theirs in everyones):
+            return []
+        calls = []
+        for member, (arguments, needs, _) in enumerate(filter(None, everyones)):
+            theirs = call if member == team.rank else Call(call.forward, *arguments)
+            arrived = [_from(team, member, x.detach(), x.shape, x.dtype) for x in theirs.tensors]
+            given = [x.detach().requires_grad_(need) for x, need in zip(arrived, needs, strict=True)]
+            calls.append(call if member == team.rank else theirs.with_tensors(given))
+        return calls
+
+    def _in_turns(self, calls: list[Call], bindings: list[Binding]) -> Any:
+        team, sharded, turns = self._team, self._sharded, []
+        is_random = any(binding.executable.is_random for binding in bindings)
+        draws = team.gather(int(torch.randint(2**62, (), device="cpu"))) if is_random else [0] * team.size
+        for call, binding, draw in zip(calls, bindings, draws, strict=True):
+            inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
+            turns.append(binding.run(sharded.seed_of(draw), inputs))
+        outputs = _Own.apply(team, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
+        return bindings[team.rank].result(outputs, calls[team.rank].tensors)
+
+    def _share_buffers(self, activity: str) -> None:
+        """As under DDP, a call that follows a training call starts from the first rank's buffers."""
+        world, was_due = self._world, self._buffers_are_due
+        self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
+        versions = self._buffer_versions() if was_due else []
+        if not versions or self._is_alone_without_change(versions):
+            return
+        if world.control.meet(activity, number=versions != self._versions).most:
+            by_type: dict[torch.dtype, list[Tensor]] = {}
+            for buffer in self._sharded.model.buffers():
+                by_type.setdefault(buffer.dtype, []).append(buffer.data)
+            for buffers in by_type.values():
+                flat = torch.cat([buffer.flatten() for buffer in buffers])
+                first = collectives.broadcast(world.everyone, flat, flat.shape, 0).wait()
+                for buffer, part in zip(buffers, first.split([buffer.numel() for buffer in buffers]), strict=True):
+                    buffer.copy_(part.view(buffer.shape))
+            self._versions = versions
+
+    def _is_alone_without_change(self, versions: list[tuple[int, int]]) -> bool:
+        """An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others."""
+        return versions == self._versions and not torch.is_grad_enabled()
+
+    def _buffer_versions(self) -> list[tuple[int, int]]:
+        return [(id(buffer), torch_private.version(buffer)) for buffer in self._sharded.model.buffers()]
+
+
+def _from(team: World, member: int, x: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    own = x if x is not None and member == team.rank else torch.empty(0, dtype=dtype, device=team.device)
+    return collectives.broadcast(team.everyone, own, shape, member).wait() if team.size > 1 else own
+
+
+class _Own(torch.autograd.Function):
+    """Of all turns' outputs, this rank's. Backward gives each turn its owner's gradients, as a share of the mean."""
+
+    @staticmethod
+    def forward(ctx: Any, team: World, ranks: int, counts: list[int], *outputs: Tensor) -> Any:
+        owners = [member for member, count in enumerate(counts) for _ in range(count)]
+        ctx.team, ctx.ranks, ctx.outputs = (
+            team,
+            ranks,
+            [(m, x.shape, x.dtype) for m, x in zip(owners, outputs, strict=True)],
+        )
+        own = [(x.detach(), x.requires_grad) for member, x in zip(owners, outputs, strict=True) if member == team.rank]
+        ctx.mark_non_differentiable(*(x for x, is_differentiable in own if not is_differentiable))
+        ctx.set_materialize_grads(False)
+        return tuple(x for x, _ in own)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        team, own = ctx.team, iter(grads)
+        reached = [flag for flags in team.gather([grad is not None for grad in grads], BACKWARD) for flag in flags]
+        shares: list[Tensor | None] = []
+        for (member, shape, dtype), is_reached in zip(ctx.outputs, reached, strict=True):
+            grad = next(own) if member == team.rank else None
+            shares.append(_from(team, member, grad, shape, dtype) / ctx.ranks if is_reached else None)
+        return None, None, None, *shares
+
+
+class _Scaled(torch.autograd.Function):
+    """An input's gradient is that of its own rank's loss, and no mean."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: int) -> Tensor:
+        ctx.factor = factor
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else grad * ctx.factor, None

@@ -1,0 +1,123 @@
+"""With batch="local" every rank gets what it would under DDP, whatever the plan."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwright.runtime.gathering import OnRequest
+from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
+from tests.support.models import CASES
+
+DATA = {"recipe": {"data": "dp"}}
+
+
+class Net(nn.Module):
+    def __init__(self, norm=nn.LayerNorm):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 6)) for _ in range(2)))
+        self.norm, self.head, self.extra = norm(6), nn.Linear(6, 5), nn.Linear(6, 6)
+
+    def forward(self, x, extra=False, until=None):
+        h = self.norm(self.layers(self.extra(x) if extra else x))
+        while until and h.abs().max() > until:
+            h = self.extra(h) / 2
+        return self.head(h), h
+
+
+def own_rows(step):
+    rank = dist.get_rank()
+    generator = torch.Generator().manual_seed(10 * step + rank)
+    return torch.randn(2 + (step + 2 * rank) % 5, 6, generator=generator, dtype=torch.float64)
+
+
+def twins(options, plain=None, example=None):
+    plain = plain or Net().double()
+    model = parallel(copy.deepcopy(plain), example or {"x": own_rows(0)}, batch="local", **options)
+    return DistributedDataParallel(plain, find_unused_parameters=True), model
+
+
+def assert_steps_alike(ddp, model, loss_of, steps=2):
+    """Each pair of steps accumulates."""
+    found = []
+    for each in (ddp, model):
+        each.zero_grad()
+        figures = []
+        for step in range(steps):
+            x = own_rows(step).requires_grad_()
+            with contextlib.nullcontext() if step % 2 else each.no_sync():
+                (loss := loss_of(each, x)).backward()
+            figures += [loss.item(), x.grad]
+        found.append((figures, gradients(each.module), dict(each.module.named_buffers())))
+    assert_same(found[1], found[0])
+
+
+def usual(model, x):
+    logits, hidden = model(x)
+    assert type(logits) is type(hidden) is torch.Tensor
+    return F.cross_entropy(logits, torch.arange(len(x)) % 5)
+
+
+def by_programs(options):
+    ddp, model = twins(options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(OnRequest, "land")  # so that plain Python would fail
+        assert_steps_alike(ddp, model, usual, steps=4)
+    is_first = dist.get_rank() == 0
+    assert_steps_alike(ddp, model, lambda m, x: m(x, extra=is_first)[0].square().mean())
+    assert_steps_alike(ddp, model, lambda m, x: m(x, until=0.2 if is_first else 9)[0].square().mean())
+
+    def with_weights_outside(model, x):
+        logits, hidden = model(x)
+        return logits.sum() + F.linear(hidden, model.module.head.weight).square().mean()
+
+    assert_steps_alike(ddp, model, with_weights_outside)
+
+
+@pytest.mark.parametrize(("size", "options"), [(2, {}), (3, FSDP), (2, TENSOR), (4, GRID)])
+def test_own_rows_own_loss_and_own_branches(ranks, size, options):
+    ranks(size).run(by_programs, options)
+
+
+def with_batch_norm(options):
+    assert_steps_alike(*twins(options, Net(nn.BatchNorm1d).double()), usual, steps=4)
+
+
+@pytest.mark.parametrize("options", [DATA, TENSOR])
+def test_buffers_follow_ddp(ranks, options):
+    ranks(2).run(with_batch_norm, options)
+
+
+def evaluating_alone():
+    ddp, model = twins(DATA)
+    assert_steps_alike(ddp, model, usual)
+    if dist.get_rank() == 0:
+        with torch.inference_mode():
+            assert_same(model.module.eval()(own_rows(7)), ddp.module.eval()(own_rows(7)))
+    dist.barrier()
+
+
+def test_with_whole_weights_one_rank_may_evaluate_alone(ranks):
+    ranks(2).run(evaluating_alone)
+
+
+def generating():
+    rank, batch = dist.get_rank(), CASES["llama"].batch(1, 2, 6)
+    ddp, model = twins(FSDP, CASES["llama"].build(use_cache=True).double().eval(), batch)
+    found = []
+    for each in (ddp, model):
+        torch.manual_seed(rank)
+        prompts = batch["input_ids"][:, rank:3]
+        found.append(each.module.generate(prompts, do_sample=True, max_new_tokens=2 + 3 * rank, eos_token_id=None))
+        dist.barrier()
+    assert torch.equal(*found)
+
+
+def test_each_rank_samples_its_own_tokens_for_as_long_as_it_likes(ranks):
+    ranks(2).run(generating)

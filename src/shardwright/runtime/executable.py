@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwright import torch_private
+from shardwright.backend.biases import with_fused_biases
 from shardwright.backend.codegen import to_fx
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
@@ -95,6 +96,8 @@ class Executable:
     def _function(self, routine: Routine, outputs: Outputs) -> Function:
         routine = self._lookups.general(routine) if self._symbols.variables else routine
         fuser, device = self._fuser, self.device
+        if device.type == "cuda" and not fuser:
+            routine = with_fused_biases(routine)
         routine = fuser.fuse(routine, self.program.light_seconds(outputs)) if fuser else reuse_buffers(routine)
 
         @functools.cache

@@ -1,0 +1,31 @@
+"""Put a bias back into its product, where no reduction has come between them. A GPU then adds it at no cost."""
+
+import torch
+
+from shardwright.graph.ir import Node, Routine, Value, users
+
+aten = torch.ops.aten
+
+
+def with_fused_biases(routine: Routine) -> Routine:
+    makers = {result: node for node in routine.nodes for result in node.results}
+    places = {node: place for place, node in enumerate(routine.nodes)}
+    readers, outputs = users(routine.nodes), set(routine.outputs)
+
+    def sole_source(value: Value, op: object) -> Node | None:
+        node = makers.get(value)
+        return node if node and node.op is op and len(readers[value]) == 1 and value not in outputs else None
+
+    nodes = dict(zip(routine.nodes, routine.nodes, strict=True))
+    for node in routine.nodes:
+        if node.op is not aten.add.Tensor or len(node.operands) != 2 or node.kwargs.get("alpha", 1) != 1:
+            continue
+        rows, bias = node.operands
+        reshape = sole_source(rows, aten.reshape.default)
+        product = sole_source(reshape.operands[0] if reshape else rows, aten.mm.default)
+        if not product or bias.dtype != rows.dtype or not bias.shape == rows.shape[-1:] == product.result.shape[1:]:
+            continue
+        if bias not in makers or places[makers[bias]] < places[product]:  # it may still be on its way
+            nodes[product] = product.calling(aten.addmm.default, (bias, *product.args), {})
+            nodes[node] = node.calling(aten.alias.default, (rows,), {})
+    return routine._replace(nodes=list(nodes.values()))

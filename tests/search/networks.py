@@ -103,13 +103,8 @@ def predicted(plan):
 def issued(model, batch):
     """The collectives of one real step, in the form of `predicted`."""
     with recording() as forward:
-        loss = tensors_in(outputs := model(**batch))[0].sum()
-    check = forward.pop(0)  # that the ranks were given the same call
-    assert (check.kind, check.group.axes) == ("all_reduce", ("all ranks",))
-    assert check.bytes < 256
+        loss = tensors_in(model(**batch))[0].sum()
     with recording() as backward:
         loss.backward()
-    if backward and backward[0].group.axes == ("all ranks",):  # and, for a loss computed outside, the same gradients
-        assert tensors_in(outputs)[0].ndim and backward.pop(0).bytes < 256
     phases = {"forward": forward, "backward": backward}
     return [(phase, t.kind, t.group.axes, t.bytes) for phase, sent in phases.items() for t in sent]

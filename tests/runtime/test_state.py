@@ -16,6 +16,7 @@ from torch import nn
 import shardwright as sw
 from tests.runtime.small import FSDP, TENSOR, assert_same, parallel
 from tests.runtime.test_entry_points import assert_alike, rows
+from tests.support.models import CASES
 
 SHIFT = 0.0
 
@@ -160,6 +161,19 @@ def shared_memory():
 
 def test_tensors_that_share_memory_go_on_doing_so(ranks):
     ranks(2).run(shared_memory)
+
+
+def hidden_states():
+    plain, batch = CASES["gpt2"].build().double(), CASES["gpt2"].batch(1, 4, 8) | {"output_hidden_states": True}
+    model = parallel(copy.deepcopy(plain), batch, **TENSOR)
+    assert model.plan.sharding("transformer.h.0.mlp.c_proj.weight") == ("tp", None)
+    for is_first in (True, False):
+        assert_alike(plain, model, lambda m: m(**batch).hidden_states, 1e-4)
+        assert ("plain Python" in model.plan.explain()) == is_first
+
+
+def test_a_first_call_that_installs_hooks_is_the_only_one_to_run_as_plain_python(ranks):
+    ranks(2).run(hidden_states)
 
 
 def under_autocast():

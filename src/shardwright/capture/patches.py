@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,17 +15,25 @@ from shardwright import torch_private
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.watch import Watch, is_watched
 
-_watching: list[list[Watch]] = [[]]
+
+class _Thread(threading.local):
+    """The patches hold for the whole process, and must leave other threads alone."""
+
+    def __init__(self) -> None:
+        self.watches: list[Watch] | None = None  # empty during capture's own work
+
+
+_thread = _Thread()
 
 
 def is_capturing() -> bool:
-    return len(_watching) > 1
+    return _thread.watches is not None
 
 
 def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
     if event == "call":
         if is_watched(frame.f_globals.get("__name__")):
-            for watch in _watching[-1]:
+            for watch in _thread.watches or ():
                 watch.start(frame)
     elif argument is print and event == "c_call":
         raise Unsupported("it prints")
@@ -32,10 +41,10 @@ def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
 
 def _get_attribute(module: nn.Module, name: str) -> Any:
     # PyTorch looks into a module's dictionary for the one name that it was asked for.
-    if _watching[-1] and (name != "__dict__" or _is_models(sys._getframe(1))):
+    if _thread.watches and (name != "__dict__" or _is_models(sys._getframe(1))):
         sys.setprofile(None)
         try:
-            for watch in _watching[-1]:
+            for watch in _thread.watches or ():
                 watch.read(module, name)
         finally:
             sys.setprofile(_on_event)
@@ -54,13 +63,12 @@ def _is_models(frame: types.FrameType) -> bool:
 
 @contextlib.contextmanager
 def _profiling(watches: list[Watch]) -> Iterator[None]:
-    before = sys.getprofile()
-    _watching.append(watches)
+    before, outer, _thread.watches = sys.getprofile(), _thread.watches, watches
     sys.setprofile(_on_event if watches else None)
     try:
         yield
     finally:
-        _watching.pop()
+        _thread.watches = outer
         before.enable() if hasattr(before, "enable") else sys.setprofile(before)  # type: ignore[union-attr]
 
 
@@ -75,16 +83,17 @@ def running_model(
 ) -> Iterator[None]:
     """The two functions take the original, and then its arguments."""
     call, (function_base, apply) = torch_private.MODULE_CALL, torch_private.function_apply()
-    original_call = getattr(nn.Module, call)
 
-    def applied(*args: Any, **kwargs: Any) -> Any:
-        return apply_function(apply, *args, **kwargs) if _watching[-1] else apply(*args, **kwargs)
+    def through(handler: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (
+            handler(original, *args, **kwargs) if _thread.watches else original(*args, **kwargs)
+        )
 
     changes = [
         (nn.Module, "__getattribute__", _get_attribute),
         (nn.Module, "__setattr__", _set_attribute),
-        (nn.Module, call, lambda *args, **kwargs: call_module(original_call, *args, **kwargs)),
-        (function_base, "apply", classmethod(applied)),
+        (nn.Module, call, through(call_module, getattr(nn.Module, call))),
+        (function_base, "apply", classmethod(through(apply_function, apply))),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in (*changes, *_passing_for_numbers()):

@@ -226,7 +226,10 @@ class Tracing:
                 self.settings.append((slot, new))
             elif not self._only_lists_parameters(new):
                 holders = (m for m, _ in self.watch.modules.values() if slot and slot.table is vars(m))
-                raise Unsupported(f"it changes {name}", self._names.get(id(next(holders, None))))
+                module = self._names.get(id(next(holders, None)), self.target.path)
+                if self.recorder.guesses is None:
+                    raise Unsupported(f"it changes {name}", module)
+                self.recorder.guesses.append((module, f"it changes {name}"))
         return assigned
 
     def _only_lists_parameters(self, value: Any) -> bool:

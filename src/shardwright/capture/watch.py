@@ -216,7 +216,13 @@ class Watch:
         for table, before, owner in self._copies.values():
             if len(table) != len(before) or not all(map(operator.is_, dict.values(table), before.values())):
                 keys = [k for k in before | table if not same(before.get(k, MISSING), dict.get(table, k, MISSING))]
-                found += [(Slot(table, key), f"{key!s:.40} of a {owner}") for key in keys]
+                found += [
+                    (
+                        Slot(table, key),
+                        f"{key} of its {owner}" if isinstance(key, str) else f"an entry of a {owner}, such as a hook",
+                    )
+                    for key in keys
+                ]
         for identity, old in self._before.items():
             if not same(old, self.slots[identity].get()):
                 found.append((self.slots[identity], identity[1]))

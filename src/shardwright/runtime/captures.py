@@ -66,6 +66,10 @@ class Captures:
         self._strikes = Counter[Hashable]()
         self._misses = self._refusals = 0
 
+    @property
+    def was_refused(self) -> bool:
+        return bool(self._known and self._known[-1].capture.graph.plain)
+
     def find(self, call: Call) -> Known | None:
         """Asks no other rank."""
         found = next((known for known in reversed(self._known) if known.serves(call)), None)

@@ -123,7 +123,9 @@ class EntryPoint:
         origins = self.world.gather(known and (known.origin, known.capture.variables.values(call)))
         if not known or len(set(origins)) > 1:
             self.world.together(lambda: self.sharded.check_parameters(self.path))
-            known = captures.make(call, self.sharded.next_origin())
+            was_refused, known = captures.was_refused, captures.make(call, self.sharded.next_origin())
+            if was_refused and not captures.was_refused:  # as when a first call fills a cache
+                self._withdraw_reports()
             if known and not known.capture.graph.plain:
                 self._compare(known)
         if not known or known.capture.graph.plain:
@@ -153,11 +155,16 @@ class EntryPoint:
         require_equal(self.world, facts | more, "Build the same model on every rank, and change it alike on all")
 
     def _report(self, reasons: dict[str, str]) -> None:
-        plain = self.sharded.summary.plain
         for module, reason in reasons.items():
-            if reason not in plain.values() and self.world.is_first:
+            if reason not in self.sharded.told and self.world.is_first:
                 log.warning("%s runs as plain Python on gathered weights, because %s", module or "The model", reason)
-            plain.setdefault(module, reason)
+            self.sharded.told.add(reason)
+            self.sharded.summary.plain.setdefault(module, reason)
+
+    def _withdraw_reports(self) -> None:
+        plain = self.sharded.summary.plain
+        for module in [module for module in plain if f".{module}.".startswith(f".{self.path}".rstrip(".") + ".")]:
+            del plain[module]
 
     def __reduce__(self) -> NoReturn:
         raise ShardwrightError(

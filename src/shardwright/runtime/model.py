@@ -46,6 +46,7 @@ class ShardedModel:
             sharding.averages_gradients = is_local
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
         self.programs = Programs(self.team, world.rank, summary, self.groups, fuser)
+        self.told: set[str] = set()  # the reasons for plain Python that the user has been warned of
         self._origin = 0
 
     def open_entry_points(self) -> EntryPoint:

@@ -10,12 +10,12 @@ NAMES = (
     "long_memory",
     "loading",
     "varying",
-    "meetings",
     "grid",
     "race",
     "gain",
     "shares",
     "startup",
+    "whole_script",
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -1,6 +1,7 @@
-"""What new lengths cost, and the check that starts each call: `python -m benchmarks.varying`."""
+"""What a new length, and the checks of each call, cost the host on SmolLM2-135M: `python -m benchmarks.varying`."""
 
 import argparse
+import contextlib
 import random
 import statistics
 import sys
@@ -9,48 +10,59 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from shardwright.runtime.bound import Bound
 
 import shardwright as sw
 from benchmarks.launch import launch
 from benchmarks.models import llama, tokens
-from benchmarks.workloads import SMALL
-from shardwright.runtime import runner
+from shardwright.lowering.sizes import Sizes
+from shardwright.lowering.transfers import Transfers
+from shardwright.runtime.autograd import Binding
+from shardwright.runtime.entry import EntryPoint
 
-ROWS, LENGTHS, FEW = 4, 50, 8
-MOST_FOR_LENGTHS, MOST_FOR_CHECK = 1.2, 0.01
+SMOLLM2 = {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv_heads": 3, "vocabulary": 49152, "tied": True}
+ROWS, LONGEST, LENGTHS = 2, 128, 12
+MOST_FOR_LENGTH, MOST_FOR_CHECKS = 0.05, 0.01
+# All that a step does for a size, or to check a call.
+TIMED = [(EntryPoint, "binding_for"), (Sizes, "__getitem__"), (Transfers, "route"), (Binding, "check_backward")]
 
 
-def measure(compile):
-    torch.manual_seed(0)
-    model = llama(**SMALL)
-    first, *others = [tokens(model, ROWS, n) for n in (192, *random.Random(0).sample(range(64, 192), FEW + LENGTHS))]
-    model = sw.parallelize(model, kwargs=first, compile=compile)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+def measure():
+    """For each length, the seconds in those and in the whole step, at first and when it comes again."""
+    spent = []
 
-    def seconds(action):
-        dist.barrier()
+    def timed(function):
+        def call(*args):
+            dist.barrier() if function.__name__ in ("binding_for", "check_backward") else None  # lag is no cost of ours
+            start = time.perf_counter()
+            result = function(*args)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    def step(length):
+        spent.clear()
         start = time.perf_counter()
-        action()
-        return time.perf_counter() - start
+        model(**tokens(model, ROWS, length)).loss.backward()
+        return sum(spent), time.perf_counter() - start
 
-    def step(batch):
-        return seconds(lambda: (model(**batch).loss.backward(), optimizer.step(), optimizer.zero_grad()))
-
-    step(first)
-    with mock.patch.object(runner, "capture", wraps=runner.capture) as capture:
-        new, again = zip(*((step(batch), step(batch)) for batch in others), strict=True)
-    with mock.patch.object(Bound, "__call__"):  # which leaves all that a call does before its program
-        check = statistics.median(seconds(lambda: model(**first)) for _ in range(100))
-    ratios = sum(new[FEW:]) / sum(again[FEW:]), sum(new[:LENGTHS]) / sum(again[:LENGTHS])
-    return *ratios, capture.call_count, check, statistics.mean(again)
+    with contextlib.ExitStack() as stack:
+        for owner, name in TIMED:
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        torch.manual_seed(0)
+        model = llama(**SMOLLM2)
+        model = sw.parallelize(model, kwargs=tokens(model, ROWS, LONGEST))
+        step(LONGEST)
+        return [(n, step(n), step(n)) for n in random.Random(0).sample(range(64, LONGEST), LENGTHS)]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compile", action="store_true")
-    later, from_start, captures, check, step = launch(measure, 2, parser.parse_args().compile)[0]
-    print(f"{LENGTHS} new lengths take {later:.2f} times as long as their steps do again, after the first {FEW}.")
-    print(f"With those, they take {from_start:.2f} times as long. {captures} lengths were captured.")
-    print(f"The check takes {1e3 * check:.1f} ms, or {check / step:.2%} of the mean step of {step:.2f} s.")
-    sys.exit(later > MOST_FOR_LENGTHS or check / step > MOST_FOR_CHECK)
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    found = launch(measure, 2)[0]
+    print("| length | host, new, ms | host, again, ms | step, s |\n| ---: | ---: | ---: | ---: |")
+    for length, (new, _), (again, whole) in found:
+        print(f"| {length} | {1e3 * new:,.1f} | {1e3 * again:.1f} | {whole:.2f} |")
+    new = statistics.median(new for _, (new, _), _ in found)
+    checks = statistics.median(again / whole for _, _, (again, whole) in found)
+    print(f"\nA new length takes a median of {1e3 * new:.1f} ms. The guards and meetings take {checks:.2%} of a step.")
+    sys.exit(new > MOST_FOR_LENGTH or checks > MOST_FOR_CHECKS)

@@ -216,13 +216,7 @@ class Watch:
         for table, before, owner in self._copies.values():
             if len(table) != len(before) or not all(map(operator.is_, dict.values(table), before.values())):
                 keys = [k for k in before | table if not same(before.get(k, MISSING), dict.get(table, k, MISSING))]
-                found += [
-                    (
-                        Slot(table, key),
-                        f"{key} of its {owner}" if isinstance(key, str) else f"an entry of a {owner}, such as a hook",
-                    )
-                    for key in keys
-                ]
+                found += [(Slot(table, key), _named(key, owner)) for key in keys]
         for identity, old in self._before.items():
             if not same(old, self.slots[identity].get()):
                 found.append((self.slots[identity], identity[1]))
@@ -252,6 +246,10 @@ class Watch:
         for memo in self.memos:
             if any(map(is_stand_in, torch_private.tree_flatten(gc.get_referents(memo))[0])):
                 memo.cache_clear()
+
+
+def _named(key: Any, owner: str) -> str:
+    return f"{key} of its {owner}" if isinstance(key, str) else f"an entry, such as a hook, of its {owner}"
 
 
 def is_method_of(value: Any, module: nn.Module) -> bool:

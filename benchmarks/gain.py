@@ -14,7 +14,8 @@ from benchmarks.overlap import MODES
 from benchmarks.race import RANKS, prepare
 from benchmarks.workloads import WORKLOADS
 from shardwright.comm.group import Group
-from shardwright.runtime import entry, model, world
+from shardwright.ranks import world
+from shardwright.runtime import entry, model
 
 CPU = torch.device("cpu")
 BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}

@@ -11,7 +11,7 @@ from shardwright.layout.mesh import Mesh
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import plan
 from shardwright.rules.custom import register_rule
-from shardwright.runtime.state import full_state_dict
+from shardwright.tensors.state import full_state_dict
 
 __all__ = [
     "Cluster",

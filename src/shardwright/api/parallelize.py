@@ -21,16 +21,16 @@ from shardwright.graph.garbage import no_garbage_collection
 from shardwright.planning.cache import solve_or_recall
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
-from shardwright.runtime.agreement import SAME_CALL, require_equal
+from shardwright.ranks.agreement import SAME_CALL, require_equal
+from shardwright.ranks.world import World
 from shardwright.runtime.entry import whole_call
 from shardwright.runtime.model import ShardedModel
-from shardwright.runtime.parameters import broadcast_buffers, check_tensors, shard_parameters
 from shardwright.runtime.solving import solve_together
-from shardwright.runtime.world import World
 from shardwright.search.forks import prepare
 from shardwright.search.request import Request
 from shardwright.search.search import search
 from shardwright.symbols import example
+from shardwright.tensors.parameters import broadcast_buffers, check_tensors, shard_parameters
 
 log = logging.getLogger("shardwright")
 

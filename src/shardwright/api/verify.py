@@ -15,11 +15,11 @@ from shardwright.capture.state import named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.planning.planner import checked_model
+from shardwright.ranks.world import World
 from shardwright.runtime.entry import whole_call
 from shardwright.runtime.model import sharded_of
-from shardwright.runtime.parameters import broadcast_buffers, holder
-from shardwright.runtime.tensors import whole_tensor
-from shardwright.runtime.world import World
+from shardwright.tensors.parameters import broadcast_buffers, holder
+from shardwright.tensors.sharded import whole_tensor
 
 Results = dict[str, Tensor | None]
 

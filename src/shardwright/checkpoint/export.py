@@ -15,7 +15,7 @@ from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.stored import Cache, Stored
 from shardwright.comm.routes import Box, select
 from shardwright.runtime.model import sharded_of
-from shardwright.runtime.state import distinct_state, whole_on_cpu
+from shardwright.tensors.state import distinct_state, whole_on_cpu
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
 

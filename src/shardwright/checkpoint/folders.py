@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.agreement import require_equal
-from shardwright.runtime.world import World
+from shardwright.ranks.agreement import require_equal
+from shardwright.ranks.world import World
 
 
 def shared_folder(folder: str | os.PathLike[str], world: World, what: str) -> Path:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.deferred import Deferred, Deferring
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.parameters import holder
+from shardwright.tensors.parameters import holder
 
 # Two conventions, in the order in which constructors apply them.
 OWN_INITIALISERS = ("reset_parameters", "_reset_parameters")  # module.reset_parameters(), as in torch.nn

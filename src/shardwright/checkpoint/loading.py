@@ -10,7 +10,7 @@ from shardwright.checkpoint.initialise import initial_values
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.model import ShardedModel
-from shardwright.runtime.parameters import ties
+from shardwright.tensors.parameters import ties
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from shardwright.checkpoint.folders import make_folder
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.world import World, job_name
+from shardwright.ranks.world import World, job_name
 
 FORMAT, VERSION = "shardwright checkpoint", 1
 MANIFEST, SUBFOLDER = "checkpoint.json", re.compile(r"save-[0-9a-f]{32}")

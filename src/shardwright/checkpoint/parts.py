@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.shards import Block
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
+from shardwright.tensors.shards import Block
 
 
 class Part(NamedTuple):

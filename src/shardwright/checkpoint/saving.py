@@ -19,11 +19,11 @@ from shardwright.checkpoint import manifest
 from shardwright.checkpoint.folders import shared_folder
 from shardwright.checkpoint.parts import Part, read_parts, write_parts
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.agreement import require_equal
+from shardwright.ranks.agreement import require_equal
+from shardwright.ranks.world import World
 from shardwright.runtime.model import ShardedModel, sharded_of
-from shardwright.runtime.state import distinct_state, whole_on_cpu
-from shardwright.runtime.tensors import ShardedTensor
-from shardwright.runtime.world import World
+from shardwright.tensors.sharded import ShardedTensor
+from shardwright.tensors.state import distinct_state, whole_on_cpu
 
 RECORD = "record.pt"  # all that is not sharded or a buffer
 

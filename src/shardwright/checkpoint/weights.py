@@ -12,7 +12,7 @@ from shardwright.checkpoint.files import Source, contents
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError, did_you_mean
-from shardwright.runtime.parameters import ties
+from shardwright.tensors.parameters import ties
 
 log = logging.getLogger("shardwright")
 

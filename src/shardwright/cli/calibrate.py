@@ -4,7 +4,7 @@ import argparse
 
 from shardwright.cli.options import output_file
 from shardwright.cost.cluster import Cluster
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

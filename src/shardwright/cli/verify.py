@@ -16,7 +16,7 @@ from shardwright.cli.launch import launch
 from shardwright.cli.models import Example, load_example
 from shardwright.cli.options import add_model_arguments, count, load_cluster, plan_options
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
 
 DEFAULT_RANKS, MAX_RANKS, DEFAULT_SEQ = 4, 64, 64
 

@@ -1,1 +1,1 @@
-"""Everything that runs on the ranks of a job."""
+"""Calls of a sharded model: its entry points, their programs, and plain Python for the rest."""

@@ -14,8 +14,8 @@ from shardwright.layout.layout import canonical
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
 from shardwright.lowering.tasks import transfers_of_weights
-from shardwright.runtime.agreement import BACKWARD, check_backward
-from shardwright.runtime.control import digest
+from shardwright.ranks.agreement import BACKWARD, check_backward
+from shardwright.ranks.control import digest
 from shardwright.runtime.programs import Built
 from shardwright.symbols import Number, with_numbers
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.capture import Call, Capture, Target, Variables, capture_call
+from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Binding
-from shardwright.runtime.world import World
 from shardwright.symbols import Number
 
 log = logging.getLogger("shardwright")

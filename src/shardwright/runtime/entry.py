@@ -15,13 +15,13 @@ from shardwright.capture.patches import is_capturing
 from shardwright.capture.state import ambient
 from shardwright.errors import ShardwrightError
 from shardwright.lowering.solution import Solution
-from shardwright.runtime.agreement import check_call, concatenate_rows, require_equal
+from shardwright.ranks.agreement import check_call, concatenate_rows, require_equal
+from shardwright.ranks.heap import keep_freed_memory
+from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Binding
 from shardwright.runtime.captures import Captures, Known
-from shardwright.runtime.heap import keep_freed_memory
 from shardwright.runtime.programs import Built
-from shardwright.runtime.tensors import ShardedTensor, whole_tensor
-from shardwright.runtime.world import World
+from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 
 if TYPE_CHECKING:
     from shardwright.runtime.model import ShardedModel

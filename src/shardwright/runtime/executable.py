@@ -20,8 +20,8 @@ from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
 from shardwright.lowering.sizes import Lookups, Sizes
-from shardwright.runtime.shards import Sharding
 from shardwright.symbols import Number, Symbols
+from shardwright.tensors.shards import Sharding
 
 Function = Callable[[list[Any]], Any]
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from shardwright import torch_private
 from shardwright.capture.state import tensor_slots
 from shardwright.comm import collectives
-from shardwright.runtime.agreement import BACKWARD, check_backward
-from shardwright.runtime.shards import Sharding
-from shardwright.runtime.tensors import whole_tensor
-from shardwright.runtime.world import World
+from shardwright.ranks.agreement import BACKWARD, check_backward
+from shardwright.ranks.world import World
+from shardwright.tensors.sharded import whole_tensor
+from shardwright.tensors.shards import Sharding
 
 DONE = 0
 SERVE = "run plain Python on gathered weights"

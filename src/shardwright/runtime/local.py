@@ -13,10 +13,10 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.capture import Call
 from shardwright.comm import collectives
-from shardwright.runtime.agreement import BACKWARD
+from shardwright.ranks.agreement import BACKWARD
+from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Binding
 from shardwright.runtime.gathering import OnRequest
-from shardwright.runtime.world import World
 
 if TYPE_CHECKING:
     from shardwright.runtime.entry import EntryPoint

@@ -17,16 +17,16 @@ from shardwright.errors import ShardwrightError
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.instructions import Seed
-from shardwright.runtime.accumulation import Accumulation
+from shardwright.ranks.world import World
 from shardwright.runtime.entry import ATTRIBUTE, EntryPoint, whole_call
 from shardwright.runtime.gathering import Gatherer, OnRequest
 from shardwright.runtime.local import LocalCalls
 from shardwright.runtime.memory import explaining_memory
 from shardwright.runtime.plain import Plain
 from shardwright.runtime.programs import Programs
-from shardwright.runtime.shards import Sharding
-from shardwright.runtime.world import World
 from shardwright.search.summary import Summary
+from shardwright.tensors.accumulation import Accumulation
+from shardwright.tensors.shards import Sharding
 
 
 class ShardedModel:

@@ -13,7 +13,7 @@ from shardwright.capture.patches import is_capturing
 from shardwright.capture.precision import MixedPrecision
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.gathering import Gatherer
-from shardwright.runtime.tensors import ShardedTensor
+from shardwright.tensors.sharded import ShardedTensor
 
 
 class Gathered(NamedTuple):

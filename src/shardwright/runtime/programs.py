@@ -13,11 +13,11 @@ from shardwright.graph.model import Graph
 from shardwright.lowering.program import Program
 from shardwright.lowering.sizes import with_symbols
 from shardwright.lowering.solution import Solution
+from shardwright.ranks.control import digest
+from shardwright.ranks.world import World
 from shardwright.rules.strategy import Groups
-from shardwright.runtime.control import digest
 from shardwright.runtime.executable import Executable
 from shardwright.runtime.solving import follow_together
-from shardwright.runtime.world import World
 from shardwright.search.forks import prepare
 from shardwright.search.summary import Summary
 from shardwright.symbols import Number, Symbols, with_numbers

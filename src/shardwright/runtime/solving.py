@@ -9,10 +9,10 @@ from shardwright.layout.layout import Layout
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.solution import Solution
 from shardwright.planning.cache import solve_or_recall
+from shardwright.ranks.agreement import digest, require_equal
+from shardwright.ranks.world import World
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Choice, Strategy
-from shardwright.runtime.agreement import digest, require_equal
-from shardwright.runtime.world import World
 from shardwright.search.forks import Prepared, prepare
 from shardwright.search.request import Request
 from shardwright.search.search import follow

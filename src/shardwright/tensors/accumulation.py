@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.graph.ir import Value
-from shardwright.runtime.tensors import ShardedTensor
+from shardwright.tensors.sharded import ShardedTensor
 
 
 class Accumulation:

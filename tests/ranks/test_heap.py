@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from shardwright.runtime import heap
+from shardwright.ranks import heap
 
 SCRIPT = f"""
 import resource, runpy

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.capture import Call
 from shardwright.ops.differentiable import all_gather
-from shardwright.runtime.control import Mark, digest
-from shardwright.runtime.world import World, control_of
+from shardwright.ranks.control import Mark, digest
+from shardwright.ranks.world import World, control_of
 
 __all__ = ["check_backward", "check_call", "compare_gradient", "concatenate_rows", "digest", "require_equal"]
 

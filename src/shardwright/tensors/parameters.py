@@ -14,10 +14,10 @@ from shardwright import torch_private
 from shardwright.capture.state import named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import lending
-from shardwright.runtime.shards import Sharding
-from shardwright.runtime.tensors import ShardedTensor
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
+from shardwright.tensors import lending
+from shardwright.tensors.sharded import ShardedTensor
+from shardwright.tensors.shards import Sharding
 
 
 def holder(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.parameters import ties
-from shardwright.runtime.tensors import ShardedTensor, whole_tensor
-from shardwright.runtime.world import control_of
+from shardwright.ranks.world import control_of
+from shardwright.tensors.parameters import ties
+from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from shardwright.comm.pending import explaining_failure
 from shardwright.comm.routes import Box, select
 from shardwright.layout.layout import Layout, Shape, Split, as_chunked, local_shape, replicated, split_dims
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, peers
+from shardwright.ranks.world import control_of
 from shardwright.rules.strategy import Groups
-from shardwright.runtime.tensors import wrap
-from shardwright.runtime.world import control_of
+from shardwright.tensors.sharded import wrap
 
 Block = tuple[Box, Tensor]
 KEPT_REPLICAS = 64

@@ -24,8 +24,8 @@ from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure, set_timeout
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh, coordinates, peers
-from shardwright.runtime.control import GO_ON, Control
-from shardwright.runtime.threads import gloo_in_background
+from shardwright.ranks.control import GO_ON, Control
+from shardwright.ranks.threads import gloo_in_background
 
 Result = TypeVar("Result")
 # Process groups hold sockets and threads, so models share them for as long as the default group lives.

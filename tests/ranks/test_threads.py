@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.runtime.threads import gloo_in_background
-from shardwright.runtime.world import World
+from shardwright.ranks.threads import gloo_in_background
+from shardwright.ranks.world import World
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 

@@ -19,10 +19,10 @@ import shardwright as sw
 from shardwright.comm.pending import recording
 from shardwright.layout.layout import REPLICATED, Split, canonical
 from shardwright.layout.mesh import coordinates
-from shardwright.runtime import tensors
-from shardwright.runtime.shards import Sharding
-from shardwright.runtime.tensors import ShardedTensor, whole_tensor
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
+from shardwright.tensors import sharded as tensors
+from shardwright.tensors.sharded import ShardedTensor, whole_tensor
+from shardwright.tensors.shards import Sharding
 from tests.runtime.small import FSDP, TENSOR, assert_same, batch, pair, parallel
 from tests.support.models import CASES
 

@@ -8,7 +8,7 @@ import pytest
 # The busy loop holds the GIL until Python exits, so gloo's threads are still waiting for it then.
 SCRIPT = """
 import sys, time, torch, torch.distributed as dist
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 world = World()
 sys.setswitchinterval(100)
@@ -26,7 +26,7 @@ def test_a_rank_exits_cleanly_while_gloo_still_holds_tensors():
 
 
 RAISING = """
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
 world = World(timeout=120)
 if world.rank:
     raise KeyError("no such column")

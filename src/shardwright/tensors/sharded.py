@@ -1,0 +1,427 @@
+"""The tensors that users hold: each rank has a shard, and every operator means the whole tensor."""
+
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+
+from shardwright import torch_private
+from shardwright.comm import collectives
+from shardwright.errors import ShardwrightError
+from shardwright.ranks.agreement import compare_gradient
+from shardwright.ranks.roll_call import all_are_here, calling_lines
+from shardwright.ranks.world import control_of
+from shardwright.tensors import lending
+from shardwright.tensors.operators import Action, describe
+
+if TYPE_CHECKING:
+    from shardwright.tensors.shards import Sharding
+
+    _Base = Tensor
+else:
+    _Base = torch_private.dtensor_base()
+
+aten = torch.ops.aten
+BRIEF_SECONDS, PICKLING_SECONDS = 1, 60  # how long a rank waits for the others to do the same
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+HANDLERS: dict[Action, Callable[[Any, Args, Kwargs, Args], Any]] = {}  # filled by handlers.py
+
+
+class View(NamedTuple):
+    """It holds no data: each use gathers the base, so it sees later writes, and backward keeps nothing whole."""
+
+    base: "ShardedTensor"
+    of: Callable[[Tensor], Tensor]
+
+
+class ShardedTensor(_Base):
+    """A DTensor in the shape that the user gave it. It shares only the name, and runs its operators itself."""
+
+    __slots__ = ("_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
+    __torch_function__ = torch_private.no_torch_function
+    _local_tensor: Tensor  # of a view, on `meta`
+    _view: View | None
+    _lands_gradients: bool
+    sharding: "Sharding"
+    partial: tuple[int, ...]  # the axes over which a sum is still to be taken
+    writes: list[int]  # one count, which aliases share: it goes up as each write begins, and as it ends
+
+    def __new__(
+        cls, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = (), view: View | None = None
+    ) -> "ShardedTensor":
+        strides, offset = (None, None) if sharding.split_axes or partial else (local.stride(), local.storage_offset())
+        device = view.base.device if view else local.device
+        self = torch_private.wrapper_subclass(cls, sharding.shape, strides, offset, dtype=local.dtype, device=device)
+        self._local_tensor, self.sharding, self.partial, self._view = local, sharding, partial, view
+        self._lands_gradients, self.writes = False, view.base.writes if view else [0]
+        return self
+
+    __init__ = object.__init__
+
+    @classmethod
+    @torch_private.outside_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        action, written = describe(op)
+        kwargs = kwargs or {}
+        if len(types) > 1 and DTensor in types and not (written and are_ours(written_in(written, args, kwargs))):
+            args, kwargs = torch_private.tree_map_only(cls, _as_dtensor, (args, kwargs))
+            return op(*args, **kwargs)
+        if action is not Action.ALIAS and torch.is_grad_enabled():
+            for x in tensors_in(args, kwargs):
+                if type(x) is cls and not x._lands_gradients and x.requires_grad and x.is_leaf:
+                    x._lands_gradients = True
+                    x.register_hook(functools.partial(_landed, x.sharding))
+        if not written:
+            return HANDLERS[action](op, args, kwargs, written)
+        changed = [x for x in written_in(written, args, kwargs) if type(x) is cls]
+        _count_writes(changed)
+        try:
+            return HANDLERS[action](op, args, kwargs, written)
+        finally:
+            _count_writes(changed)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this rank holds all of it."""
+        return not (self.sharding.split_axes or self.partial or self._view)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self.sharding.device_mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(Partial() if axis in self.partial else x for axis, x in enumerate(self.sharding.placements))
+
+    _spec = property(torch_private.dtensor_spec)
+
+    @property
+    def __tensor_flatten__(self) -> NoReturn:
+        raise AttributeError  # or torch.compile would rebuild it as a DTensor, and Module.to would drop its hooks
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        if grad_placements is not None:
+            return self.redistribute(placements=_replicas(self)).to_local(grad_placements=grad_placements)
+        base = self._view.base if self._view else self
+        mesh = base.sharding.mesh
+        if 1 < math.prod(mesh.shape[axis] for axis in base.sharding.split_axes) == mesh.size:
+            meet_for(base)  # otherwise one replica's ranks may gather it without the others
+        return whole_tensor(self)
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        if grad_placements is not None:
+            return _as_dtensor(self).to_local(grad_placements=grad_placements)
+        return whole_tensor(self) if self._view else _Local.apply(self)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        return _as_dtensor(self).redistribute(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape != self.shape or self._view:
+            raise ShardwrightError(
+                f"The data of a sharded tensor of the shape {list(self.shape)} can't be replaced by {list(value.shape)}"
+                f"{', as it is a view' if self._view else ''}. Resize the model before parallelize, or use copy_."
+            )
+        with torch.no_grad():
+            local = as_part(value, self.sharding)
+        local = local if local.stride() == self._local_tensor.stride() else local.contiguous()
+        if local is not self._local_tensor:
+            Tensor.data.__set__(self, ShardedTensor(local, self.sharding))  # type: ignore[attr-defined]
+            writes = value.writes if isinstance(value, ShardedTensor) and local is value._local_tensor else [0]
+            writes[0] += self.writes[0]
+            self.writes = writes  # earlier aliases keep the old memory
+            self._local_tensor, self.partial = local, ()
+            _count_writes([self])
+
+    # torch.tensor([x]) calls these where no operator reaches __torch_dispatch__.
+
+    def __float__(self) -> float:
+        return float(as_whole(self))
+
+    def __int__(self) -> int:
+        return int(as_whole(self))
+
+    def __index__(self) -> int:
+        return operator.index(as_whole(self))
+
+    def __bool__(self) -> bool:
+        return bool(as_whole(self))
+
+    def tolist(self) -> Any:
+        return as_whole(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.full_tensor().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        try:
+            return repr(self._fetch(BRIEF_SECONDS).detach().requires_grad_(self.requires_grad))
+        except ShardwrightError:
+            return f"<{self.dtype} {list(self.shape)}, sharded: print it on every rank to see its values>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As the plain, whole tensor, which opens anywhere. It is on the host, since a file's all are held at once."""
+        whole = self._fetch(PICKLING_SECONDS).detach().to("cpu", copy=self.is_whole or bool(self._view))
+        is_parameter = isinstance(self, nn.Parameter)
+        whole = nn.Parameter(whole, self.requires_grad) if is_parameter else whole.requires_grad_(self.requires_grad)
+        return whole.__reduce_ex__(protocol)
+
+    def _fetch(self, seconds: float) -> Tensor:
+        """The whole tensor, for something that one rank may well be doing alone."""
+        if self._view:
+            return self._view.of(self._view.base._fetch(seconds))
+        lender, lines = lending.lender_of(self), calling_lines()
+        subject = lines, self.shape, self.dtype, self.sharding.layout
+        if lender and (lender.is_borrowing_for(lines) or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
+            return lender.borrow(self, lines)
+        if lender or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
+            return as_whole(self)
+        raise ShardwrightError(
+            f"This rank holds only a part of a tensor of the shape {list(self.shape)}, and the others are not "
+            "pickling it. Call sw.full_state_dict(model) or .full_tensor() on every rank and save the result, or "
+            "use sw.save."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        memo[id(self)] = twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        if self.is_leaf and not isinstance(self, nn.Parameter):
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    # torch.distributed.checkpoint's protocol. A factored shard is several boxes of the tensor.
+
+    def __create_write_items__(self, fqn: str, _: Any) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties = metadata.TensorProperties(self.dtype)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(offsets, block.shape) for offsets, block in self._blocks().items()]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return self._blocks()[index.offset]
+
+    def _blocks(self) -> dict[torch.Size, Tensor]:
+        if self.partial or self._view:
+            raise ShardwrightError("A view, or a gradient under no_sync, has no shards to save or load. Clone it.")
+        blocks = self.sharding.blocks(self._local_tensor)
+        return {torch.Size(side.start for side in box): block for box, block in blocks}
+
+
+torch_private.allow_foreach(ShardedTensor)
+
+
+def wrap(local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> Tensor:
+    if local.requires_grad and torch.is_grad_enabled():
+        return _Wrap.apply(local, sharding, partial)
+    return ShardedTensor(local.detach() if local.requires_grad else local, sharding, partial)
+
+
+def whole_tensor(x: Tensor) -> Tensor:
+    """Plain and dense. Its gradient must be the same on every rank, and reaches `x` in the layout of `x`."""
+    return _Whole.apply(x) if isinstance(x, ShardedTensor) else as_whole(x).to_dense()
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, sharding: "Sharding", partial: tuple[int, ...]) -> Tensor:
+        ctx.sharding = sharding
+        ctx.set_materialize_grads(False)
+        return ShardedTensor(local.detach(), sharding, partial)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if grad is None else as_part(_compared(ctx.sharding, grad), ctx.sharding), None, None
+
+
+class _Local(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: ShardedTensor) -> Tensor:
+        ctx.sharding = x.sharding
+        return x._local_tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return wrap(grad.contiguous(), ctx.sharding)
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: ShardedTensor) -> Tensor:
+        ctx.sharding, ctx.is_leaf = x.sharding, x.is_leaf
+        ctx.set_materialize_grads(False)
+        return as_whole(x, meet=False).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return _landed(ctx.sharding, grad if grad is None or ctx.is_leaf else _compared(ctx.sharding, grad))
+
+
+def _compared(sharding: "Sharding", grad: Tensor) -> Tensor:
+    """Once a whole gradient has been cut, nothing shows that the ranks computed different ones."""
+    if not isinstance(grad, ShardedTensor) or grad._view or not grad.sharding.matches(sharding):
+        compare_gradient(sharding.device_mesh, grad := as_whole(grad))
+    return grad
+
+
+class _Cut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sharding: "Sharding") -> Tensor:
+        return ShardedTensor(as_part(x, sharding), sharding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return whole_tensor(grad), None
+
+
+def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
+    if tensors and not tensors[0].is_cpu:
+        lending.note_write(tensors[0].device)
+    for x in tensors:
+        x.writes[0] += 1
+
+
+def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
+    """A gradient in the layout of its tensor."""
+    if grad is None or (isinstance(grad, ShardedTensor) and not grad._view and grad.sharding.matches(sharding)):
+        return grad
+    for group in sharding.groups() if sharding.averages_gradients else ():
+        grad = collectives.all_reduce(group, whole_tensor(grad)).wait() / group.size
+    return grad if grad.is_sparse else _Cut.apply(grad, sharding)
+
+
+# Between layouts. None of these is differentiable, and a sharding of None means the whole tensor.
+
+
+def meet_for(x: ShardedTensor) -> None:
+    """Before a collective that the user's code causes, which a rank may have come to alone."""
+    control_of(x.device_mesh).meet(f"use all of a sharded tensor of the shape {list(x.shape)}")
+
+
+def as_whole(x: Tensor, meet: bool = True) -> Tensor:
+    if isinstance(x, ShardedTensor):
+        if x._view:
+            return x._view.of(as_whole(x._view.base, meet))
+        if meet and not x.is_whole:
+            meet_for(x)
+        return x.sharding.join(summed(x)) if x.sharding.split_axes else summed(x)
+    if isinstance(x, DTensor):
+        # One axis at a time: on a mesh that the user has flattened, DTensor's merged gather misplaces ragged shards.
+        for axis in reversed(range(x.device_mesh.ndim)):
+            x = x.redistribute(placements=[*x.placements[:axis], *_replicas(x)[axis:]])
+        return x.to_local()
+    return x
+
+
+def summed(x: ShardedTensor) -> Tensor:
+    local = x._local_tensor
+    for group in x.sharding.groups(x.partial) if x.partial else ():
+        local = collectives.all_reduce(group, local.contiguous()).wait()
+    return local
+
+
+def holds_part(x: Tensor, sharding: "Sharding | None") -> bool:
+    """Whether `as_part` is the tensor's own memory."""
+    if not isinstance(x, ShardedTensor):
+        return sharding is None and not isinstance(x, DTensor)
+    return x.is_whole if sharding is None else not (x.partial or x._view) and x.sharding.matches(sharding)
+
+
+def as_part(x: Tensor, sharding: "Sharding | None") -> Tensor:
+    if sharding is None:
+        return as_whole(x)
+    if isinstance(x, ShardedTensor) and not x._view and x.sharding.matches(sharding):
+        return summed(x)
+    return sharding.cut(as_whole(x).to_dense().expand(sharding.shape), x.dtype, x.device)
+
+
+def store_part(x: Tensor, part: Tensor, sharding: "Sharding | None") -> None:
+    if not isinstance(x, ShardedTensor):
+        whole = sharding.join(part) if sharding else part
+        x.copy_(DTensor.from_local(whole, x.device_mesh, _replicas(x)) if isinstance(x, DTensor) else whole)
+    elif x._view:
+        base = as_whole(x._view.base)
+        x._view.of(base).copy_(sharding.join(part) if sharding else part)
+        store_part(x._view.base, base, None)
+    else:
+        if sharding is None or not x.sharding.matches(sharding):
+            part = x.sharding.cut(sharding.join(part) if sharding else part, part.dtype, part.device)
+        # Aliases know it as partial, so it stays so: the first replica holds the sum.
+        is_first = not any(x.sharding.here[axis] for axis in x.partial)
+        x._local_tensor.copy_(part) if is_first else x._local_tensor.zero_()
+
+
+def _replicas(x: Any) -> list[Placement]:
+    return [Replicate()] * x.device_mesh.ndim
+
+
+def _as_dtensor(x: ShardedTensor) -> DTensor:
+    if x._view or x.sharding.view != x.sharding.shape:
+        return DTensor.from_local(whole_tensor(x), x.device_mesh, _replicas(x))
+    return DTensor.from_local(x.to_local(), x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+
+
+# Arguments.
+
+
+def tensors_in(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, Tensor):
+            yield arg
+        elif type(arg) in (list, tuple):
+            yield from tensors_in(arg, {})
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    return type(value)([mapped(function, x) for x in value]) if type(value) in (list, tuple) else value
+
+
+def written_in(written: Args, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    found: list[Tensor] = []
+    for at in written:
+        value = kwargs.get(at) if isinstance(at, str) else args[at]
+        if type(value) is not list:
+            found += [] if value is None else [value]
+        else:
+            found += [x for inner in value for x in inner] if value and type(value[0]) is list else value
+    return found
+
+
+def are_ours(tensors: Sequence[Tensor]) -> bool:
+    return all(isinstance(x, ShardedTensor) for x in tensors)
+
+
+def as_replica(like: ShardedTensor, whole: Tensor) -> Tensor:
+    return ShardedTensor(whole, like.sharding.replica(whole.shape)) if whole.layout == torch.strided else whole

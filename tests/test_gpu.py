@@ -124,3 +124,31 @@ def test_backward_drops_what_forward_dropped(start, kernel, mask):
         lambda q, k, v: weights(q, k) * kept / 0.75 @ v.repeat_interleave(2, 1), exact, grad.double()
     )
     assert_near(actual, expected)
+
+
+def sizes_parts_and_plain_python(batch):
+    case = CASES["llama"]
+    plain = case.build(use_cache=True).float().cuda()
+
+    def inputs(length):
+        return {name: x.cuda() for name, x in case.batch(1, 4, length).items()}
+
+    model = sw.parallelize(copy.deepcopy(plain), kwargs=inputs(24), batch=batch)
+    for length, casts in ((24, False), (30, False), (17, False), (24, True)):
+        given, losses = inputs(length), []
+        for each in (model, plain):
+            with torch.autocast("cuda", torch.bfloat16, enabled=casts):
+                hidden = each.model(given["input_ids"]).last_hidden_state
+                losses.append(each(**given).loss + each.lm_head(hidden).float().square().mean())
+            losses[-1].backward()
+        torch.testing.assert_close(*losses, rtol=2e-2 if casts else 1e-4, atol=0)
+    assert "plain Python" not in model.plan.explain()
+    for (name, sharded), whole in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert (sharded.grad.full_tensor() - whole.grad).norm() <= 2e-2 * whole.grad.norm(), name
+    prompts = given["input_ids"][:, :3]
+    assert torch.equal(*(each.generate(prompts, max_new_tokens=4, do_sample=False) for each in (model, plain)))
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+def test_new_sizes_submodules_autocast_and_generate(batch):
+    in_fresh_process(sizes_parts_and_plain_python, batch)

@@ -14,8 +14,8 @@ from torch import nn
 import shardwright as sw
 from shardwright import torch_private
 from shardwright.capture import Call
-from shardwright.ranks.world import World
 from shardwright.ranks import agreement, control, world
+from shardwright.ranks.world import World
 from tests.runtime.small import FSDP, assert_same, batch, gradients, net, pair, parallel
 from tests.support.pool import Pool, RankError
 

@@ -10,7 +10,7 @@ from shardwright import torch_private
 from shardwright.capture import patches
 from shardwright.capture.call import PLAIN
 from shardwright.capture.recorder import Entry, Recorder
-from shardwright.capture.state import MISSING, ambient, tensor_slots
+from shardwright.capture.state import MISSING, ambient, plain_tensors, tensor_slots
 from shardwright.capture.watch import Guards, Watch, is_method_of, same
 from shardwright.graph.ir import Node, Value
 from shardwright.symbols import SYMBOLIC
@@ -60,7 +60,9 @@ class Repeats:
             trace, after = self._recorder.trace[start:], torch_private.tree_flatten(arguments)[0]
             is_pure = len(after) == len(leaves) and all(map(same, leaves, after)) and not watch.writes()
             inside = {id(part) for part in (*modules, *tensors[len(tensors) - len(names) :])}
-            is_closed = watch.modules.keys() <= inside and inside.isdisjoint(watch.met)
+            others = [module for identity, (module, _) in watch.modules.items() if identity not in inside]
+            # A twin that found this block's parts by another way would find the same ones, and not its own.
+            is_closed = inside.isdisjoint([*watch.met, *(id(part) for other in others for part in _parts(other))])
             result_leaves, result_spec = torch_private.tree_flatten(result)
             is_plain = all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in result_leaves)
             if is_pure and is_closed and is_plain and not any(map(_depends_on_data, trace)):
@@ -71,15 +73,18 @@ class Repeats:
         return result
 
     def _would_repeat(self, template: Template, modules: list[nn.Module]) -> bool:
-        reads = [
-            (first, module, name)
-            for first, module in zip(template.modules, modules, strict=True)
-            for name in template.watch.modules.get(id(first), (first, ()))[1]
-        ]
-        if not all(name in OWN_TABLES or _alike(first, module, name) for first, module, name in reads):
-            return False
+        pairs, reads = list(zip(template.modules, modules, strict=True)), []
+        for first, module in pairs:  # which grows
+            for name in template.watch.modules.get(id(first), (first, ()))[1]:
+                old, new = vars(first).get(name, MISSING), vars(module).get(name, MISSING)
+                if is_method_of(old, first) and is_method_of(new, module):
+                    old, new = old.__func__, new.__func__
+                is_compared = name in OWN_TABLES or (isinstance(old, Tensor) and isinstance(new, Tensor))
+                if not is_compared and not _alike(old, new, pairs):
+                    return False
+                reads.append((module, name))
         for watch in self._watches:
-            for _, module, name in reads:
+            for module, name in reads:
                 watch.read(module, name)
         return template.guards.hold()
 
@@ -91,7 +96,8 @@ class Repeats:
 
         for node, written, viewed, _ in template.trace:
             results = [Value.like(result) for result in node.results]
-            module = name + node.module.removeprefix(template.name)
+            is_own = f"{node.module}.".startswith(f"{template.name}.")
+            module = name + node.module.removeprefix(template.name) if is_own else node.module
             copy = Node(node.op, *node.arguments(mapped), results, module, node.packed)
             values.update(zip(node.results, results, strict=True))
             recorder.append(Entry(copy, tuple(map(mapped, written)), viewed and mapped(viewed)))
@@ -107,6 +113,10 @@ class Repeats:
         return torch_private.tree_unflatten([made[mapped(x[1])] if type(x) is tuple else x for x in leaves], spec)
 
 
+def _parts(module: nn.Module) -> list[Any]:
+    return [*module.children(), *module.parameters(False), *module.buffers(False), *plain_tensors(module).values()]
+
+
 def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
 
@@ -120,10 +130,15 @@ def _depends_on_data(entry: Entry) -> bool:
     return entry.number is not None or any(map(torch_private.is_from_data, sizes))
 
 
-def _alike(first: nn.Module, module: nn.Module, name: str) -> bool:
-    old, new = vars(first).get(name, MISSING), vars(module).get(name, MISSING)
-    if is_method_of(old, first):
-        return is_method_of(new, module) and old.__func__ is new.__func__
-    if type(old) is type(new) and isinstance(old, list | dict | set):  # each block has its own, such as of hooks
-        return same(*(tuple(x.items() if isinstance(x, dict) else x) for x in (old, new)))
-    return same(old, new) or (isinstance(old, Tensor) and isinstance(new, Tensor))
+def _alike(old: Any, new: Any, pairs: list[tuple[nn.Module, nn.Module]]) -> bool:
+    """Each block has containers of its own, as for hooks. Modules found in them are added to those to compare."""
+    if same(old, new) or type(old) is not type(new):
+        return same(old, new)
+    if isinstance(old, nn.Module):
+        pairs += [(old, new)] * ((old, new) not in pairs)
+        return not _parts(old) and not _parts(new)
+    if isinstance(old, dict):
+        old, new = list(old.items()), list(new.items())
+    if isinstance(old, list | tuple):
+        return len(old) == len(new) and all(_alike(a, b, pairs) for a, b in zip(old, new, strict=True))
+    return isinstance(old, set) and old == new

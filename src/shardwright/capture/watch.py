@@ -29,6 +29,17 @@ from shardwright.capture.state import MISSING, Slot
 # Their state is their own business, though a mapping of theirs may hold the model's.
 UNWATCHED = ({"torch", "sympy", "numpy", "shardwright"} | sys.stdlib_module_names) - {"collections", "os"}
 STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)  # reading one changes it
+CONTAINERS = (MutableSequence, set, types.CellType, contextvars.ContextVar, np.ndarray)
+FROZEN = (
+    tuple,
+    frozenset,
+    types.MethodType,
+    types.MappingProxyType,
+    functools.partial,
+    property,
+    staticmethod,
+    classmethod,
+)
 Memo = type(functools.cache(print))
 
 
@@ -168,11 +179,11 @@ class Watch:
         if isinstance(thing, dict):
             self._note_all(thing, thing)
             self._meet_all(list(dict.values(thing)))
-        elif isinstance(thing, tuple | frozenset | types.MethodType):
+        elif isinstance(thing, FROZEN):
             self._meet_all(_contents(thing))
-        elif (parts := [x for x in _contents(thing) if x is not attributes]) or attributes is None:
+        elif isinstance(thing, CONTAINERS) or (is_watched(type(thing).__module__) and hasattr(thing, "__slots__")):
             self.containers.append((thing, _contents(thing), _restorer(thing)))
-            self._meet_all(parts)
+            self._meet_all(_contents(thing))
 
     def _meet_namespace(self, space: type | types.ModuleType) -> None:
         if isinstance(space, types.ModuleType):

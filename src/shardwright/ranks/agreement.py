@@ -92,6 +92,9 @@ def _gradient_marks(name: str, grad: Tensor) -> list[Mark]:
     grad = torch.atleast_1d((torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).squeeze())
     if not grad.numel():
         return []
+    if grad.numel() == 1:  # as a loss's is, on nearly every step
+        slack = grad.double().abs() * (ROUNDING / 2)
+        return [Mark(name, SAME_LOSS, torch.cat([grad - slack, grad + slack]).where(grad.isfinite(), -1))]
     across, down, between = _weights(grad.device)
     lengths, projections = [], []
     with torch.autocast(grad.device.type, enabled=False):

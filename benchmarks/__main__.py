@@ -16,6 +16,7 @@ NAMES = (
     "shares",
     "startup",
     "whole_script",
+    "sft",
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

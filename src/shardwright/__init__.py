@@ -1,12 +1,13 @@
 """Run an unmodified PyTorch model across many devices, on a plan found automatically."""
 
-from shardwright import integrations, ops  # noqa: F401 (integrations makes its libraries known)
+from shardwright import ops
 from shardwright.api.parallelize import parallelize
 from shardwright.api.verify import verify
 from shardwright.checkpoint.export import save_weights
 from shardwright.checkpoint.saving import load, save
 from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
+from shardwright.integrations.trainer import attach
 from shardwright.layout.mesh import Mesh
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import plan
@@ -18,6 +19,7 @@ __all__ = [
     "Mesh",
     "Plan",
     "ShardwrightError",
+    "attach",
     "full_state_dict",
     "load",
     "ops",

@@ -87,6 +87,8 @@ def parallelize(
 
     shard_parameters(model, sharded.shardings, shard)
     broadcast_buffers(model, world, values)
+    for library in LIBRARIES:
+        library.adopt(model, world)
     details = functools.cache(lambda: search(prepared, summary.as_precedent()))
     vars(model).update(plan=Plan(summary, details), no_sync=sharded.accumulation.no_sync)
     with torch.enable_grad():

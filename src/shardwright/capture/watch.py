@@ -95,6 +95,8 @@ def same(old: Any, new: Any) -> bool:
         return old is new
     if isinstance(old, tuple):
         return len(old) == len(new) and all(map(same, old, new))
+    if type(old) is functools.partial:
+        return same(*((x.func, x.args, tuple(x.keywords.items())) for x in (old, new)))
     return isinstance(old, PLAIN) and (old == new if isinstance(old, bytes) else repr(old) == repr(new))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from shardwright.checkpoint.stored import Stored
+from shardwright.runtime.world import World
 
 
 class Library:
@@ -25,6 +26,9 @@ class Library:
     def looping_methods(self, model: nn.Module) -> list[str]:
         """The model's methods that call it in a loop, which may be longer on one rank than on another."""
         return []
+
+    def adopt(self, model: nn.Module, world: World) -> None:
+        """Make the library's own methods work on a model whose parameters have just been sharded."""
 
 
 LIBRARIES: list[Library] = []

@@ -1,6 +1,8 @@
-"""All that knows transformers, diffusers or peft. A library is imported only once the user has one of its models."""
+"""All that knows transformers, diffusers, peft or accelerate. None is imported before the user has imported it."""
 
 from shardwright.checkpoint.libraries import LIBRARIES
+from shardwright.integrations.accelerator import Accelerate
+from shardwright.integrations.methods import Methods
 from shardwright.integrations.pretrained import Diffusers, Transformers
 
-LIBRARIES += [Transformers(), Diffusers()]
+LIBRARIES += [Transformers(), Diffusers(), Methods(), Accelerate()]

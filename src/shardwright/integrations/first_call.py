@@ -1,0 +1,105 @@
+"""The call that a trainer would make first, found without a trace in its data or in any random state."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from shardwright.errors import ShardwrightError, refusing
+
+FIX = "Pass an example of the model's inputs, as in sw.attach(trainer, kwargs=batch)."
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Reached(BaseException):
+    """Not an Exception, which the trainer's code might catch."""
+
+    def __init__(self, module: nn.Module, arguments: Arguments) -> None:
+        self.module, self.arguments = module, arguments
+
+
+def first_call(trainer: Any) -> Arguments:
+    """With all ranks. compute_loss decides what the model is given, so it runs until it reaches the model."""
+    batch, items = _first_batch(trainer)
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise _Reached(module, (args, kwargs))
+
+    with contextlib.ExitStack() as stack, refusing("The trainer fails before it calls the model", FIX):
+        for module in trainer.model.modules():
+            stack.enter_context(module.register_forward_pre_hook(stop, prepend=True, with_kwargs=True))
+        stack.enter_context(_holding(trainer, current_gradient_accumulation_steps=1))
+        try:
+            trainer.compute_loss(trainer.model, trainer._prepare_inputs(copy.copy(batch)), num_items_in_batch=items)
+        except _Reached as reached:
+            if reached.module is trainer.model:
+                return reached.arguments
+    return (), dict(batch)  # the trainer calls the model's parts by themselves
+
+
+def _first_batch(trainer: Any) -> tuple[Any, Any]:
+    """And its number of labels."""
+    name = "eval_dataset" if trainer.train_dataset is None else "train_dataset"
+    rows = getattr(trainer, name)
+    rows = next(iter(rows.values())) if isinstance(rows, dict) else rows
+    if rows is None:
+        raise ShardwrightError(f"The trainer has no data to plan for. {FIX}")
+    # A stream has a position, and a collator may have a generator. They share the rest with their copies.
+    shared = {id(x): x for x in (trainer, trainer.model, trainer.processing_class, trainer.accelerator)}
+    shared |= {id(module): module for module in trainer.model.modules()}
+    with refusing("Can't copy the data's stream or collator, to read a batch without using it up", FIX):
+        rows = copy.deepcopy(rows, shared) if isinstance(rows, IterableDataset) else rows
+        collator = copy.deepcopy(trainer.data_collator, shared)
+    with _holding(trainer, data_collator=collator, _eval_dataloaders={}, **{name: rows}), keeping_random_state(rows):
+        loader = trainer.get_train_dataloader() if name == "train_dataset" else trainer.get_eval_dataloader()
+        batches, items = trainer.get_batch_samples(iter(loader), 1, trainer.args.device)
+    # accelerate would go on taking the unfinished loader for the current one, and save its state.
+    if getattr(trainer.accelerator.gradient_state, "active_dataloader", None) is loader:
+        loader.end()
+    trainer.accelerator._dataloaders[:] = [x for x in trainer.accelerator._dataloaders if x is not loader]
+    if not batches:
+        raise ShardwrightError(f"The trainer's {name} gives no batch. {FIX}")
+    return batches[0], items
+
+
+@contextlib.contextmanager
+def _holding(thing: object, **attributes: Any) -> Iterator[None]:
+    before = {name: value for name, value in vars(thing).items() if name in attributes}
+    vars(thing).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(thing)[name]
+        vars(thing).update(before)
+
+
+@contextlib.contextmanager
+def keeping_random_state(holder: object) -> Iterator[None]:
+    """Of the global generators, and of those among the holder's attributes."""
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    generators = random, np.random, torch.default_generator, *on_gpus, *getattr(holder, "__dict__", {}).values()
+    with contextlib.ExitStack() as stack:
+        for restore in filter(None, map(_restorer, generators)):
+            stack.callback(restore)
+        yield
+
+
+def _restorer(x: Any) -> Callable[[], object] | None:
+    state: Any
+    if x is random or type(x) is random.Random:
+        state = x.getstate()
+        return lambda: x.setstate(state)
+    if x is np.random or isinstance(x, np.random.RandomState | torch.Generator):
+        state = x.get_state()
+        return lambda: x.set_state(state)
+    if isinstance(x, np.random.Generator):
+        state = x.bit_generator.state
+        return lambda: setattr(x.bit_generator, "state", state)
+    return None

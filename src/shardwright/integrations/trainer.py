@@ -1,0 +1,245 @@
+"""The one new line of a script that uses transformers' Trainer, or a subclass such as TRL's."""
+
+import contextlib
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.api.parallelize import parallelize
+from shardwright.errors import ShardwrightError
+from shardwright.integrations.accelerator import check_accelerator, is_parallelized
+from shardwright.integrations.first_call import first_call, keeping_random_state
+from shardwright.integrations.methods import gathered, gathered_for_saving, is_a
+from shardwright.runtime.model import sharded_of
+from shardwright.runtime.tensors import ShardedTensor
+from shardwright.runtime.world import World
+
+Trainer = TypeVar("Trainer")
+TESTED = "transformers 5.27 and accelerate 1.16"
+RELIED_ON = {  # Trainer's methods, and their parameters
+    "_save": ("output_dir", "state_dict"),
+    "_save_optimizer_and_scheduler": ("output_dir",),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
+    "_save_rng_state": ("output_dir",),
+    "_load_rng_state": ("checkpoint",),
+    "_prepare_for_training": (),
+    "_prepare_inputs": ("inputs",),
+    "compute_loss": ("num_items_in_batch",),
+    "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
+}
+OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")  # others read raw memory
+OPTIMIZER_FILE, SCHEDULER_FILE, DROPOUT_FILE = "optimizer.pt", "scheduler.pt", "shardwright_dropout.json"
+
+
+def attach(trainer: Trainer, **options: Any) -> Trainer:
+    """Shard a trainer's model, and its reference model if it has one. Every rank must call this, before `train`.
+
+    The trainer then logs, predicts and saves what it would under DDP. The options are those of `parallelize`, which
+    plans for the trainer's first batch unless `args` or `kwargs` give another.
+    """
+    world = World.of(options.get("mesh"), options.get("timeout"))
+    world.together(lambda: _check(trainer, world, options))
+    with keeping_random_state(trainer):
+        _shard(trainer, options | {"batch": "local"})
+    trainer.__class__ = _with_sharded_checkpoints(type(trainer))
+    return trainer
+
+
+def _check(trainer: Any, world: World, options: dict[str, Any]) -> None:
+    if not is_a(trainer, "transformers.trainer", "Trainer"):
+        raise ShardwrightError(
+            f"attach takes a transformers.Trainer, and this is a {type(trainer).__name__}. In a loop of your own, call "
+            "sw.parallelize(model, kwargs=batch, batch='local')."
+        )
+    _check_version(trainer)
+    check_accelerator(trainer.accelerator)
+    args, model = trainer.args, trainer.model
+    builds_optimizer = trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None
+    conflicts = [
+        (is_parallelized(model), "The trainer's model is already sharded. Call attach once, in place of parallelize."),
+        (
+            trainer.model_wrapped is not model,
+            "The trainer has already wrapped its model for training. Call attach before train.",
+        ),
+        (options.get("batch", "local") != "local", "Each rank of a trainer has batches of its own. Drop batch=."),
+        (
+            trainer.model_init is not None,
+            "With model_init the trainer builds a new model that is not sharded. Pass the model itself.",
+        ),
+        (args.n_gpu > 1, f"This process would use {args.n_gpu} GPUs. Start one for each, with torchrun."),
+        (
+            (args.world_size, args.device.type) != (world.size, world.device.type),
+            f"The trainer runs on {args.world_size} {args.device.type} ranks, and the model would be sharded over "
+            f"{world.size} {world.device.type} ranks. Give a mesh of all ranks, and pass use_cpu=True for CPU ranks.",
+        ),
+        (
+            builds_optimizer and args.optim not in OPTIMIZERS,
+            f"optim={getattr(args.optim, 'value', args.optim)!r} is not known to work on sharded tensors. Choose from "
+            f"{', '.join(OPTIMIZERS)}, or pass one written in PyTorch as optimizer_cls_and_kwargs.",
+        ),
+        (
+            args.auto_find_batch_size,
+            "auto_find_batch_size lets one rank start again while the others wait. Choose a batch size.",
+        ),
+        (
+            args.use_liger_kernel,
+            "use_liger_kernel changes the model after it has been planned for. Drop it; compile=True fuses operators.",
+        ),
+        (args.save_on_each_node, "Only rank 0 saves a sharded model. Drop save_on_each_node, and share the folder."),
+        (
+            args.ddp_broadcast_buffers is False
+            and any(getattr(module, "track_running_stats", False) for module in model.modules()),
+            "The ranks of a sharded model share rank 0's running statistics. Drop ddp_broadcast_buffers=False.",
+        ),
+    ]
+    for message in (message for applies, message in conflicts if applies):
+        raise ShardwrightError(message)
+
+
+def _check_version(trainer: Any) -> None:
+    base = sys.modules["transformers.trainer"].Trainer
+    missing = [
+        f"Trainer.{name}({', '.join(parameters)})"
+        for name, parameters in RELIED_ON.items()
+        if not hasattr(base, name) or set(parameters) - set(inspect.signature(getattr(base, name)).parameters)
+    ]
+    missing += [name for name in ("activation_checkpointing",) if not hasattr(trainer.args, name)]
+    if missing:
+        raise ShardwrightError(
+            f"attach relies on {missing[0]}, which transformers {sys.modules['transformers'].__version__} lacks. "
+            f"Install {TESTED}, which it is tested with."
+        )
+
+
+def _shard(trainer: Any, options: dict[str, Any]) -> None:
+    model, reference = trainer.model, getattr(trainer, "ref_model", None)
+    trains = trainer.train_dataset is not None
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    if trainer.args.activation_checkpointing and trains:
+        _enable_checkpointing(model, trainer.args.activation_checkpointing_kwargs)
+    recompute = {"recompute": "full"} if trainer.args.activation_checkpointing and "plan" not in options else {}
+    with _in_mode(model, trains):
+        if "args" not in options and "kwargs" not in options:
+            options["args"], options["kwargs"] = first_call(trainer)
+        with trainer.accelerator.autocast():
+            parallelize(model, **recompute | options)
+    if trainer.optimizer is not None:
+        _move_optimizer(trainer.optimizer, {key: model.get_parameter(name) for key, name in names.items()})
+    if isinstance(reference, nn.Module) and reference is not model:
+        # Frozen, so that its plan has no room for gradients. A saved plan and `weights` are the trained model's.
+        own = {name: value for name, value in options.items() if name not in ("plan", "weights")}
+        parallelize(reference.requires_grad_(False), **own)
+
+
+def _enable_checkpointing(model: Any, given: dict[str, Any] | None) -> None:
+    """As train will, so that the call that is planned for is the one that it makes."""
+    settings = dict(given or {})
+    own = {name: settings.pop(name) for name in ("every_n_layers", "offload") if name in settings}
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable(activation_checkpointing_kwargs=settings or None, **own)
+
+
+@contextlib.contextmanager
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    before = {module: module.training for module in model.modules()}
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before.items():
+            module.training = was_training
+
+
+def _move_optimizer(optimizer: torch.optim.Optimizer, replacements: dict[int, nn.Parameter]) -> None:
+    """One that the script has built, from the parameters as they were."""
+    state = optimizer.state_dict()
+    for group in optimizer.param_groups:
+        group["params"] = [replacements.get(id(parameter), parameter) for parameter in group["params"]]
+    if state["state"]:
+        optimizer.load_state_dict(_split_like_parameters(state, optimizer))
+
+
+def _split_like_parameters(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    indices = (index for group in state["param_groups"] for index in group["params"])
+    parameters = dict(zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
+
+    def split(x: Any, like: Tensor | None) -> Any:
+        if isinstance(x, Tensor) and isinstance(like, ShardedTensor) and x.ndim and x.shape == like.shape:
+            return like.sharding.wrap(like.sharding.cut(x, x.dtype, like.device))
+        return x.clone() if isinstance(x, Tensor) else x
+
+    entries = state["state"].items()
+    return state | {"state": {i: {k: split(x, parameters.get(i)) for k, x in entry.items()} for i, entry in entries}}
+
+
+@functools.cache
+def _with_sharded_checkpoints(kind: type) -> Any:
+    """The new methods come just before Trainer's own, so that those of a subclass still run, and lead to them."""
+    base = sys.modules["transformers.trainer"].Trainer
+    sharded = type("ShardedTrainer", (_Checkpoints, base), {})
+    return type(kind.__name__, (sharded,) if kind is base else (kind, sharded), {"__module__": kind.__module__})
+
+
+class _Checkpoints:
+    """In the files that DDP writes, so that each can resume from the other's, on any number of ranks."""
+
+    model: Any
+    args: Any
+    optimizer: Any
+    lr_scheduler: Any
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        world, save = sharded_of(self.model).world, super()._save  # type: ignore[misc]
+        state = gathered_for_saving(self.model, state_dict or self.model.state_dict(keep_vars=True), world)
+
+        def write() -> None:
+            if self.args.should_save:
+                save(output_dir, state)
+            elif is_a(self.model, "peft", "PeftModel"):  # which runs a prompt's encoder to save it
+                self.model.save_pretrained(output_dir or self.args.output_dir, state_dict=state, is_main_process=False)
+
+        world.together(write)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        world, state = sharded_of(self.model).world, self.optimizer.state_dict()
+        entries = {(i, key): x for i, entry in state["state"].items() for key, x in entry.items()}
+        sharded = {place: x for place, x in entries.items() if isinstance(x, ShardedTensor)}
+        wholes = entries | gathered(sharded, world, keep=world.rank == 0)
+        state["state"] = {i: {key: wholes[i, key] for key in entry} for i, entry in state["state"].items()}
+
+        def write() -> None:
+            torch.save(state, Path(output_dir, OPTIMIZER_FILE))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_FILE))
+
+        world.from_first(write)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Trainer's own would put the whole state on each device."""
+
+        def read(folder: Path) -> None:
+            if (folder / OPTIMIZER_FILE).is_file() and (folder / SCHEDULER_FILE).is_file():
+                state = torch.load(folder / OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=True)
+                self.optimizer.load_state_dict(_split_like_parameters(state, self.optimizer))
+                self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_FILE, weights_only=True))
+
+        if checkpoint is not None:
+            sharded_of(self.model).world.together(lambda: read(Path(checkpoint)))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)  # type: ignore[misc]
+        owner = sharded_of(self.model)
+        if self.args.should_save:
+            Path(output_dir, DROPOUT_FILE).write_text(json.dumps([owner.seed, owner.random_calls]))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)  # type: ignore[misc]
+        if checkpoint is not None and Path(checkpoint, DROPOUT_FILE).is_file():
+            owner = sharded_of(self.model)
+            owner.seed, owner.random_calls = json.loads(Path(checkpoint, DROPOUT_FILE).read_text())

@@ -1,0 +1,45 @@
+"""The examples that change one line, with the line and without, on a tiny saved model."""
+
+import contextlib
+import io
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+import shardwright as sw
+from tests.integrations.tiny import assert_close, llama, own_accelerate_state, tokenizer
+from tests.support.compare import compute_bound
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@own_accelerate_state()
+def losses_of(example, *options):
+    with (
+        mock.patch.object(sys, "argv", [example, *map(str, options)]),
+        mock.patch.object(sw.Cluster, "measure", return_value=compute_bound(dist.get_world_size())),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(EXAMPLES / example))
+    return [float(loss) for loss in re.findall(r"\bloss[': ]+([\d.]+)", printed.getvalue())]
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "file"),
+    [("ddp_loop.py", (), "model.safetensors"), ("sft.py", ("--lora", 2), "adapter_model.safetensors")],
+)
+def test_the_line_changes_neither_the_losses_nor_the_result(ranks, tmp_path, example, options, file):
+    from safetensors.torch import load_file
+
+    llama(initializer_range=0.5).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    options += "--model", tmp_path / "model", "--steps", 2, "--length", 40
+    expected = ranks(2).run(losses_of, example, *options, "--out", tmp_path / "ddp", "--ddp")[0]
+    actual = ranks(2).run(losses_of, example, *options, "--out", tmp_path / "sharded")[0]
+    assert len(expected) == 2 and actual == pytest.approx(expected, abs=1.5e-3)  # as printed
+    assert_close(load_file(tmp_path / "sharded" / file), load_file(tmp_path / "ddp" / file), 5e-5)

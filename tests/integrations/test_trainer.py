@@ -1,0 +1,171 @@
+"""Trainers with sw.attach, against the same trainers under DDP."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+import shardwright as sw
+from shardwright.runtime import captures
+from tests.integrations.tiny import assert_close, llama, logged, options, own_accelerate_state, settings, weights
+from tests.integrations.tiny import tokenizer as letters
+
+ROWS = [{"input_ids": torch.randint(3, 40, (6,), generator=torch.Generator().manual_seed(n))} for n in range(27)]
+WORDS = ["north", "south", "about", "under", "above", "after", "early", "later"]
+
+
+class Masking:
+    """Hides labels at random, by a generator of its own and by Python's."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(dist.get_rank())
+
+    def __call__(self, rows):
+        ids = torch.stack([row["input_ids"] for row in rows])
+        hidden = torch.rand(ids.shape, generator=self.generator) < 0.4 * random.random()
+        return {"input_ids": ids, "labels": ids.masked_fill(hidden, -100)}
+
+
+def unmasked(rows):
+    ids = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": ids, "labels": ids}
+
+
+def plain_trainer(folder, collate=unmasked, rows=ROWS[:20], model=None, optimizers=(None, None), **changes):
+    import transformers
+
+    arguments = transformers.TrainingArguments(**settings(folder, **changes))
+    return transformers.Trainer(model or llama(), arguments, collate, rows, ROWS[20:], optimizers=optimizers)
+
+
+@own_accelerate_state()
+def train_evaluate_and_save(folder):
+    import transformers
+
+    results = []
+    for name in ("ddp", "attached"):
+        # The highest loss counts as the best, so that an earlier checkpoint is loaded at the end.
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+        more = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "weight_decay": 0.1}
+        trainer = plain_trainer(folder / name, Masking(), **best, **more)
+        if name == "attached":
+            assert sw.attach(trainer, **options("fsdp")) is trainer and type(trainer).__name__ == "Trainer"
+        trainer.train()
+        trainer.save_model()
+        dist.barrier()
+        saved = weights(transformers.AutoModelForCausalLM.from_pretrained(folder / name))
+        moments = torch.load(folder / name / "checkpoint-4" / "optimizer.pt")["state"]
+        results.append((logged(trainer), trainer.predict(ROWS[20:]).predictions, saved, moments))
+    assert_close(*results)
+    assert_close(saved, weights(transformers.AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)))
+    assert trainer.model.lm_head.weight.to_local().numel() < trainer.model.lm_head.weight.numel()
+
+
+def test_it_logs_predicts_and_saves_as_under_ddp(ranks, tmp_path):
+    ranks(2).run(train_evaluate_and_save, tmp_path)
+
+
+@own_accelerate_state()
+def resume(folder, style, checkpoint):
+    """With 4 rows in a step, and an optimizer that the script has built."""
+    model = llama()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-3)
+    rows = {"per_device_train_batch_size": 4 // dist.get_world_size()}
+    trainer = sw.attach(plain_trainer(folder, model=model, optimizers=(optimizer, None), **rows), **options(style))
+    trainer.train(resume_from_checkpoint=checkpoint)
+    weight = model.lm_head.weight
+    assert optimizer.state[weight]["exp_avg"].to_local().shape == weight.to_local().shape != weight.shape
+    return weights(model)
+
+
+def test_it_resumes_on_other_ranks_under_another_plan(ranks, tmp_path):
+    expected = ranks(4).run(resume, tmp_path, "fsdp", None)[0]
+    assert_close(ranks(2).run(resume, tmp_path / "later", "tensor", str(tmp_path / "checkpoint-2"))[0], expected)
+
+
+@own_accelerate_state()
+def resume_with_dropout(folder):
+    results = []
+    for checkpoint in (None, str(folder / "checkpoint-2")):
+        trainer = sw.attach(plain_trainer(folder, model=llama(attention_dropout=0.5)), **options("fsdp"))
+        trainer.train(resume_from_checkpoint=checkpoint)
+        results.append(weights(trainer.model))
+    assert_close(*results)
+
+
+def test_a_resumed_run_draws_the_same_dropout(ranks, tmp_path):
+    ranks(2).run(resume_with_dropout, tmp_path)
+
+
+@own_accelerate_state()
+def prefer(folder, style, lora):
+    import datasets
+    import peft
+    import trl
+
+    pairs = [{"prompt": word, "chosen": word[::-1], "rejected": word[1:] + "x"} for word in WORDS]
+    results = []
+    for name in ("ddp", "attached"):
+        adapters = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")}
+        reference = adapters if lora else {"ref_model": llama(1)}
+        trainer = trl.DPOTrainer(
+            llama(),
+            args=trl.DPOConfig(**settings(folder / name)),
+            train_dataset=datasets.Dataset.from_list(pairs),
+            processing_class=letters(),
+            **reference,
+        )
+        if name == "attached":
+            sw.attach(trainer, **options(style))
+        with mock.patch.object(captures, "capture_call", wraps=captures.capture_call) as capture:
+            trainer.train()
+        results.append((logged(trainer), weights(trainer.model)))
+    assert_close(*results)
+    assert lora or all(hasattr(p, "full_tensor") for p in trainer.ref_model.parameters())
+    return capture.call_count
+
+
+@pytest.mark.parametrize(("style", "lora"), [("tensor", False), ("fsdp", True)])
+def test_preferences_with_a_reference_model_or_adapters(ranks, tmp_path, style, lora):
+    captures_made = ranks(2).run(prefer, tmp_path, style, lora)[0]
+    assert captures_made <= 4  # though the trainer turns checkpointing off and on in every step
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return self.rows
+
+
+@own_accelerate_state()
+def refuse(folder):
+    import transformers
+
+    def refusal(trainer, **more):
+        with pytest.raises(sw.ShardwrightError) as caught:
+            sw.attach(trainer, **options("fsdp"), **more)
+        return str(caught.value)
+
+    assert "this is a LlamaForCausalLM" in refusal(llama())
+    assert "auto_find_batch_size" in refusal(plain_trainer(folder, auto_find_batch_size=True))
+    assert "optim='adamw_bnb_8bit'" in refusal(plain_trainer(folder, optim="adamw_bnb_8bit"))
+    assert "kwargs=batch" in refusal(plain_trainer(folder, rows=Stream(row for row in ROWS)))
+    trainer = plain_trainer(folder, rows=Stream(rest := iter(ROWS)))
+    assert "Drop batch=" in refusal(trainer, batch="global")
+    for plugin, name in (("fsdp_plugin", "fsdp="), ("deepspeed_plugin", "deepspeed=")):
+        with mock.patch.object(type(trainer.accelerator.state), plugin, "on", create=True):
+            assert name in refusal(trainer)
+    with mock.patch.object(transformers.Trainer, "_save", lambda self, folder: None):
+        assert "Trainer._save(output_dir, state_dict)" in refusal(trainer)
+    sw.attach(trainer, **options("fsdp"))
+    assert len(list(rest)) == len(ROWS)
+    assert "already sharded" in refusal(trainer)
+
+
+def test_conflicts_are_refused_and_a_stream_is_not_used_up(ranks, tmp_path):
+    ranks(2).run(refuse, tmp_path)

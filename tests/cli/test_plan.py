@@ -173,3 +173,23 @@ def test_the_users_file_wins_over_an_imported_module_of_its_name(shardwright, fi
     Path(file).write_text("from nets import by_keyword")
     assert list(load_example(f"{name}:by_keyword", {}, (1, 1), "meta").kwargs) == ["input"]
     assert before == {key: sys.modules[key] for key in before}
+
+
+@slow
+def test_lora_trains_only_adapters_and_needs_less_memory(shardwright):
+    line = "plan llama --cluster pair.toml --seq 8 --recipe data=dp --json"
+    whole, adapted = (json.loads(shardwright(line + more)[1]) for more in ("", " --lora 2"))
+    adapters = 2 * (2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 64))
+    assert adapted["trained_parameters"] == adapters == adapted["parameters"] - whole["trained_parameters"]
+    assert adapted["predicted"]["peak_bytes"] < whole["predicted"]["peak_bytes"] / 2
+
+
+@slow
+def test_a_vision_language_model_is_planned_for_text_and_says_so(shardwright):
+    tower = {"model_type": "clip_vision_model", "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    Path("sees.json").write_text(json.dumps({"model_type": "llava", "text_config": LLAMA, "vision_config": tower}))
+    status, out, err = shardwright("plan sees.json --cluster pair.toml --json")
+    facts, text = json.loads(out), json.loads(shardwright("plan llama --cluster pair.toml --json")[1])
+    assert status == 0 and "text alone" in err and facts["seq"] == LLAMA["max_position_embeddings"]
+    assert facts["parameters"] > text["parameters"]
+    assert facts["predicted"]["peak_bytes"] > text["predicted"]["peak_bytes"]

@@ -15,7 +15,12 @@ import torch
 from torch import nn
 
 from shardwright.errors import ShardwrightError, did_you_mean, refusing
-from shardwright.integrations.configs import FORMS, language_model
+from shardwright.integrations.configs import FORMS, has_vision, language_model
+
+TEXT_ONLY = (
+    "The rows are text alone: the vision tower's weights count, but not its time or its activations. "
+    "For those, give module:function with images among the inputs."
+)
 
 
 class Example(NamedTuple):
@@ -31,6 +36,8 @@ def load_example(name: str, given: Mapping[str, int | None], defaults: tuple[int
     if not os.path.exists(name) and (match := re.fullmatch(r"(.+):(\w+)", name)):
         return _from_function(match[1], match[2], sizes)
     model, tokens = language_model(name, sizes.get("batch", defaults[0]), sizes.get("seq"), defaults[1], device)
+    if has_vision(model.config):
+        print(TEXT_ONLY, file=sys.stderr)
     return Example(model, (), {"input_ids": tokens, "labels": tokens.clone()}, (len(tokens), tokens.shape[1]))
 
 

@@ -9,6 +9,7 @@ from shardwright.cli import terminal
 from shardwright.cli.models import load_example
 from shardwright.cli.options import add_model_arguments, count, load_cluster, output_file, plan_options
 from shardwright.cost.cluster_file import preset_names
+from shardwright.integrations.configs import with_adapters
 from shardwright.planning.plan import summary_of
 from shardwright.planning.planner import plan
 
@@ -20,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cluster", required=True, metavar="NAME_OR_FILE", help=f"{', '.join(preset_names())}, or a cluster file")
     add("--hosts", type=count, help="(default: 1 of a preset, or as the file says)")
     add_model_arguments(parser, batch="one a device", seq=f"{DEFAULT_SEQ}, or the model's limit if lower")
+    add(
+        "--lora", type=count, metavar="RANK", help="train only adapters of this rank, on the linear layers (needs peft)"
+    )
     add("--out", type=output_file, metavar="FILE", help="write the plan, for sw.parallelize(plan=...)")
     add("--html", type=output_file, metavar="FILE", help="write the report as one page")
     add("--json", action="store_true", help="print the predictions as JSON in place of the summary")
@@ -32,6 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr), terminal.progress() as stage:
         stage(f"Building {arguments.model}")
         example = load_example(arguments.model, sizes, (cluster.size, DEFAULT_SEQ), "meta")
+        if arguments.lora:
+            example = example._replace(model=with_adapters(example.model, arguments.lora))
         stage("Capturing the graph")
         found = plan(example.model, example.args, example.kwargs, cluster=cluster, **options)
         if arguments.out:
@@ -43,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     facts = {
         "model": arguments.model,
         "parameters": sum(parameter.numel() for parameter in example.model.parameters()),
+        "trained_parameters": sum(p.numel() for p in example.model.parameters() if p.requires_grad),
         "devices": cluster.size,
         "batch": rows,
         "seq": seq,

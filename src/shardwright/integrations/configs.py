@@ -25,16 +25,17 @@ def language_model(name: str, rows: int, seq: int | None, default_seq: int, devi
         import transformers
     transformers.logging.set_verbosity_error()
     config = _read_config(name, transformers)
-    _check_numbers(name, config)
+    text = config.get_text_config() if has_vision(config) else config
+    _check_numbers(name, text)
     with refusing(f"{name} has no usable number of layers", "Set num_hidden_layers to a whole number."):
-        layers = operator.index(getattr(config, "num_hidden_layers", 0))
+        layers = operator.index(getattr(text, "num_hidden_layers", 0))
     if not 0 <= layers <= MAX_LAYERS:
         raise ShardwrightError(f"{name} has {layers:,} layers, and the limit is {MAX_LAYERS:,}. Check the number.")
-    config.use_cache = False
+    config.use_cache = text.use_cache = False
     builder = _builder(config, transformers)
     with refusing(f"Can't build a model from {name}", "Check its configuration."), torch.device(device):
         model = builder.from_config(config, dtype=torch.float32).train()
-        positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        positions = getattr(text, "max_position_embeddings", None) or sys.maxsize
         seq = seq or min(default_seq, positions)
         tokens = torch.randint(config.get_text_config().vocab_size, (rows, seq))
     # On meta nothing notices a look-up past the end of a table of learned positions.
@@ -43,6 +44,18 @@ def language_model(name: str, rows: int, seq: int | None, default_seq: int, devi
     ):
         raise ShardwrightError(f"{name} has {positions} positions, and --seq is {seq}. Use shorter rows.")
     return model, tokens
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def with_adapters(model: nn.Module, rank: int) -> nn.Module:
+    """Low-rank adapters on every linear layer but the head, and all else frozen."""
+    with refusing("--lora needs peft", "Install it with pip install peft."):
+        import peft
+    with refusing("Can't add adapters to the model", "Add them in a function, and give module:function."):
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
 
 def _read_config(name: str, transformers: Any) -> Any:
@@ -80,6 +93,8 @@ def _check_numbers(name: str, config: Any) -> None:
 
 def _builder(config: Any, transformers: Any) -> Any:
     """Encoders have a causal head too, and encoder-decoders a decoder alone, so those come first."""
+    if has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from benchmarks.launch import launch
-from shardwright.runtime.heap import keep_freed_memory
+from shardwright.ranks.heap import keep_freed_memory
 
 MODEL, RANKS, TOLERANCE = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 1e-3
 

@@ -48,7 +48,7 @@ def collate(texts: list[str]) -> dict[str, torch.Tensor]:
 paragraphs = [part for topic in topics.values() for part in topic.split("\n\n") if len(part.split()) > 8]
 loader = DataLoader(paragraphs, batch_size=2, sampler=DistributedSampler(paragraphs), collate_fn=collate)
 
-if args.ddp:
+if args.ddp:  # noqa: SIM108
     model = DistributedDataParallel(model)
 else:
     model = sw.parallelize(model, kwargs=next(iter(loader)), batch="local")  # the one changed line

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from shardwright.checkpoint.stored import Stored
-from shardwright.runtime.world import World
+from shardwright.ranks.world import World
 
 
 class Library:

@@ -9,9 +9,9 @@ from torch import nn
 
 from shardwright.checkpoint.libraries import Library
 from shardwright.errors import ShardwrightError
+from shardwright.ranks.world import World
 from shardwright.runtime.entry import ATTRIBUTE
-from shardwright.runtime.state import full_state_dict
-from shardwright.runtime.world import World
+from shardwright.tensors.state import full_state_dict
 
 
 class Accelerate(Library):

@@ -60,7 +60,7 @@ def _first_batch(trainer: Any) -> tuple[Any, Any]:
         loader = trainer.get_train_dataloader() if name == "train_dataset" else trainer.get_eval_dataloader()
         batches, items = trainer.get_batch_samples(iter(loader), 1, trainer.args.device)
     # accelerate would go on taking the unfinished loader for the current one, and save its state.
-    if getattr(trainer.accelerator.gradient_state, "active_dataloader", None) is loader:
+    if trainer.accelerator.gradient_state.active_dataloader is loader:
         loader.end()
     trainer.accelerator._dataloaders[:] = [x for x in trainer.accelerator._dataloaders if x is not loader]
     if not batches:

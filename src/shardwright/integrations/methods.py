@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwright.checkpoint.libraries import Library
-from shardwright.runtime import lending
-from shardwright.runtime.roll_call import all_are_here
-from shardwright.runtime.state import whole_on_cpu
-from shardwright.runtime.tensors import ShardedTensor
-from shardwright.runtime.world import World
+from shardwright.ranks.roll_call import all_are_here
+from shardwright.ranks.world import World
+from shardwright.tensors import lending
+from shardwright.tensors.sharded import ShardedTensor
+from shardwright.tensors.state import whole_on_cpu
 
 # A rank waits so long for the others to save too. Scripts often save on the first alone, and never on another.
 FIRST_RANKS_SECONDS, OTHER_RANKS_SECONDS = 5, 60
@@ -117,7 +117,7 @@ def _saving_whole(model: Any, world: World) -> Callable[..., Any]:
 
 def _borrowed(x: ShardedTensor) -> Tensor:
     lender = lending.lender_of(x)
-    return lender.borrow(x) if lender else whole_on_cpu(x)
+    return lender.borrow(x, "save_pretrained") if lender else whole_on_cpu(x)
 
 
 @contextlib.contextmanager

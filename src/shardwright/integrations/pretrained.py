@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import json
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from shardwright.checkpoint.libraries import Library
 from shardwright.checkpoint.stored import Stored, converted
 from shardwright.errors import refusing
+from shardwright.integrations.methods import is_a
 
 
 class Transformers(Library):
@@ -29,7 +29,7 @@ class Transformers(Library):
         return stored
 
     def as_saved(self, model: nn.Module, state: dict[str, Stored]) -> dict[str, Stored]:
-        if not _is(model, "transformers.modeling_utils", "PreTrainedModel") or not _has_conversions():
+        if not is_a(model, "transformers.modeling_utils", "PreTrainedModel") or not _has_conversions():
             return state
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -38,7 +38,7 @@ class Transformers(Library):
 
     def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
         config: Any = getattr(model, "config", None)
-        if _is(model, "transformers.modeling_utils", "PreTrainedModel"):
+        if is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
             config = copy.deepcopy(config)
             config.architectures = [type(model).__name__]
             for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
@@ -58,19 +58,15 @@ class Diffusers(Library):
         return stored
 
     def describe(self, model: Any, folder: Path, index: Mapping[str, object]) -> None:
-        if _is(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        if is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
             from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME
 
             model.save_config(folder)
             (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index))
 
 
-def _is(model: nn.Module, module: str, name: str) -> bool:
-    return isinstance(model, getattr(sys.modules.get(module), name, ()))
-
-
 def _outermost(model: nn.Module, module: str, name: str) -> Iterator[Any]:
-    if _is(model, module, name):
+    if is_a(model, module, name):
         yield model
     else:
         for child in model.children():

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,9 +16,9 @@ from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerator import check_accelerator, is_parallelized
 from shardwright.integrations.first_call import first_call, keeping_random_state
 from shardwright.integrations.methods import gathered, gathered_for_saving, is_a
+from shardwright.ranks.world import World
 from shardwright.runtime.model import sharded_of
-from shardwright.runtime.tensors import ShardedTensor
-from shardwright.runtime.world import World
+from shardwright.tensors.sharded import ShardedTensor
 
 Trainer = TypeVar("Trainer")
 TESTED = "transformers 5.27 and accelerate 1.16"
@@ -27,15 +26,12 @@ RELIED_ON = {  # Trainer's methods, and their parameters
     "_save": ("output_dir", "state_dict"),
     "_save_optimizer_and_scheduler": ("output_dir",),
     "_load_optimizer_and_scheduler": ("checkpoint",),
-    "_save_rng_state": ("output_dir",),
-    "_load_rng_state": ("checkpoint",),
-    "_prepare_for_training": (),
     "_prepare_inputs": ("inputs",),
     "compute_loss": ("num_items_in_batch",),
     "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
 }
 OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")  # others read raw memory
-OPTIMIZER_FILE, SCHEDULER_FILE, DROPOUT_FILE = "optimizer.pt", "scheduler.pt", "shardwright_dropout.json"
+OPTIMIZER_FILE, SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
 
 
 def attach(trainer: Trainer, **options: Any) -> Trainer:
@@ -48,7 +44,6 @@ def attach(trainer: Trainer, **options: Any) -> Trainer:
     world.together(lambda: _check(trainer, world, options))
     with keeping_random_state(trainer):
         _shard(trainer, options | {"batch": "local"})
-    trainer.__class__ = _with_sharded_checkpoints(type(trainer))
     return trainer
 
 
@@ -124,12 +119,14 @@ def _shard(trainer: Any, options: dict[str, Any]) -> None:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     if trainer.args.activation_checkpointing and trains:
         _enable_checkpointing(model, trainer.args.activation_checkpointing_kwargs)
-    recompute = {"recompute": "full"} if trainer.args.activation_checkpointing and "plan" not in options else {}
+    recomputes = trainer.args.activation_checkpointing and options.get("plan") is None
+    defaults: dict[str, Any] = {"recompute": "full"} if recomputes else {}
     with _in_mode(model, trains):
         if "args" not in options and "kwargs" not in options:
             options["args"], options["kwargs"] = first_call(trainer)
         with trainer.accelerator.autocast():
-            parallelize(model, **recompute | options)
+            parallelize(model, **defaults | options)
+    trainer.__class__ = _with_sharded_checkpoints(trainer.__class__)
     if trainer.optimizer is not None:
         _move_optimizer(trainer.optimizer, {key: model.get_parameter(name) for key, name in names.items()})
     if isinstance(reference, nn.Module) and reference is not model:
@@ -231,15 +228,3 @@ class _Checkpoints:
 
         if checkpoint is not None:
             sharded_of(self.model).world.together(lambda: read(Path(checkpoint)))
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)  # type: ignore[misc]
-        owner = sharded_of(self.model)
-        if self.args.should_save:
-            Path(output_dir, DROPOUT_FILE).write_text(json.dumps([owner.seed, owner.random_calls]))
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        super()._load_rng_state(checkpoint)  # type: ignore[misc]
-        if checkpoint is not None and Path(checkpoint, DROPOUT_FILE).is_file():
-            owner = sharded_of(self.model)
-            owner.seed, owner.random_calls = json.loads(Path(checkpoint, DROPOUT_FILE).read_text())

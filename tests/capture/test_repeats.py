@@ -30,6 +30,9 @@ class Stack(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(Block(index, body, self) for index in range(DEPTH))
+        table = {block: index + 2.0 for index, block in enumerate(self.blocks)}
+        for block in self.blocks:
+            block.table = table
 
     def forward(self, x):
         notes = []
@@ -45,6 +48,7 @@ BODIES = {
     "a setting that pairs share": (lambda block, h, notes: h * (block.half + 2), 2),
     "its index": (lambda block, h, notes: h * (block.index + 2), 0),
     "its index, by a computed name": (lambda block, h, notes: h * (vars(block)["in" + "dex"] + 2), 0),
+    "a table of the blocks": (lambda block, h, notes: h * block.table[block], 0),
     "a write to an argument": (lambda block, h, notes: notes.append(h.sum()) or h, 0),
     "the first block's weight": (lambda block, h, notes: h @ block.parent[0].blocks[0].weight, 0),
 }

@@ -138,6 +138,7 @@ def methods_and_checkpoints():
     plain = Stack(lambda m, x: x, dropout=0.5).eval()
     model = parallel(copy.deepcopy(plain), {"x": rows()}, **FSDP)
     assert_alike(plain, model, lambda m: m.encode(rows(5)))
+    assert_alike(plain, model, lambda m: checkpoint(m.layers[1], rows(7), use_reentrant=False))
     layer, found = model.train().layers[0], []
     for run in (layer, lambda x: checkpoint(layer, x, use_reentrant=True)):
         torch.manual_seed(0)

@@ -85,13 +85,24 @@ def test_own_rows_own_loss_and_own_branches(ranks, size, options):
     ranks(size).run(by_programs, options)
 
 
-def with_batch_norm(options):
-    assert_steps_alike(*twins(options, Net(nn.BatchNorm1d).double()), usual, steps=4)
+class Centring(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, x):
+        self.mean.data = 0.5 * self.mean + x.detach().mean(0)
+        return x - self.mean
+
+
+def with_buffers(options):
+    for norm in (nn.BatchNorm1d, Centring):
+        assert_steps_alike(*twins(options, Net(norm).double()), usual, steps=4)
 
 
 @pytest.mark.parametrize("options", [DATA, TENSOR])
 def test_buffers_follow_ddp(ranks, options):
-    ranks(2).run(with_batch_norm, options)
+    ranks(2).run(with_buffers, options)
 
 
 def evaluating_alone():

@@ -3,6 +3,7 @@
 import copy
 import logging.handlers
 import math
+import numbers
 import os
 import random
 from unittest import mock
@@ -105,6 +106,8 @@ TRAPS = {
     "a size read as a float": lambda x: x * max(1.0, math.log(x.shape[1], 16)),
     "a size read as text": lambda x: x * {"37": 2}.get(f"{x.shape[1]}", 1),
     "a size's type": lambda x: x[:, :30] if isinstance(x.shape[1], int) and x.shape[1] > 30 else x,
+    "a size's abstract type": lambda x: x * (2 if isinstance(x.shape[1], numbers.Number) else 3),
+    "a size read as its exact type": lambda x: x * (2 if type(x.shape[1]) is int else 3),
     "a size in a tensor": lambda x: x / torch.tensor(x.shape[1]),
     "a size in a tensor, equal at first": lambda x: x + torch.tensor([x.shape[1] // 16]),
     "a size in a tensor, by assignment": with_length_in_corner,

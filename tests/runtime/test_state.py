@@ -163,6 +163,39 @@ def test_tensors_that_share_memory_go_on_doing_so(ranks):
     ranks(2).run(shared_memory)
 
 
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.last, self.length, self.weight.gain = torch.zeros(1).double().expand(4), 6, 2.0
+        self.register_buffer("total", torch.zeros(4).double())
+        self.setting = {"scale": 1.0}.get
+
+    def forward(self, x):
+        x = x.contiguous().sub_(1)
+        h = super().forward(x) * self.weight.gain * self.setting("scale") + self.last + self.total
+        self.last, self.length = h.detach().mean(0), len(x)
+        return h, self.total
+
+
+def remembered():
+    torch.manual_seed(0)
+    plain, found = Remembering(), []
+    model = parallel(Remembering(), {"x": rows()}, **FSDP)
+    plain.load_state_dict(sw.full_state_dict(model))
+    for each in (plain, model):
+        found.append(history := [])
+        for step, x in enumerate((rows(), rows(8), rows(), rows(), rows().T.contiguous().T)):
+            h, total = each(x)
+            total += 1
+            history += [h.detach(), x, each.last, each.length]
+            each.weight.gain, each.setting.__self__["scale"] = 2.0 + (step > 2), 1.0 + (step > 1)
+    assert_same(*found)
+
+
+def test_what_forward_assigns_returns_and_reads_behaves_as_in_plain_pytorch(ranks):
+    ranks(2).run(remembered)
+
+
 def hidden_states():
     plain, batch = CASES["gpt2"].build().double(), CASES["gpt2"].batch(1, 4, 8) | {"output_hidden_states": True}
     model = parallel(copy.deepcopy(plain), batch, **TENSOR)
@@ -184,6 +217,7 @@ def under_autocast():
             return model.blocks[0].linear(rows().float()), model(rows().float())
 
     assert cast(model)[0].dtype == torch.bfloat16 and cast(plain)
+    assert "plain Python" not in model.plan.explain()
     assert_alike(plain, model, cast, 5e-2)
 
 

@@ -34,6 +34,7 @@ class Capture:
     graph: Graph  # which can't run if it has `plain` modules
     returned: Returned | None
     slots: dict[Value, Slot]  # where each parameter, buffer and constant is found at a call
+    assigned: list[Value]  # the buffers whose updates go into new tensors
     settings: list[tuple[Slot, Any]]  # that each call writes
     guards: Guards
     variables: Variables
@@ -85,6 +86,7 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
         graph,
         None if graph.plain else returned,
         tracing.slots,
+        list(tracing.assigned),
         tracing.settings,
         tracing.guards(),
         variables,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright import torch_private
+from shardwright.capture.state import own_attributes
 from shardwright.errors import ShardwrightError
 from shardwright.symbols import Number
 
@@ -56,6 +57,8 @@ class Call:
         """Why no graph can take these arguments, or nothing."""
         for index, leaf in enumerate(self._leaves):
             is_dense = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+            if is_dense and own_attributes(leaf):
+                return f"its input {self._leaf_names[index]} has attributes of its own"
             if not is_dense and not isinstance(leaf, PLAIN):
                 return f"its input {self._leaf_names[index]} is a {type(leaf).__name__}, and no dense tensor or number"
         return ""

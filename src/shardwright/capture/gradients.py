@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN
@@ -49,7 +50,7 @@ class BesideOperators(TorchFunctionMode):
 
 def apply_function(recorder: Recorder, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     """A call of an autograd.Function is one opaque operator, since its backward is not that of its forward."""
-    if cls.__name__ == "CheckpointFunction":  # what to recompute is the plan's choice
+    if cls is CheckpointFunction:  # what to recompute is the plan's choice
         return args[0](*args[2:])
     if cls.__module__.startswith("torch.nn.modules"):
         raise recorder.refuse("it has a backward hook")

@@ -15,6 +15,8 @@ from shardwright import torch_private
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.watch import Watch, is_watched
 
+GO_BETWEENS = {"numpy", *sys.stdlib_module_names}
+
 
 class _Thread(threading.local):
     """The patches hold for the whole process, and must leave other threads alone."""
@@ -35,6 +37,9 @@ def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
         if is_watched(frame.f_globals.get("__name__")):
             for watch in _thread.watches or ():
                 watch.start(frame)
+    elif argument is id and _is_models(frame):
+        for watch in _thread.watches or ():
+            watch.asks_for_ids = True
     elif argument is print and event == "c_call":
         raise Unsupported("it prints")
 
@@ -53,12 +58,21 @@ def _get_attribute(module: nn.Module, name: str) -> Any:
 
 def _set_attribute(module: nn.Module, name: str, value: Any, set_attribute: Any = nn.Module.__setattr__) -> None:
     _get_attribute(module, "training")  # so that the watch knows the module before it changes
+    for watch in _thread.watches or ():
+        watch.guard(module, name)  # a write of the value that is there already shows only once that has changed
     set_attribute(module, name, value)
 
 
 def _is_models(frame: types.FrameType) -> bool:
     name = str(frame.f_globals.get("__name__"))
     return is_watched(name) and not name.startswith("torch.")
+
+
+def _is_for_the_model(frame: types.FrameType) -> bool:
+    """Also if it asks through NumPy or the standard library, as isinstance does of an abstract class."""
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in GO_BETWEENS:
+        frame = frame.f_back
+    return _is_models(frame)
 
 
 @contextlib.contextmanager
@@ -109,10 +123,10 @@ def _passing_for_numbers() -> Iterator[tuple[type, str, Any]]:
     for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
 
         def get(number: Any, name: str, plain: type = plain) -> Any:
-            is_asked = name == "__class__" and _is_models(sys._getframe(1))
+            is_asked = name == "__class__" and _is_for_the_model(sys._getframe(1))
             return plain if is_asked else object.__getattribute__(number, name)
 
         def text(number: Any, plain: type = plain, own: Any = symbolic.__repr__) -> str:
-            return repr(plain(number)) if _is_models(sys._getframe(1)) else own(number)
+            return repr(plain(number)) if _is_for_the_model(sys._getframe(1)) else own(number)
 
         yield from ((symbolic, "__getattribute__", get), (symbolic, "__repr__", text))

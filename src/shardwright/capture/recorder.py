@@ -95,7 +95,7 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def _casts_inside(self, op: Any, args: Any, kwargs: Any) -> bool:
         """Autocast passes over most composite operators, and acts on those that they call."""
-        if not torch_private.is_composite(op) or op.is_view or torch_private.mutates(op):
+        if op.namespace != "aten" or not torch_private.is_composite(op) or op.is_view or torch_private.mutates(op):
             return False
         cast, plain = (_tensors(self._run(op, args, kwargs, autocast)) for autocast in (True, False))
         return [x.dtype for x in cast] != [x.dtype for x in plain]

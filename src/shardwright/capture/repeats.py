@@ -65,7 +65,7 @@ class Repeats:
             is_closed = inside.isdisjoint([*watch.met, *(id(part) for other in others for part in _parts(other))])
             result_leaves, result_spec = torch_private.tree_flatten(result)
             is_plain = all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in result_leaves)
-            if is_pure and is_closed and is_plain and not any(map(_depends_on_data, trace)):
+            if is_pure and is_closed and not watch.asks_for_ids and is_plain and not any(map(_depends_on_data, trace)):
                 # The caller may go on to change the result.
                 kept = [(x, self._recorder.value(x), _layout(x)) if isinstance(x, Tensor) else x for x in result_leaves]
                 template = Template(name, modules, given, trace, (kept, result_spec), watch, Guards(watch).renew())

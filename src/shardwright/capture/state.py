@@ -32,6 +32,11 @@ def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
 
 
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """What a script has attached to it."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+
+
 def named_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
     for prefix, module in model.named_modules():

@@ -22,7 +22,7 @@ from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.repeats import Repeats
 from shardwright.capture.returned import Returned
-from shardwright.capture.state import Slot, replaced, tensor_slots
+from shardwright.capture.state import Slot, own_attributes, replaced, tensor_slots
 from shardwright.capture.substitutes import Substituting
 from shardwright.capture.watch import Guards, Watch, same
 from shardwright.errors import ShardwrightError
@@ -90,6 +90,7 @@ class Tracing:
             Watch(),
         )
         self.slots: dict[Value, Slot] = {}  # where each parameter and buffer is found at a call
+        self.assigned: dict[Value, Value] = {}  # the buffers whose names get other tensors
         self.settings: list[tuple[Slot, Any]] = []  # that the call writes
         self._module = target.model.get_submodule(target.path)
         self._own = tensor_slots(self._module, target.path)
@@ -110,14 +111,15 @@ class Tracing:
             with replaced([*changes, *zip(self.variables.slots, numbers, strict=True)]):
                 try:
                     returned = Returned(self._forward(), self.watch.met)
-                    outputs, assigned = list(map(self.recorder.value, returned.tensors)), self._assignments()
+                    outputs = list(map(self.recorder.value, returned.tensors))
+                    self._note_writes()
                 finally:
                     self.symbols.mode.end(lambda: ShardwrightError(ESCAPED))
                     torch.clear_autocast_cache()
                     self.watch.undo()
                     self.watch.forget(lambda thing: type(thing) in (torch_private.FakeTensor, torch.SymInt))
         with self.symbols.reasoning():
-            self._finish(returned, outputs, assigned)
+            self._finish(returned, outputs)
         return returned
 
     def guards(self) -> Guards:
@@ -135,6 +137,7 @@ class Tracing:
             lowered = is_parameter and self.target.precision == "bf16" and real.dtype == torch.float32
             made = self._empty(real.shape, torch.bfloat16 if lowered else real.dtype, real.requires_grad)
             self._stand_ins[id(real)] = torch_private.as_parameter(made) if is_parameter else made
+            vars(made).update(own_attributes(real))
             value = self.recorder.track(made)
             value.name, self.slots[value] = name, slot
             value.requires_grad &= self.call.grad_enabled
@@ -190,6 +193,8 @@ class Tracing:
             patches.running_model(watches, call_module, functools.partial(apply_function, recorder)),
         ):
             result = call.forward(*args, **kwargs)
+        if self.symbols.variables and self.watch.asks_for_types:
+            raise Unsupported("it compares a number's type with int or float")
         if recorder.failure:
             raise recorder.failure
         if not same(tuple(given), tuple(torch_private.tree_flatten((args, kwargs))[0])):
@@ -209,10 +214,9 @@ class Tracing:
         finally:
             self.recorder.module = outer
 
-    def _assignments(self) -> dict[Value, Value]:
+    def _note_writes(self) -> None:
         """A step can give a buffer new contents, and set a number or a string. It can't repeat any other write."""
         buffers = {self.slots[value].identity: value for value in self.graph.buffers.values()}
-        assigned = {}
         for slot, name in self.watch.writes():
             old, new = slot and buffers.get(slot.identity), slot and slot.get()
             if (
@@ -221,7 +225,7 @@ class Tracing:
                 and not new.requires_grad
                 and (old.shape, old.dtype) == (new.shape, new.dtype)
             ):
-                assigned[old] = self.recorder.value(new)
+                self.assigned[old] = self.recorder.value(new)
             elif slot and not self.watch.is_a_classes(slot) and _is_plain(new):
                 self.settings.append((slot, new))
             elif not self._only_lists_parameters(new):
@@ -230,18 +234,19 @@ class Tracing:
                 if self.recorder.guesses is None:
                     raise Unsupported(f"it changes {name}", module)
                 self.recorder.guesses.append((module, f"it changes {name}"))
-        return assigned
 
     def _only_lists_parameters(self, value: Any) -> bool:
         """A module that keeps such a list, as a recurrent one does, renews it on meeting the stand-ins."""
         items = [x() if isinstance(x, weakref.ref) else x for x in value] if type(value) is list else []
         return bool(items) and all(isinstance(item, nn.Parameter) for item in items)
 
-    def _finish(self, returned: Returned, outputs: list[Value], assigned: dict[Value, Value]) -> None:
+    def _finish(self, returned: Returned, outputs: list[Value]) -> None:
         graph, functional = self.graph, Functional(self.recorder.trace, self.graph.nodes)
         graph.outputs = list(map(functional.now, outputs))
         for name, value in (graph.buffers | graph.inputs).items():
-            if (new := functional.now(assigned.get(value, value))) is not value:
+            if value in self.assigned and functional.now(value) is not value:
+                raise Unsupported(f"it changes {name} in place, and then replaces it")
+            if (new := functional.now(self.assigned.get(value, value))) is not value:
                 graph.updates[name] = new
         if any(map(functional.dynamic.is_dynamic, [*graph.outputs, *graph.updates.values()])):
             raise Unsupported("the shape of an output depends on a tensor's values")
@@ -249,11 +254,11 @@ class Tracing:
         self._note_module_outputs(outputs, functional)
 
     def _note_shared_memory(self, returned: Returned, outputs: list[Value], functional: Functional) -> None:
-        graph, owners, inputs = self.graph, list(map(functional.owner, outputs)), list(self.graph.inputs.values())
+        graph, owners, inputs = self.graph, list(map(functional.owner, outputs)), self.graph.callers_tensors()
         for index, owner in enumerate(owners):
             others = [other for other, its in zip(outputs, owners, strict=True) if its is owner]
             is_shared = len({other.node for other in others}) > 1 and owner not in self.slots
-            if not (owner in inputs or (is_shared and outputs[index] is not owner)):
+            if owner in self.assigned or not (owner in inputs or (is_shared and outputs[index] is not owner)):
                 continue
             whole, value = functional.now(owner), graph.outputs[index]
             nodes = [Node(fork, (value,), {}, [Value.like(value)])]

@@ -15,6 +15,7 @@ import operator
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN, number_type
 from shardwright.capture.refusal import Unsupported
-from shardwright.capture.state import MISSING, Slot
+from shardwright.capture.state import MISSING, Slot, own_attributes
 
 # Their state is their own business, though a mapping of theirs may hold the model's.
 UNWATCHED = ({"torch", "sympy", "numpy", "shardwright"} | sys.stdlib_module_names) - {"collections", "os"}
@@ -57,6 +58,15 @@ def _names(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
         {name for opname, name in used if opname == "IMPORT_NAME"},
         {name for opname, name in used if opname.endswith(("_ATTR", "_METHOD", "_CONST", "_FROM"))},
     )
+
+
+@functools.cache
+def _asks_for_types(code: types.CodeType) -> bool:
+    """As `type(n) is int` does, which no symbol can answer as its number would."""
+    loads = {
+        (i.positions.lineno, i.argval) for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL" and i.positions
+    }
+    return any((line, "type") in loads for line, name in loads if name in ("int", "float"))
 
 
 def _contents(thing: Any) -> list[Any]:
@@ -108,6 +118,7 @@ class Watch:
         self.modules: dict[int, tuple[nn.Module, set[str]]] = {}  # with the names that were read
         self.met: dict[int, Any] = {}  # but for modules and tensors that were met only as a module's own
         self.memos: list[Any] = []
+        self.asks_for_types = self.asks_for_ids = False
         self._copies: dict[int, tuple[dict[Any, Any], dict[Any, Any], str]] = {}  # of the tables, with their owners
         self._before: dict[tuple[int, Any], Any] = {}  # of slots in namespaces, where other code writes too
         self._made: dict[int, nn.Module] = {}
@@ -119,6 +130,7 @@ class Watch:
     def start(self, frame: types.FrameType) -> None:
         if frame.f_code not in self._codes:
             self._codes.add(frame.f_code)
+            self.asks_for_types |= _asks_for_types(frame.f_code)
             global_names, imports, attributes = _names(frame.f_code)
             for name in global_names:
                 self._read(Slot(frame.f_globals, name))
@@ -148,11 +160,17 @@ class Watch:
                 if not isinstance(value, Tensor):
                     self.meet(value.__func__ if is_method_of(value, module) else value)
 
+    def guard(self, module: nn.Module, name: str) -> None:
+        table = object.__getattribute__(module, "__dict__")
+        if id(module) in self.modules and isinstance(table.get(name, MISSING), PLAIN):
+            self.modules[id(module)][1].add(name)
+            self.slots[id(table), name] = Slot(table, name)
+
     def meet(self, thing: Any) -> None:
         if isinstance(thing, PLAIN) or id(thing) in self.met:
             return
         self.met[id(thing)] = thing
-        if isinstance(thing, Tensor | nn.Module | types.BuiltinFunctionType | io.IOBase):
+        if isinstance(thing, Tensor | nn.Module | io.IOBase):
             return
         if isinstance(thing, STREAMS):
             raise Unsupported(f"it takes values from a {type(thing).__name__}")
@@ -162,6 +180,8 @@ class Watch:
             if is_watched(thing.__globals__.get("__name__")):
                 self._meet_all([thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing) or None])
             self._meet_all(value for value in vars(thing).values() if callable(value))  # such as what it wraps
+        elif isinstance(thing, types.BuiltinFunctionType | weakref.ref):  # such as a dictionary's get
+            self.meet(thing() if isinstance(thing, weakref.ref) else thing.__self__)
         elif isinstance(thing, Memo):  # which gives what its function would, so it is no state
             self.memos.append(thing)
             self.meet(thing.__wrapped__)
@@ -180,7 +200,7 @@ class Watch:
             self._await_mention(attributes)
         if isinstance(thing, dict):
             self._note_all(thing, thing)
-            self._meet_all(list(dict.values(thing)))
+            self._meet_all([*dict.keys(thing), *dict.values(thing)])
         elif isinstance(thing, FROZEN):
             self._meet_all(_contents(thing))
         elif isinstance(thing, CONTAINERS) or (is_watched(type(thing).__module__) and hasattr(thing, "__slots__")):
@@ -194,6 +214,10 @@ class Watch:
         elif is_watched(space.__module__) and space is not nn.Module:  # which capture patches
             (table,) = gc.get_referents(vars(space))  # the dictionary behind the proxy
             self._classes[id(table)] = space
+            # A setting may be added later, or be read by a name that is computed.
+            self.whole.append(table)
+            for name in [name for name, value in table.items() if isinstance(value, PLAIN) and name[0] != "_"]:
+                self._read(Slot(table, name))
             self._await_mention(table)
             self._meet_all(space.__bases__)
 
@@ -269,6 +293,11 @@ def is_method_of(value: Any, module: nn.Module) -> bool:
     return type(value) is types.MethodType and value.__self__ is module
 
 
+def _likeness(x: Tensor) -> tuple[Any, ...]:
+    attributes = [(name, repr(v) if isinstance(v, PLAIN) else id(v)) for name, v in own_attributes(x).items()]
+    return x.shape, x.dtype, x.requires_grad, attributes
+
+
 def _has_changed(thing: Any, old: list[Any]) -> bool:
     new = _contents(thing)
     return len(old) != len(new) or not all(map(same, old, new))
@@ -323,4 +352,4 @@ class Guards:
 
     def _describe(self) -> list[Any]:
         things = (*self._tensors, *(slot.get() for slot in self._loose))
-        return [(x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else number_type(x) for x in things]
+        return [_likeness(x) if isinstance(x, Tensor) else number_type(x) for x in things]

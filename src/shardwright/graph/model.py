@@ -56,6 +56,10 @@ class Graph:
             *self.inputs.values(),
         ]
 
+    def callers_tensors(self) -> list[Value]:
+        """Those that the caller may hold too, and that an output may show."""
+        return [*self.buffers.values(), *self.inputs.values()]
+
     def updated(self) -> list[Value]:
         """The sources that get new contents."""
         return [(self.buffers | self.inputs)[name] for name in self.updates]

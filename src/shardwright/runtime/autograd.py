@@ -62,6 +62,8 @@ class Binding:
 
     def run(self, seed: Seed, inputs: list[Tensor]) -> Sequence[Tensor]:
         """This rank's part of each output."""
+        for slot in map(self._capture.slots.__getitem__, self._capture.assigned):  # whose old tensors others may hold
+            slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
         tensors = {value: slot.get() for value, slot in self._slots.items()}
         tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
         parts = _Run.apply(self, seed, *(tensors[value] for value in self.executable.sources))
@@ -78,13 +80,17 @@ class Binding:
         for slot, value in self._capture.settings:
             slot.table[slot.key] = with_numbers(value, self._numbers)
         assert self._capture.returned
-        return self._capture.returned.filled(outputs, inputs, self._numbers)
+        buffers = [self._capture.slots[value].get() for value in self._capture.graph.buffers.values()]
+        return self._capture.returned.filled(outputs, [*buffers, *inputs], self._numbers)
 
-    def writes_to_shared_memory(self, inputs: list[Tensor]) -> bool:
-        """A graph takes each input to be a tensor of its own."""
+    def misjudges_writes(self, inputs: list[Tensor]) -> bool:
+        """A graph takes each input to be dense and its own, which decides what a write to it reaches."""
         graph = self.executable.graph
         written = [x for name, x in zip(graph.inputs, inputs, strict=True) if name in graph.updates]
-        return any(sum(x.untyped_storage() is y.untyped_storage() for y in inputs) > 1 for x in written)
+        return any(
+            not x.is_contiguous() or sum(x.untyped_storage() is y.untyped_storage() for y in inputs) > 1
+            for x in written
+        )
 
     def forward(self, seed: Seed, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         with self.sharded.running(self.activity):

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -78,10 +79,12 @@ class EntryPoint:
         known = captures.find(call) if captures else None
         binding = self._find_binding(known, call) if known else None
         if not self._check(call, known, binding) and captures:
-            known, binding = self._prepare(call, captures, known)
+            # A checkpoint around this call must not count what tracing saves.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+                known, binding = self._prepare(call, captures, known)
         self._report(known.capture.graph.plain if known else {})
-        if binding and binding.writes_to_shared_memory(call.tensors):
-            self._report({self.path: "it changes an input that shares memory with another"})
+        if binding and binding.misjudges_writes(call.tensors):
+            self._report({self.path: "it changes an input that is strided, or shares memory with another"})
             return None
         return binding
 

@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from shardwright.runtime.entry import EntryPoint
     from shardwright.runtime.model import ShardedModel
 
+SAME_CALLS = "Call the same models in the same order on every rank"
+
 
 class LocalCalls:
     def __init__(self, sharded: "ShardedModel", gatherer: OnRequest) -> None:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
         self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
-        self._buffers_are_due = False
+        self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
         self._versions = self._buffer_versions()
 
     def __call__(self, entry: "EntryPoint", call: Call) -> Any:
@@ -45,9 +47,10 @@ class LocalCalls:
         is_captured = len(found) == self._team.size
         order = hash(tuple(binding.order_of_weights for binding in found)) % 2**48 if is_captured else 0
         orders = self._world.control.meet(
-            entry.activity, {"the model that they call": self._world.number}, number=order
+            entry.activity, {"the model that they call": self._world.number}, SAME_CALLS, number=order
         )
         if not orders.least == orders.most != 0:
+            self._has_run_plain = True
             with sharded.running(entry.activity):
                 return plain.run(call)
         return self._in_turns(calls, found)
@@ -84,10 +87,11 @@ class LocalCalls:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
         world, was_due = self._world, self._buffers_are_due
         self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
-        versions = self._buffer_versions() if was_due else []
-        if not versions or self._is_alone_without_change(versions):
+        if not was_due or not (versions := self._buffer_versions()):
             return
-        if world.control.meet(activity, number=versions != self._versions).most:
+        # An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others.
+        if torch.is_grad_enabled() or versions != self._versions or self._has_run_plain:
+            world.control.meet(activity)
             by_type: dict[torch.dtype, list[Tensor]] = {}
             for buffer in self._sharded.model.buffers():
                 by_type.setdefault(buffer.dtype, []).append(buffer.data)
@@ -96,11 +100,7 @@ class LocalCalls:
                 first = collectives.broadcast(world.everyone, flat, flat.shape, 0).wait()
                 for buffer, part in zip(buffers, first.split([buffer.numel() for buffer in buffers]), strict=True):
                     buffer.copy_(part.view(buffer.shape))
-            self._versions = versions
-
-    def _is_alone_without_change(self, versions: list[tuple[int, int]]) -> bool:
-        """An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others."""
-        return versions == self._versions and not torch.is_grad_enabled()
+            self._versions, self._has_run_plain = versions, False
 
     def _buffer_versions(self) -> list[tuple[int, int]]:
         return [(id(buffer), torch_private.version(buffer)) for buffer in self._sharded.model.buffers()]

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 import shardwright as sw
-from shardwright.ops import tiles
+from shardwright.ops import grouped, tiles
 from shardwright.ops.attention import attention
 from shardwright.ops.ring import ring_attention
 from tests.ops.launch import shard, simulated
@@ -21,8 +21,8 @@ from tests.support.models import CASES
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-def train_one_step(precision, compile):
-    plain, batch = CASES["llama"].build().float(), CASES["llama"].batch(1, 4, 24)
+def train_one_step(name, precision, compile):
+    plain, batch = CASES[name].build().float(), CASES[name].batch(1, 4, 24)
     model = sw.parallelize(copy.deepcopy(plain), kwargs=batch, precision=precision, compile=compile)
     assert torch.distributed.get_backend() == "nccl"
     losses = [m(**batch).loss for m in (model, plain)]
@@ -37,7 +37,23 @@ def train_one_step(precision, compile):
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_one_gpu_computes_what_the_cpu_does(precision, compile):
-    in_fresh_process(train_one_step, precision, compile)
+    in_fresh_process(train_one_step, "llama", precision, compile)
+
+
+def test_experts_on_one_gpu():
+    in_fresh_process(train_one_step, "mixtral", None, False)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_grouped_kernel(transposed):
+    rows, grad, matrices = torch.randn(37, 32), torch.randn(37, 32), torch.randn(4, 32, 32)
+    runs = grouped.Runs([3, 0, 33, 1], torch.tensor([3, 3, 36, 37], dtype=torch.int32))
+
+    def both(rows, grad, matrices, runs):
+        return grouped.product(rows, matrices.mT if transposed else matrices, runs), grouped.outer(rows, grad, runs)
+
+    narrow = [x.cuda().bfloat16() for x in (rows, grad, matrices)]
+    assert_near(both(*narrow, runs._replace(ends=runs.ends.cuda())), both(rows, grad, matrices, runs))
 
 
 def in_fresh_process(function, *args):

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.support.routed import gated, interleaved, routed
+
 _generator = torch.Generator().manual_seed(0)
 
 
@@ -294,9 +296,22 @@ VIEWS = {
     "reorders": (lambda x: (x.flip(1), x.roll(1, -1), x.roll(3), x.rot90()), real(2, 5, 4)),
     "windows": (lambda x: (x.unfold(1, 2, 2), x.diagonal(1, 0, 2), x.diag_embed()), real(2, 5, 4)),
 }
+
+
+def experts(count, wide, narrow, top=2, biases=False, **style):
+    tables = real(count, 4, wide), real(count, narrow, 3), *[real(count, wide), real(count, 3)] * biases
+    return partial(routed, **style), real(7, 4), real(7, count).detach().topk(top).indices, real(7, top), *tables
+
+
+EXPERTS = {
+    "gated": experts(5, 10, 5, activation=gated),
+    "interleaved, with biases": experts(4, 4, 2, 3, biases=True, activation=interleaved),
+    "gates before the unsort": experts(2, 5, 5, 1, activation=torch.relu, gates_first=True),
+}
 FAMILIES = {
     "products": PRODUCTS,
     "attention": ATTENTION,
+    "experts": EXPERTS,
     "convolutions": CONVOLUTIONS,
     "images": IMAGES,
     "norms": NORMS,

@@ -69,6 +69,8 @@ def parallelize(
         if not target.is_local:
             shapes = {f"the shape of {name}": list(x.shape) for name, x in zip(call.names, call.tensors, strict=True)}
             require_equal(world, shapes, SAME_CALL)
+        for library in LIBRARIES:
+            library.set_up(model, call.arguments[1])
         capture = world.together(lambda: capture_call(target, call, to_plan=True))
         graph, solution = capture.graph.with_numbers(example), None
         if target.is_local:  # the plan is for the first rank's example

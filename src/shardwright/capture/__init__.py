@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwright.capture.attention import recover_attention
 from shardwright.capture.call import Call
+from shardwright.capture.experts import recover_experts
 from shardwright.capture.projections import separate_projections
 from shardwright.capture.refusal import Unsupported, first_line, reason, where
 from shardwright.capture.returned import Returned
@@ -95,7 +96,7 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
 
 
 def _simplify(graph: Graph) -> None:
-    for simplify in (recover_attention, separate_projections, drop_widened_logits):
+    for simplify in (recover_attention, recover_experts, separate_projections, drop_widened_logits):
         graph.drop_dead_nodes()
         simplify(graph)
     graph.drop_dead_nodes()

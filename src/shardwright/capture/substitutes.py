@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardwright import torch_private
+from shardwright.ops.grouped import grouped_product
 from shardwright.rules.losses import ctc_losses
 
 
@@ -53,11 +55,19 @@ def _lstm(*args: Any) -> tuple[Tensor, ...]:
     return y, *(new.reshape(old.shape) for new, old in zip(final, initial, strict=True))
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    is_usual = (a.ndim, b.ndim, a.dtype) == (2, 3, b.dtype) and bias is None and out_dtype in (None, a.dtype)
+    if is_usual and offs is not None:
+        return grouped_product(a, b, offs)
+    return torch_private.grouped_mm(a, b, offs, bias, out_dtype)
+
+
 # A function of torch.nn.functional arrives here with all its options, by name.
 SUBSTITUTES: dict[Any, Any] = {
     torch.instance_norm: _torch_instance_norm,
     F.instance_norm: _instance_norm,
     torch.lstm: _lstm,
+    torch_private.grouped_mm: _grouped_mm,
     F.gaussian_nll_loss: _gaussian_nll_loss,
     F.ctc_loss: _ctc_loss,
 }

@@ -23,6 +23,9 @@ class Library:
     def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
         """Write what the library's loader needs beside the weights."""
 
+    def set_up(self, model: nn.Module, kwargs: Mapping[str, object]) -> None:
+        """Do now what the model would do to itself in this call, which capture would have to refuse once."""
+
     def looping_methods(self, model: nn.Module) -> list[str]:
         """The model's methods that call it in a loop, which may be longer on one rank than on another."""
         return []

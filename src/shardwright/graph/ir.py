@@ -107,6 +107,26 @@ class Routine(NamedTuple):
     outputs: list[Value]
 
 
+class Steps:
+    """Writes calls of plain functions as nodes. Options are bound to the function, so they may be any objects."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def one(self, like: Value, function: Op, *args: Any, **options: Any) -> Value:
+        return self._call([like], function, args, options, packed=False)[0]
+
+    def several(self, likes: Iterable[Value], function: Op, *args: Any, **options: Any) -> tuple[Value, ...]:
+        return self._call(likes, function, args, options, packed=True)
+
+    def _call(
+        self, likes: Iterable[Value], op: Op, args: Iterable[Any], options: dict[str, Any], packed: bool
+    ) -> tuple[Value, ...]:
+        bound = functools.update_wrapper(functools.partial(op, **options), op, ["__name__"]) if options else op
+        self.nodes.append(Node(bound, args, {}, map(Value.like, likes), packed=packed))
+        return self.nodes[-1].results
+
+
 @functools.lru_cache(maxsize=4096)
 def parameters(op: Op) -> dict[str, tuple[int, Any]]:
     """The position and default of each of an operator's parameters."""

@@ -4,5 +4,7 @@ from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.integrations.accelerator import Accelerate
 from shardwright.integrations.methods import Methods
 from shardwright.integrations.pretrained import Diffusers, Transformers
+from shardwright.rules.experts import GROUPED_PRODUCTS
 
 LIBRARIES += [Transformers(), Diffusers(), Methods(), Accelerate()]
+GROUPED_PRODUCTS.add("transformers::grouped_mm_fallback")

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,15 @@ from shardwright.integrations.methods import is_a
 
 
 class Transformers(Library):
+    def set_up(self, model: nn.Module, kwargs: Mapping[str, object]) -> None:
+        """The first call that asks for hidden states or routers' logits installs the hooks that collect them."""
+        hooks = sys.modules.get("transformers.utils.output_capturing")
+        for inner in model.modules() if hasattr(hooks, "maybe_install_capturing_hooks") else ():
+            if is_a(inner, "transformers.modeling_utils", "PreTrainedModel") and inner.base_model is inner:
+                names = [f"output_{name}" for name in getattr(inner, "_can_record_outputs", None) or ()]
+                if any(kwargs.get(name) or getattr(inner.config, name, False) for name in names):
+                    hooks.maybe_install_capturing_hooks(inner)  # type: ignore[union-attr]
+
     def looping_methods(self, model: nn.Module) -> list[str]:
         """A wrapper, such as one for adapters, passes the method on."""
         generates = any(type(module).__module__.startswith("transformers") for module in model.modules())

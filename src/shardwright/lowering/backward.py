@@ -12,7 +12,7 @@ from shardwright.layout.reshard import Step, backward_path, path
 from shardwright.lowering.buckets import Buckets
 from shardwright.lowering.forward import Forward, Replay
 from shardwright.lowering.local import zeros
-from shardwright.lowering.tasks import Local, Role, Task, after
+from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
 from shardwright.rules.strategy import Strategy
 
 aten = torch.ops.aten
@@ -85,9 +85,10 @@ class Backward:
             seconds = (job.work.backward + job.work.exchanging / 2) / len(stages)
             role: Role = "heavy" if strategy.rule.heavy else "light"
             task = Task(role, inline(nodes, values, node.module), needs, node.module, seconds, stage is late)
-            task.traffic = list(job.exchanges[1])
-            self.tasks.append(task)
-            needs = [task]
+            task.traffic = list(job.exchanges[1]) * (stage is stages[0])
+            parts = in_stages(task, job.usual.departures, job.work.exchanging / 4)
+            self.tasks += parts
+            task, needs = parts[-1], [part for part in parts if part.role == role]
             for index, gradient in zip(stage, gradients, strict=True):
                 self._contribute(
                     node.operands[index], strategy.operands[index], Local(values[gradient], task), node.module

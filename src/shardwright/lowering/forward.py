@@ -10,7 +10,7 @@ from shardwright.layout.layout import REPLICATED, Layout, Split, data_layout, re
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
 from shardwright.lowering.rank import Job, Rank
-from shardwright.lowering.tasks import Local, Task, after
+from shardwright.lowering.tasks import Local, Task, after, in_stages
 from shardwright.rules.registry import is_random, rules_for
 from shardwright.rules.strategy import Choice, Cut, Strategy, cut_for, make_strategy
 
@@ -66,8 +66,8 @@ class Forward:
             seconds = job.work.forward + job.work.exchanging / (2 if job.work.backward else 1)
             task = Task("heavy" if strategy.rule.heavy else "light", nodes, after(*operands), node.module, seconds)
             task.traffic = list(job.exchanges[0])
-            self.tasks.append(task)
-            self._runs[key] = Run(job, values, task)
+            self.tasks += in_stages(task, job.usual.departures, job.work.exchanging / 4)
+            self._runs[key] = Run(job, values, self.tasks[-1])
         return self._runs[key]
 
     def _make(self, node: Node, value: Value, layout: Layout, module: str) -> Local:

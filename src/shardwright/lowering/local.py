@@ -1,12 +1,12 @@
 """One node's work on one rank, forward and backward. Backward is PyTorch's own, traced from autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from shardwright import symbols
-from shardwright.graph.ir import DEVICE, Node, Value, is_view, needed
+from shardwright.graph.ir import DEVICE, Node, Op, Value, is_view, needed
 from shardwright.graph.tracer import Tracer, Untraceable
 from shardwright.layout.layout import Shape
 from shardwright.lowering.instructions import Eager, at_example, differentiate, run_share
@@ -27,9 +27,12 @@ class LocalCode:
     gradients: list[Value | None]  # the operands'
     reads: list[int]  # the operands that backward needs
     kept: list[Value]  # what else it needs from forward
+    departures: Collection[Op] = ()  # the steps that leave a transfer in flight
 
 
 def local_code(share: Share) -> LocalCode:
+    if share.strategy.rule.passes:
+        return _written(share)
     if not share.strategy.rule.eager:
         try:
             with torch.inference_mode(False), torch.enable_grad(), symbols.tracing():
@@ -67,6 +70,26 @@ def _traced(share: Share) -> LocalCode:
 
     nodes, same = _for_any_strides(tracer.nodes)
     results, gradients = [same.get(v, v) for v in results], {i: same.get(v, v) for i, v in gradients.items()}
+    return _in_two_passes(nodes, operands, results, seeds, gradients)
+
+
+def _written(share: Share) -> LocalCode:
+    node, write = share.node, share.strategy.rule.passes
+    assert write
+    operands, (seed,) = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
+    nodes, result, made, departures = write(share, operands, seed)
+    seeds = {0: seed} if node.result.requires_grad else {}
+    gradients = {i: grad for i, grad in enumerate(made) if grad and seeds and node.operands[i].requires_grad}
+    return replace(_in_two_passes(nodes, operands, [result], seeds, gradients), departures=departures)
+
+
+def _in_two_passes(
+    nodes: list[Node],
+    operands: list[Value],
+    results: list[Value],
+    seeds: Mapping[int, Value],
+    gradients: Mapping[int, Value],
+) -> LocalCode:
     forward = needed(nodes, results)
     # Views of operands are made again in backward, so that a weight can be gathered again in place of being kept.
     views = set(operands)

@@ -24,7 +24,9 @@ def schedule(tasks: Sequence[Task], weight_bytes: float, for_any_batch: bool = F
     products = sum(task.role == "heavy" for task in tasks)
     each = MARGIN * sum(task.sending for task in tasks if task.for_weights) / max(products, 1)
     steady = {
-        task: replace(task, seconds=each * (task.role == "heavy"), sending=task.sending * task.for_weights)
+        task: replace(
+            task, seconds=each * (task.role == "heavy"), sending=task.sending * task.for_weights, follows_by=0.0
+        )
         for task in tasks
     }
     for copy in steady.values():
@@ -45,14 +47,18 @@ class _Scheduler:
                     self.dependents[self.index[need]].append(index)
                     self.unmet[index] += 1
         self.products = [i for i, task in enumerate(tasks) if task.role == "heavy"]
-        self.exchanges = [i for i, task in enumerate(tasks) if task.role == "start" and not task.for_weights]
+        self.exchanges = [
+            i for i, task in enumerate(tasks) if task.follows_by or (task.role == "start" and not task.for_weights)
+        ]
         # Urgent are the starts, and the light tasks that lead to one.
-        self.urgent = [task.role == "start" for task in tasks]
+        departing = {task.needs[0] for task in tasks if task.follows_by and task.needs[0].role == "light"}
+        self.urgent = [task.role == "start" or task in departing for task in tasks]
         for index in reversed(range(len(tasks))):
             self.urgent[index] |= tasks[index].role == "light" and any(self.urgent[i] for i in self.dependents[index])
         self.ready = [index for index, count in enumerate(self.unmet) if not count]  # sorted, so a heap
         self.done = [False] * len(tasks)
         self.order: list[Task] = []
+        self.finished: dict[Task, float] = {}
         self.clock = self.link_free = 0.0
         self.arrival: dict[Task, float] = {}  # of the starts in flight
 
@@ -76,6 +82,8 @@ class _Scheduler:
     def _priority(self, index: int, first: int, horizon: int) -> float:
         """The lowest goes next, and among equals the earliest."""
         task = self.tasks[index]
+        if task.follows_by and self.finished[task.needs[0]] + MARGIN * task.follows_by > self.clock:
+            return 3
         if task.role == "wait":
             # The newest transfer is left to run, however large.
             crowded = task.for_weights and sum(self._weights_in_flight()[:-1]) > self.weight_bytes / 2
@@ -103,7 +111,7 @@ class _Scheduler:
         task = self.tasks[index]
         self.done[index] = True
         self.order.append(task)
-        self.clock += task.seconds
+        self.clock = self.finished[task] = self.clock + task.seconds
         if task.role == "start":
             self.link_free = self.arrival[task] = max(self.clock, self.link_free) + MARGIN * task.sending
         elif task.role == "wait":

@@ -1,11 +1,11 @@
 """Tasks, the units that are scheduled. All ranks have the same tasks, though not the same instructions in them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from shardwright.comm.pending import Traffic
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Op, Value
 
 Role = Literal["light", "heavy", "start", "wait"]
 
@@ -19,6 +19,7 @@ class Task:
     seconds: float = 0.0  # on the busiest rank's device
     for_weights: bool = False  # computes or moves a weight or its gradient, which no activation waits for
     traffic: list[Traffic] = field(default_factory=list)  # this rank's
+    follows_by: float = 0.0  # seconds for which what its first need sent is still on its way
     # For a start, on the busiest rank:
     sending: float = 0.0
     buffer_bytes: float = 0.0
@@ -33,6 +34,18 @@ class Local(NamedTuple):
 
 def after(*locals_: Local | None) -> list[Task]:
     return [local.task for local in locals_ if local and local.task]
+
+
+def in_stages(task: Task, departures: Collection[Op], flight: float) -> list[Task]:
+    """Operands are sent away, worked on, and the results sent back. As separate tasks, others can run in between."""
+    ends = [index + 1 for index, node in enumerate(task.nodes) if node.op in departures]
+    if not ends:
+        return [task]
+    sending = Task("light", task.nodes[: ends[0]], task.needs, task.module)
+    stop = ends[1] if ends[1:] else len(task.nodes)
+    working = replace(task, nodes=task.nodes[ends[0] : stop], needs=[sending], follows_by=flight)
+    collecting = Task("light", task.nodes[stop:], [working], task.module, follows_by=flight)
+    return [sending, working, collecting][: len(ends) + 1]
 
 
 def transfers_of_weights(tasks: Iterable[Task], team: set[str]) -> list[tuple[str, tuple[str, ...], int]]:

@@ -64,7 +64,7 @@ def read_plan(path: str | os.PathLike[str]) -> Summary:
 
 def _migrated(document: dict[str, Any]) -> dict[str, Any]:
     if type(document["version"]) is int and document["version"] == 1:
-        return {"plain": {}, "blocks": [], "gap": 0.0} | document | {"version": 2}
+        return {"plain": {}, "blocks": [], "gap": 0.0, "assumptions": []} | document | {"version": 2}
     return document
 
 
@@ -99,6 +99,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
         "plain": summary.plain,
         "blocks": [block._asdict() for block in summary.blocks],
         "gap": summary.gap,
+        "assumptions": summary.assumptions,
         "predicted_seconds": summary.figures.seconds,
         "predicted_bytes": summary.figures.memory,
         "collectives": [dataclasses.asdict(collective) for collective in summary.figures.collectives],
@@ -164,6 +165,7 @@ def from_json(document: dict[str, Any]) -> Summary:
             for entry in _typed(document["blocks"], list)
         ),
         _typed(document["gap"], float),
+        tuple(_typed(assumption, str) for assumption in _typed(document["assumptions"], list)),
     )
 
 

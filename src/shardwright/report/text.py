@@ -37,6 +37,7 @@ def headline(summary: Summary) -> list[str]:
         *_wrapped("  reserve ", [f"{size(reserve)} of the device, for the runtime and the allocator"] * (reserve > 0)),
         f"  sends   {size(sum(c.bytes for c in collectives))} in {counted(len(collectives), 'collective')}",
         *_wrapped("  saves   ", savings),
+        *_wrapped("  assumes ", list(summary.assumptions)),
         *[f"  search  {gap(summary)}"] * bool(summary.gap),
         *textwrap.wrap(APPROXIMATE * bool(summary.plain), WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]

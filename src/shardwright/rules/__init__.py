@@ -4,6 +4,7 @@ from shardwright.rules import (  # noqa: F401
     attention,
     convolution,
     elementwise,
+    experts,
     indexing,
     losses,
     norms,

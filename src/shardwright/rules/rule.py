@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from shardwright.comm.pending import Traffic
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Op, Value
 
 if TYPE_CHECKING:
     from shardwright.rules.strategy import Share
@@ -29,9 +29,9 @@ Dim = tuple[Factor, ...]  # outermost first
 Dims = tuple[Dim, ...]
 Exchanges = tuple[Sequence[Traffic], Sequence[Traffic]]  # in forward and in backward
 # What a factor means to a recipe. The batch and the sequence need no entry: they spread from inputs and attention.
-Role = Literal["heads", "classes", "patches", "ring", "panels", "grid row", "grid column"]
+Role = Literal["heads", "classes", "patches", "experts", "routes", "ring", "panels", "grid row", "grid column"]
 # An axis given to one of these carries the implementation's own pipeline of transfers.
-PIPELINES: frozenset[Role] = frozenset({"ring", "panels", "grid row", "grid column"})
+PIPELINES: frozenset[Role] = frozenset({"routes", "ring", "panels", "grid row", "grid column"})
 
 
 class Saves(NamedTuple):
@@ -48,6 +48,15 @@ class Saves(NamedTuple):
         return self.results is None or index in self.results
 
 
+class Passes(NamedTuple):
+    """An implementation's own forward and backward, in steps. What backward reads of forward's is what it saves."""
+
+    nodes: list[Node]
+    result: Value
+    gradients: list[Value | None]  # the operands'
+    departures: Collection[Op]  # the steps that leave a transfer in flight, so that other work may follow them
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     operands: Sequence[Dims]
@@ -62,6 +71,9 @@ class Rule:
     # Runs under autograd on each step, where others are traced once. For code that reads data or communicates.
     eager: bool = False
     saves: Saves = Saves()  # noqa: RUF009
+    # In place of `local`, where sizes depend on data. It is given the local operands and the result's gradient.
+    passes: Callable[["Share", Sequence[Value], Value], Passes] | None = None
+    assumes: str = ""  # of the data, in its costs
     is_fallback: bool = False  # stands in for a rule that the operator lacks
     opaque: bool = False  # others' code, run eagerly, which may count on the contiguous copies that a graph drops
     contiguous: frozenset[str] = frozenset()  # factors of which `local` needs one unbroken range

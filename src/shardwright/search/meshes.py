@@ -41,11 +41,13 @@ def three_axes(request: Request, rows: int) -> Iterator[Narrowed]:
             yield {"fsdp": ("x",)}, Mesh(x=outer, y=middle, z=host)
 
 
-def usual_recipes(meshes: list[Mesh]) -> Iterator[Narrowed]:
-    """What an expert would write for these meshes."""
+def usual_recipes(meshes: list[Mesh], has_experts: bool) -> Iterator[Narrowed]:
+    """What a practised user would write for these meshes."""
     for mesh in meshes:
         *outer, inner = mesh.names
         for style in ("fsdp", "data") if mesh.size > 1 else ():
+            if has_experts:
+                yield {style: mesh.names, "expert": (inner,)}, mesh
             if not outer or len(meshes) == 1:
                 yield {style: mesh.names}, mesh
             for within in ("tensor", "ulysses", "ring") if outer or style == "fsdp" else ():

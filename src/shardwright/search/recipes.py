@@ -69,6 +69,10 @@ def features(c: Candidate) -> bool:
     return no_pipeline(c) and any(c.splits(index) for index, is_weight in enumerate(c.kind.weights) if is_weight)
 
 
+def width(c: Candidate) -> bool:
+    return (features(c) and c.role != "experts") or c.role == "panels"
+
+
 def vocabulary(c: Candidate) -> bool:
     return features(c) and not c.splits(-1)
 
@@ -95,6 +99,10 @@ def heads(c: Candidate) -> bool:
     return not_tokens(c) and c.splits(0) and c.splits(-1) and (c.splits(1) or c.role == "heads")
 
 
+def routes(c: Candidate) -> bool:
+    return c.role == "routes"
+
+
 def is_weight(kind: Kind) -> bool:
     return kind.weights[-1]
 
@@ -116,7 +124,7 @@ def data(kind: Kind, rule: Rule) -> list[Test]:
 def tensor(kind: Kind, rule: Rule) -> list[Test]:
     """How the norms between the pairs are split follows from the costs, and so does a projection with no pair."""
     if is_projection(kind, rule):
-        return [megatron, vocabulary if rule.looks_up else lambda c: features(c) or c.role == "panels", whole]
+        return [megatron, vocabulary if rule.looks_up else width, whole]
     return [heads, no_pipeline] if is_attention(kind, rule) else [megatron, no_pipeline]
 
 
@@ -148,6 +156,13 @@ def grid_column(kind: Kind, rule: Rule) -> list[Test]:
     if kind.role == "operator" and not is_weight(kind):
         return [lambda c: not_tokens(c) and c.name in c.rule.combined, lambda c: not_tokens(c) or whole(c)]
     return [no_pipeline]
+
+
+def expert(kind: Kind, rule: Rule) -> list[Test]:
+    """All but the experts is data parallel."""
+    if is_weight(kind):
+        return [lambda c: "experts" in c.tags, whole]
+    return [routes, *data(kind, rule)]
 
 
 def free(kind: Kind, rule: Rule) -> list[Test]:
@@ -203,6 +218,7 @@ STYLES: dict[str, list[AxisUse]] = {
         AxisUse(grid_column, _in_projection(lambda c: c.role == "grid column"), _GRID, splits_weights=True),
         _DATA._replace(needs=_GRID),
     ],
+    "expert": [AxisUse(expert, routes, "a mixture of experts that runs as grouped products over sorted tokens")],
 }
 
 

@@ -1,5 +1,6 @@
 """The user's options, checked."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,7 +10,9 @@ from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
 
-STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d")
+STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d", "expert")
+# The styles that may have the same axis.
+SHARING = (*({"fsdp", style} for style in ("ulysses", "ring", "expert")), {"data", "expert"})
 USABLE_PERCENT = 92  # of a device's memory; the rest is for its context, NCCL's buffers and the allocator's slack
 MAX_AXES = 4  # strategies multiply with each axis
 
@@ -153,6 +156,8 @@ def _recipe(recipe: Any) -> dict[str, Axes]:
         if not axes or (style == "2.5d" and len(axes) not in (2, 3)):
             wanted = "a row axis, a column axis and optionally a depth axis" if style == "2.5d" else "an axis"
             raise ShardwrightError(f"The recipe's {style!r} has the axes {axes}. Give it {wanted}.")
-    for may_share in (("fsdp",), ("ulysses", "ring")):
-        _distinct([axis for style, axes in checked.items() if style not in may_share for axis in axes], "The recipe")
+    for (one, axes), (other, others) in itertools.combinations(checked.items(), 2):
+        _distinct([*axes, *others] if {one, other} not in SHARING else [], "The recipe")
+    for axes in checked.values():
+        _distinct(list(axes), "The recipe")
     return checked

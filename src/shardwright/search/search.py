@@ -60,7 +60,7 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         spaces += [space for space in wider if space.problem.solver.is_exact]
     contenders = [(within_limit(spaces, request.limit), spaces)]
     # Tables only estimate what the schedule will hide, so a recipe that might do better is scheduled too.
-    pairs = usual_recipes([problem.mesh for problem in problems]) if is_open else ()
+    pairs = usual_recipes([problem.mesh for problem in problems], problems[0].survey.has_experts) if is_open else ()
     for pair in itertools.islice(pairs, RECIPE_VARIABLES // max(len(problems[0].sizes), 1)):
         recipe, best = narrowed(*pair), ranked((trial for trial, _ in contenders), request.limit)[0]
         if best.peak > request.limit or recipe.might_beat(best.seconds, request.limit):

@@ -34,6 +34,7 @@ class Summary:
     plain: dict[str, str]  # the modules that run as plain Python, and why; a run adds those that it meets
     blocks: tuple[Block, ...]
     gap: float  # the share of its estimated cost by which the plan may exceed the best on its mesh
+    assumptions: tuple[str, ...]  # about the data, on which the figures rest
 
     def as_precedent(self, checked: bool = False) -> Request:
         """The request that gives this plan again, or its like for another batch or mode."""
@@ -64,6 +65,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         dict(graph.plain),
         tuple(blocks(graph)),
         outcome.gap,
+        tuple(sorted({strategy.rule.assumes for strategy in strategies.values()} - {""})),
     )
 
 

@@ -17,7 +17,7 @@ from shardwright.rules.strategy import Cut, cut_for
 from shardwright.search.forks import Prepared
 from shardwright.search.request import Decision, Precedent
 
-Tag = Literal["useful", "batch", "sequence"] | int  # or the mesh axis of a pin that has spread here
+Tag = Literal["useful", "batch", "sequence", "experts"] | int  # or the mesh axis of a pin that has spread here
 Reach = dict[Value, set[Split]]
 MAX_CUTS = 3  # of one factor, besides the plain one and those with a meaning
 
@@ -65,6 +65,8 @@ class Survey:
         self.pins = {value: pin.layout(value, mesh) for value, pin in prepared.pins.items()}
         reach: dict[Tag, Reach] = {"useful": self._spread(self._factors_of_products())}
         reach |= {"batch": self._spread(self._batches()), "sequence": self._spread(self._queries())}
+        reach["experts"] = self._spread(self._experts())
+        self.has_experts = bool(reach["experts"])
         for axis in range(len(mesh.shape)):
             reach[axis] = self._spread(self._pinned_splits(axis, reach["useful"]))
         tagged: dict[Value, set[tuple[Split, Tag]]] = {}
@@ -161,6 +163,14 @@ class Survey:
                 first, second, *_, result = self.rules_of(node)[0].places
                 names = [name for name in first if name in result and name not in second]
                 yield from ((node.operands[0], Split(*first[name])) for name in names[-1:])
+
+    def _experts(self) -> Iterator[tuple[Value, Split]]:
+        for node in self.heavy:
+            rule = self.rules_of(node)[0]
+            places = rule.places[0].items()
+            yield from (
+                (node.operands[0], Split(*place)) for name, place in places if rule.roles.get(name) == "experts"
+            )
 
     def _pinned_splits(self, axis: int, useful: Reach) -> Iterator[tuple[Value, Split]]:
         for value, layout in self.pins.items():

@@ -1,0 +1,170 @@
+"""A mixture of experts: divided by tokens, by experts or by their width, or with the tokens sent to the experts."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwright.comm.pending import Traffic
+from shardwright.graph.ir import Node, Steps, Value
+from shardwright.ops import dispatch, experts
+from shardwright.ops.experts import Activation
+from shardwright.rules.registry import rule
+from shardwright.rules.rule import Dim, Dims, Exchanges, Factor, Passes, Rule, named
+from shardwright.rules.strategy import Share
+from shardwright.symbols import example
+
+RATE = 0.8  # an estimate of a grouped product's rate, as a share of a large product's
+ROOM = 1.5  # times its even load, for which a rank with only some of the experts keeps memory
+ASSUMPTION = f"tokens spread evenly over the experts; memory has room for {ROOM} times a rank's even load"
+# Operators that multiply [rows, k] by [groups, k, n], given where each group's rows end.
+GROUPED_PRODUCTS = {"shardwright::grouped_product"}
+INDEX_BYTES = torch.int64.itemsize
+
+
+def mixture(
+    up: Tensor,
+    x: Tensor,
+    down: Tensor,
+    chosen: Tensor,
+    gates: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    *,
+    activation: Activation,
+    transposed: tuple[bool, bool],
+) -> Tensor:
+    """For each row of x, the sum over its chosen experts of `gate * (activation(x @ up) @ down)`."""
+    raise AssertionError("each implementation has its own passes")
+
+
+@rule(mixture)
+def implementations(node: Node) -> list[Rule]:
+    staying = _implementation(node, ("tokens",), "experts").but(roles={"experts": "experts"})
+    travelling = _implementation(node, ("tokens", "routes"), "routes").but(
+        name="tokens travel",
+        roles={"routes": "routes"},
+        exchanges=_exchanges,
+        admits=lambda axes: bool(axes.get("routes")),
+    )
+    return [staying, travelling] if node["up"].shape[0] > 1 else [staying]
+
+
+def _implementation(node: Node, token_names: tuple[str, ...], expert_name: str) -> Rule:
+    activation, (count, inputs), outputs = node["activation"], node["x"].shape, node.result.shape[1]
+    width = node["down"].shape[2 if node["transposed"][1] else 1]
+    tokens, by_expert = (Factor(token_names, count),), (named(expert_name, node["up"].shape[0]),)
+    narrow: Dim = (named("width", width),)
+    sections: Dim = (named(None, activation.sections),)
+    wide = narrow + sections if activation.interleaved else sections + narrow
+
+    def whole(size: int) -> Dim:
+        return (named(None, size),)
+
+    def table(rows: Dim, columns: Dim, transposed: bool) -> Dims:
+        return (by_expert, columns, rows) if transposed else (by_expert, rows, columns)
+
+    choices = tokens, whole(node["chosen"].shape[1])
+    dims: dict[str, Dims] = {
+        "up": table(whole(inputs), wide, node["transposed"][0]),
+        "x": (tokens, whole(inputs)),
+        "down": table(narrow, whole(outputs), node["transposed"][1]),
+        "chosen": choices,
+        "gates": choices,
+        "up_bias": (by_expert, wide),
+        "down_bias": (by_expert, whole(outputs)),
+    }
+    return Rule(
+        [factors for name, factors in dims.items() if node[name] is not None],
+        [(tokens, whole(outputs))],
+        flops=2 * math.prod(node["chosen"].shape) * width * (activation.sections * inputs + outputs),
+        rate=RATE,
+        passes=functools.partial(_passes, expert_name),
+        contiguous=frozenset({expert_name}),
+        assumes=ASSUMPTION,
+    )
+
+
+def _reach(share: Share) -> float:
+    """The chance that a token chooses one of the first rank's experts."""
+    count, top = share.node["up"].shape[0], example(share.node["chosen"].shape[1])
+    others = count - share.sizes("routes", count)[0]
+    return 1 - (others / count if top == 1 else math.comb(others, top) / max(math.comb(count, top), 1))
+
+
+def _exchanges(share: Share) -> Exchanges:
+    node, group = share.node, share.group("routes")
+    rows = share.result_shapes[0][0] * _reach(share) * (group.size - 1)
+    x, chosen, gates = (node[name].shape[1] * node[name].dtype.itemsize for name in ("x", "chosen", "gates"))
+    result = node.result.shape[1] * node["down"].dtype.itemsize
+    counts = Traffic("all_gather", group, (group.size - 1) * (group.size + node["up"].shape[0]) * INDEX_BYTES)
+    forward, backward = (
+        [Traffic("all_to_all", group, round(rows * row)) for row in sent]
+        for sent in ((x, chosen, gates, result), (result, x, gates))
+    )
+    return [counts, *forward], backward
+
+
+def _opaque(size: int = 0) -> Value:
+    return Value((size,), torch.uint8)
+
+
+def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Value) -> Passes:
+    """The values between its steps have the sizes for which memory is kept. The real ones depend on the data."""
+    node, remaining, steps = share.node, iter(operands), Steps()
+    up, x, down, chosen, gates, up_bias, down_bias = given = node.arguments(lambda _: next(remaining))[0]
+    activation, (up_transposed, down_transposed) = node["activation"], node["transposed"]
+    count, group, travels = node["up"].shape[0], share.group("routes"), expert_name == "routes"
+    mine, tokens = share.indices(expert_name, count), example(x.shape[0]) * group.size
+    choices = math.ceil(tokens * example(chosen.shape[1]) * min(1, ROOM * len(mine) / count))
+    rows = min(choices, math.ceil(tokens * min(1, ROOM * _reach(share))))
+    wide, outputs = up.shape[1 if up_transposed else 2], seed.shape[1]
+
+    def there(*values: Value) -> Sequence[Value]:
+        if not travels:
+            return values
+        arrived = [Value((rows, value.shape[1]), value.dtype) for value in values]
+        flight = steps.one(_opaque(sum(value.bytes for value in arrived)), dispatch.send, trip, *values)
+        return steps.several(arrived, dispatch.receive, flight)
+
+    def back(values: Sequence[Value], *likes: Value) -> Sequence[Value]:
+        if not travels:
+            return values
+        flight = steps.one(_opaque(2 * sum(value.bytes for value in values)), dispatch.send_back, trip, *values)
+        return steps.several(likes, dispatch.collect, flight, trip, dtypes=[like.dtype for like in likes])
+
+    if travels:
+        made, sizes = [_opaque(rows * INDEX_BYTES), _opaque()], tuple(share.sizes("routes", count))
+        trip, counts = steps.several(made, dispatch.route, chosen, group=group, sizes=sizes)
+    else:
+        counts = steps.one(_opaque(), dispatch.loads, chosen, experts=count, mine=mine)
+    own_x, own_chosen, own_gates = there(x, chosen, gates)
+    pairs = steps.one(_opaque(3 * choices * INDEX_BYTES), experts.pair_up, own_chosen, counts, first=mine.start)
+    hidden = steps.one(Value((choices, wide), up.dtype), experts.widen, pairs, own_x, up, up_bias, up_transposed)
+    # Ranks that divide the width add up their results, so only the first of them adds the last bias.
+    adds_bias = share.group("width").index == 0
+    second = hidden, own_gates, down, down_bias, adds_bias, down_transposed
+    total = Value((rows, outputs), down.dtype) if travels else seed
+    total = steps.one(total, experts.narrow, pairs, *second, activation=activation, dtype=total.dtype)
+    (result,) = back([total], seed)
+
+    (grad,) = there(steps.one(Value(seed.shape, down.dtype), experts.cast, seed, dtype=down.dtype))
+    made = [hidden, own_gates, *(Value((choices, n), up.dtype) for n in (wide // activation.sections, outputs))]
+    of_hidden, of_gates, active, of_rows = steps.several(
+        made, experts.narrow_backward, pairs, grad, *second, activation=activation
+    )
+    of_x = steps.one(own_x, experts.widen_backward, pairs, of_hidden, own_x, up, up_transposed)
+    of_x, of_gates = back([of_x, of_gates], x, gates)
+    gradients = (
+        steps.one(up, experts.matrix_gradient, pairs, own_x, of_hidden, up_transposed, by_token=True),
+        of_x,
+        steps.one(down, experts.matrix_gradient, pairs, active, of_rows, down_transposed, by_token=False),
+        None,
+        of_gates,
+        up_bias and steps.one(up_bias, experts.bias_gradient, pairs, of_hidden, was_added=True),
+        down_bias and steps.one(down_bias, experts.bias_gradient, pairs, of_rows, was_added=adds_bias),
+    )
+    flowing = [gradient for gradient, value in zip(gradients, given, strict=True) if value]
+    return Passes(steps.nodes, result, flowing, (dispatch.send, dispatch.send_back))

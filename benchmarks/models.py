@@ -25,12 +25,11 @@ def gpt(hidden, layers, heads, vocabulary):
     return transformers.GPTNeoXForCausalLM(config)
 
 
-def llama3_on_meta(size):
-    path = EXAMPLES / "llama3" / f"{size}.json"
+def on_meta(name):
+    """A model of which `examples` has the configuration, such as "llama3/8b"."""
+    settings = json.loads((EXAMPLES / f"{name}.json").read_text()) | {"use_cache": False}
     with torch.device("meta"):
-        return transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(**json.loads(path.read_text()) | {"use_cache": False})
-        )
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
 
 
 def tokens(model, rows, length):

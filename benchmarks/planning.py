@@ -9,30 +9,31 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import shardwright as sw
-from benchmarks.models import gpt, llama3_on_meta, tokens
+from benchmarks.models import gpt, on_meta, tokens
 
-TOLERANCE = 0.15
 TURNS = 3
 # The model, the hosts of eight H100s, the rows of 8,192 tokens, the options, and the most units and gigabytes allowed.
 SPEED = [
-    ("8b", 8, 64, {"mesh": sw.Mesh(dp=8, tp=8)}, 1, 1.5),
-    ("8b", 128, 1024, {"mesh": sw.Mesh(dp=128, tp=8)}, 3, 1.5),
-    ("8b", 8, 64, {}, None, None),
-    ("8b", 128, 1024, {}, None, None),
-    ("405b", 128, 1024, {}, 4, 3),
-    ("405b", 2048, 2048, {}, 5, 3),
+    ("llama3/8b", 8, 64, {"mesh": sw.Mesh(dp=8, tp=8)}, 1, 1.5),
+    ("llama3/8b", 128, 1024, {"mesh": sw.Mesh(dp=128, tp=8)}, 3, 1.5),
+    ("llama3/8b", 8, 64, {}, None, None),
+    ("llama3/8b", 128, 1024, {}, None, None),
+    ("llama3/405b", 128, 1024, {}, 4, 3),
+    ("llama3/405b", 2048, 2048, {}, 5, 3),
+    ("experts/qwen3-30b-a3b", 4, 32, {}, 5, 3),
+    ("experts/mixtral-8x7b", 8, 64, {}, 5, 3),
 ]
 
 
 def export_seconds():
-    model = llama3_on_meta("8b")
+    model = on_meta("llama3/8b")
     start = time.process_time()
     torch.export.export(model, (), tokens(model, 8, 8192), strict=False)
     return time.process_time() - start
 
 
 def plan_seconds(size, hosts, rows, options):
-    model, cluster = llama3_on_meta(size), sw.Cluster.preset("h100", hosts=hosts)
+    model, cluster = on_meta(size), sw.Cluster.preset("h100", hosts=hosts)
     start = time.process_time()
     plan = sw.plan(model, kwargs=tokens(model, rows, 8192), cluster=cluster, precision="bf16", **options)
     return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, plan
@@ -49,19 +50,20 @@ def speed():
     unit, first = min(unit for unit, _ in turns), min((run for _, run in turns), key=lambda run: run[0])
     missed = False
     print(f"One unit, a torch.export of Llama 3 8B, took {unit:.1f} s of CPU time.\n")
-    print("| Llama 3 | GPUs | mesh | seconds | units | peak GB | predicted step, s |\n" + "| --- " * 7 + "|")
+    print("| model | GPUs | mesh | seconds | units | peak GB | predicted step, s |\n" + "| --- " * 7 + "|")
     for row, (size, hosts, rows, options, most_units, most_gigabytes) in enumerate(SPEED):
         seconds, gigabytes, plan = in_fresh_process(plan_seconds, size, hosts, rows, options) if row else first
         how = f"{plan.mesh}, {'given' if options else 'searched'}"
         figures = f"{seconds:.1f} | {seconds / unit:.1f} | {gigabytes:.2f} | {plan.step_seconds:.3f}"
-        print(f"| {size.upper()} | {8 * hosts} | {how} | {figures} |", flush=True)
+        print(f"| {size} | {8 * hosts} | {how} | {figures} |", flush=True)
         missed |= bool(most_units) and (seconds / unit > most_units or gigabytes > most_gigabytes)
     return missed
 
 
 def published():
-    """Sources: pytorch/torchtitan, benchmarks/llama3_h100_202412_torchtitan.md; NVIDIA/Megatron-LM, README."""
-    model, cluster = llama3_on_meta("8b"), sw.Cluster.preset("h100-96gb")
+    """Sources: pytorch/torchtitan, benchmarks/llama3_h100_202412_torchtitan.md; NVIDIA/Megatron-LM, README;
+    NVIDIA-NeMo/Automodel, docs/performance-summary.mdx."""
+    model, cluster = on_meta("llama3/8b"), sw.Cluster.preset("h100-96gb")
     options = {"cluster": cluster, "precision": "bf16", "recipe": {"fsdp": "dp"}}
     # The run's recomputation is given by the memory that it took.
     titan = sw.plan(model, kwargs=tokens(model, 16, 8192), memory="82.4GiB", **options)
@@ -74,14 +76,20 @@ def published():
     # Three times the forward's products, with causal attention counted at half.
     flops = 6 * rows * length * hidden * (layers * (12 * hidden + length) + vocabulary)
 
+    # One of the run's 16 micro-batches, with the whole of the optimizer's step.
+    model = on_meta("experts/qwen3-30b-a3b")
+    options |= {"cluster": sw.Cluster.preset("h100"), "recipe": {"fsdp": "ep", "expert": "ep"}}
+    experts = sw.plan(model, kwargs=tokens(model, 32, 4096), **options)
+
     runs = [
-        ("Llama 3.1 8B, FSDP on 8 H100s, eager, tokens/s/GPU", 5762, 2 * 8192 / titan.step_seconds),
-        ("GPT 7.1B, tensor 2 x data 48, TFLOP/s/GPU", 466, flops / 96 / megatron.step_seconds / 1e12),
+        ("Llama 3.1 8B, FSDP on 8 H100s, eager, tokens/s/GPU", 5762, 2 * 8192 / titan.step_seconds, 0.15),
+        ("GPT 7.1B, tensor 2 x data 48, TFLOP/s/GPU", 466, flops / 96 / megatron.step_seconds / 1e12, 0.15),
+        ("Qwen3-30B-A3B, FSDP and experts on 8 H100s, tokens/s/GPU", 12040, 4 * 4096 / experts.step_seconds, 0.25),
     ]
     print("\n| run | published | predicted | error |\n| --- | --- | --- | --- |")
-    for name, figure, predicted in runs:
+    for name, figure, predicted, _ in runs:
         print(f"| {name} | {figure:,} | {predicted:,.0f} | {predicted / figure - 1:+.0%} |")
-    return any(abs(predicted / figure - 1) > TOLERANCE for _, figure, predicted in runs)
+    return any(abs(predicted / figure - 1) > tolerance for _, figure, predicted, tolerance in runs)
 
 
 if __name__ == "__main__":

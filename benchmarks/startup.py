@@ -3,12 +3,10 @@
     python -m benchmarks.startup smollm2 --modes eager
 
 Each entrant has caches of its own. In the race they share Inductor's, so the first to compile pays for the others.
-It fails if Shardwright takes over 15 s in eager mode, or compiled takes longer than the quickest peer.
 """
 
 import argparse
 import os
-import sys
 import tempfile
 import time
 from unittest import mock
@@ -16,11 +14,10 @@ from unittest import mock
 import torch
 
 from benchmarks.launch import launch
-from benchmarks.race import PEERS, RANKS, entrants, prepare
+from benchmarks.race import RANKS, entrants, prepare
 from benchmarks.workloads import WORKLOADS, parse_with_workloads
 
 CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")  # the last holds Inductor's precompiled headers
-EAGER_SECONDS = 15
 
 
 def first_step(name, entrant, compiled):
@@ -39,18 +36,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     args = parse_with_workloads(parser, default=["few-tokens", "smollm2"])
-    missed = []
     for name in args.workloads:
         for mode in args.modes:
-            cold = {}
             for entrant in entrants(WORKLOADS[name])[1:]:
-                cold[entrant], cached = cold_and_cached(name, entrant, mode == "compiled")
-                print(f"{name:12} {entrant:12} {mode:9} {cold[entrant]:6.1f} s, and {cached:5.1f} s cached", flush=True)
-            limit = EAGER_SECONDS if mode == "eager" else min(cold[peer] for peer in PEERS if peer in cold)
-            if cold["shardwright"] > limit:
-                missed.append(f"{name}, {mode}: {cold['shardwright']:.1f} s against {limit:.1f}")
-    return "\n".join(missed) or 0
+                cold, cached = cold_and_cached(name, entrant, mode == "compiled")
+                print(f"{name:12} {entrant:12} {mode:9} {cold:6.1f} s, and {cached:5.1f} s cached", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleOutput, RowwiseParallel, parallelize_module
@@ -34,6 +35,15 @@ def language(sizes, rows, length, dtype=torch.float32):
 
     workload = Workload(make, rows, None if sizes["kv_heads"] % 2 else split_llama)
     return workload if dtype == torch.float32 else workload._replace(tolerance=0.1)
+
+
+def experts():
+    """A Qwen3-MoE of the small Llama's size, in which each token chooses 2 of 16 experts of width 512."""
+    sizes = {"hidden_size": 512, "num_hidden_layers": 4, "vocab_size": 16384, "use_cache": False}
+    attention = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
+    routed = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **attention, **routed))
+    return Job(model, tokens(model, 4, 256), model.model.layers)
 
 
 def split_llama(model, mesh):
@@ -86,6 +96,7 @@ WORKLOADS = {
     "many-tokens": language(SMALL, 8, 256),
     "long": language(SMALL, 1, 4096),
     "smollm2": language(SMOLLM2, 2, 256),
+    "moe": Workload(experts, 4, None),
     "video": Workload(video, 1, split_wan),
     "bf16": language(SMALL, 2, 128, torch.bfloat16),  # a CPU without bf16 instructions takes seconds even for this
 }

@@ -31,8 +31,9 @@ class Stack(nn.Module):
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(Block(index, body, self) for index in range(DEPTH))
         table = {block: index + 2.0 for index, block in enumerate(self.blocks)}
+        ids, chosen = {id(self.blocks[2]): 2.0}, {self.blocks[2]}
         for block in self.blocks:
-            block.table = table
+            block.table, block.ids, block.chosen = table, ids, chosen
 
     def forward(self, x):
         notes = []
@@ -49,6 +50,7 @@ BODIES = {
     "its index": (lambda block, h, notes: h * (block.index + 2), 0),
     "its index, by a computed name": (lambda block, h, notes: h * (vars(block)["in" + "dex"] + 2), 0),
     "a table of the blocks": (lambda block, h, notes: h * block.table[block], 0),
+    "a set with a later one": (lambda block, h, notes: h * (2 + (block in block.chosen)), 2),
     "a write to an argument": (lambda block, h, notes: notes.append(h.sum()) or h, 0),
     "the first block's weight": (lambda block, h, notes: h @ block.parent[0].blocks[0].weight, 0),
 }
@@ -61,6 +63,12 @@ def test_blocks_are_copied_only_where_they_would_do_the_same(name):
     with mock.patch.object(Repeats, "_copy", autospec=True, side_effect=Repeats._copy) as copy:
         assert_simulated_matches(Stack(body), (x,), mesh=sw.Mesh(x=2))
     assert copy.call_count == copies
+
+
+def test_a_block_that_is_known_by_its_id_is_run():
+    model = Stack(lambda block, h, notes: h * block.ids.get(id(block), 3.0))
+    graph = capture(model, Call(model.forward, (torch.randn(3, 4, dtype=torch.float64),), {}))
+    assert [node.args[1] for node in graph.nodes if node.op is torch.ops.aten.mul.Tensor] == [3.0, 3.0, 2.0, 3.0]
 
 
 def test_a_language_models_layers_are_run_once():

@@ -38,7 +38,7 @@ def timeline(*groups):
         def start(*args):
             number = next(numbers)
             events.append(f"start{number}")
-            return [SimpleNamespace(wait=lambda: events.append(f"wait{number}")), *primitive(*args)]
+            return [SimpleNamespace(wait=lambda *timeout: events.append(f"wait{number}")), *primitive(*args)]
 
         return start
 

@@ -40,7 +40,7 @@ def out_of_step(folder):
         "load a checkpoint": lambda: sw.load(folder, model),
         "export the weights": lambda: sw.save_weights(folder, model),
         "gather the state dict": lambda: sw.full_state_dict(model),
-        "read a sharded tensor": lambda: model.up.weight.norm().item(),
+        "use all of a sharded tensor": lambda: model.up.weight.norm().item(),
         "set up a model": lambda: parallel(net()),
     }.items():
         refused_alike(

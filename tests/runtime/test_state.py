@@ -16,6 +16,7 @@ from torch import nn
 import shardwright as sw
 from tests.runtime.small import FSDP, TENSOR, assert_same, parallel
 from tests.runtime.test_entry_points import assert_alike, rows
+from tests.support.compare import assert_parallel_matches
 from tests.support.models import CASES
 
 SHIFT = 0.0
@@ -194,6 +195,31 @@ def remembered():
 
 def test_what_forward_assigns_returns_and_reads_behaves_as_in_plain_pytorch(ranks):
     ranks(2).run(remembered)
+
+
+class Tables(nn.Linear):
+    """As if it looped over a set of strings, which each process has in another order."""
+
+    def __init__(self, kinds):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.kinds = kinds
+        for kind in kinds:
+            self.register_buffer(kind, torch.full([4], len(kind), dtype=torch.float64))
+
+    def forward(self, x):
+        tables = {kind: (x * getattr(self, kind)).sin() + torch.tensor([len(kind), 0, 1, 2]) for kind in self.kinds}
+        tables["sliding"] = tables["sliding"].cos()
+        return super().forward(x + tables["full"]) * tables["sliding"]
+
+
+def unordered():
+    torch.manual_seed(0)
+    model = Tables(["full", "sliding"][:: 1 - 2 * torch.distributed.get_rank()])
+    assert "plain Python" not in assert_parallel_matches(model, (rows(),), **FSDP).plan.explain()
+
+
+def test_ranks_may_make_their_tables_in_different_orders(ranks):
+    ranks(2).run(unordered)
 
 
 def hidden_states():

@@ -11,6 +11,7 @@ from torch import nn
 from shardwright.capture.attention import recover_attention
 from shardwright.capture.call import Call
 from shardwright.capture.experts import recover_experts
+from shardwright.capture.ordering import order_by_use
 from shardwright.capture.projections import separate_projections
 from shardwright.capture.refusal import Unsupported, first_line, reason, where
 from shardwright.capture.returned import Returned
@@ -100,6 +101,7 @@ def _simplify(graph: Graph) -> None:
         graph.drop_dead_nodes()
         simplify(graph)
     graph.drop_dead_nodes()
+    order_by_use(graph)
     graph.propagate_requires_grad()
     read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
     for name, value in graph.buffers.items():

@@ -37,9 +37,6 @@ def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
         if is_watched(frame.f_globals.get("__name__")):
             for watch in _thread.watches or ():
                 watch.start(frame)
-    elif argument is id and _is_models(frame):
-        for watch in _thread.watches or ():
-            watch.asks_for_ids = True
     elif argument is print and event == "c_call":
         raise Unsupported("it prints")
 

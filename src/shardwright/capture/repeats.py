@@ -62,10 +62,11 @@ class Repeats:
             inside = {id(part) for part in (*modules, *tensors[len(tensors) - len(names) :])}
             others = [module for identity, (module, _) in watch.modules.items() if identity not in inside]
             # A twin that found this block's parts by another way would find the same ones, and not its own.
-            is_closed = inside.isdisjoint([*watch.met, *(id(part) for other in others for part in _parts(other))])
+            reached = (id(part) for other in others for part in _parts(other))
+            is_closed = inside.isdisjoint([*watch.met, *watch.integers, *reached])
             result_leaves, result_spec = torch_private.tree_flatten(result)
             is_plain = all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in result_leaves)
-            if is_pure and is_closed and not watch.asks_for_ids and is_plain and not any(map(_depends_on_data, trace)):
+            if is_pure and is_closed and is_plain and not any(map(_depends_on_data, trace)):
                 # The caller may go on to change the result.
                 kept = [(x, self._recorder.value(x), _layout(x)) if isinstance(x, Tensor) else x for x in result_leaves]
                 template = Template(name, modules, given, trace, (kept, result_spec), watch, Guards(watch).renew())
@@ -73,6 +74,8 @@ class Repeats:
         return result
 
     def _would_repeat(self, template: Template, modules: list[nn.Module]) -> bool:
+        if any(id(module) in template.watch.met or id(module) in template.watch.integers for module in modules):
+            return False  # the code could tell it from the first
         pairs, reads = list(zip(template.modules, modules, strict=True)), []
         for first, module in pairs:  # which grows
             for name in template.watch.modules.get(id(first), (first, ()))[1]:

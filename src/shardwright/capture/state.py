@@ -37,10 +37,12 @@ def own_attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
-def named_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_buffers(remove_duplicate=False)
+def named_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """By name, as each process may have registered them in another order."""
+    found = dict(model.named_buffers(remove_duplicate=False))
     for prefix, module in model.named_modules():
-        yield from ((f"{prefix}.{name}".lstrip("."), tensor) for name, tensor in plain_tensors(module).items())
+        found |= {f"{prefix}.{name}".lstrip("."): tensor for name, tensor in plain_tensors(module).items()}
+    return sorted(found.items())
 
 
 def tensor_slots(model: nn.Module, prefix: str = "") -> tuple[dict[str, Slot], dict[str, Slot]]:
@@ -50,7 +52,7 @@ def tensor_slots(model: nn.Module, prefix: str = "") -> tuple[dict[str, Slot], d
         parameters, buffers = torch_private.own_tensors(module)
         for slots, table in zip((*found, found[1]), (parameters, buffers, vars(module)), strict=True):
             slots.update({f"{path}.{k}".lstrip("."): Slot(table, k) for k, x in table.items() if isinstance(x, Tensor)})
-    return found
+    return found[0], {name: found[1][name] for name in sorted(found[1])}
 
 
 @contextlib.contextmanager

@@ -118,7 +118,8 @@ class Watch:
         self.modules: dict[int, tuple[nn.Module, set[str]]] = {}  # with the names that were read
         self.met: dict[int, Any] = {}  # but for modules and tensors that were met only as a module's own
         self.memos: list[Any] = []
-        self.asks_for_types = self.asks_for_ids = False
+        self.integers: set[int] = set()  # any of which may be the id of something
+        self.asks_for_types = False
         self._copies: dict[int, tuple[dict[Any, Any], dict[Any, Any], str]] = {}  # of the tables, with their owners
         self._before: dict[tuple[int, Any], Any] = {}  # of slots in namespaces, where other code writes too
         self._made: dict[int, nn.Module] = {}
@@ -167,6 +168,8 @@ class Watch:
             self.slots[id(table), name] = Slot(table, name)
 
     def meet(self, thing: Any) -> None:
+        if type(thing) is int:
+            self.integers.add(thing)
         if isinstance(thing, PLAIN) or id(thing) in self.met:
             return
         self.met[id(thing)] = thing

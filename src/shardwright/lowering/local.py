@@ -130,16 +130,15 @@ def _for_any_strides(traced: list[Node]) -> tuple[list[Node], dict[Value, Value]
 
 def _eager(share: Share) -> LocalCode:
     node, differentiable = share.node, any(result.requires_grad for result in share.node.results)
-    tape = Value(
-        (share.strategy.rule.saves.more(at_example(share)) if differentiable else 0,), torch.uint8, name="tape"
-    )
+    priced = at_example(share)
+    tape = Value((priced.strategy.rule.saves.more(priced) if differentiable else 0,), torch.uint8, name="tape")
     operands, results = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
     forward = [Node(Eager(share), operands, {"device": DEVICE}, [*results, tape], packed=True)]
     seeds = [Value.like(v) if whole.requires_grad else None for v, whole in zip(results, node.results, strict=True)]
     gradients = [
         Value.like(v) if w.requires_grad and any(seeds) else None for v, w in zip(operands, node.operands, strict=True)
     ]
-    made = [*filter(None, gradients), Value((_panel_bytes(at_example(share)),), torch.uint8, name="panels")]
+    made = [*filter(None, gradients), Value((_panel_bytes(priced),), torch.uint8, name="panels")]
     backward = [Node(differentiate, [tape, *filter(None, seeds)], {}, made, packed=True)]
     return LocalCode(operands, forward, results, seeds, backward * any(seeds), gradients, [], [tape] * any(seeds))
 

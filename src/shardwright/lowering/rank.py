@@ -39,6 +39,7 @@ class Rank:
         self._first_groups = unconnected_groups(self.mesh, self._first)
         self._groups = groups or (unconnected_groups(self.mesh, self.here) if rank else self._first_groups)
         self._jobs: dict[Hashable, Job] = {}
+        self._keys: dict[Hashable, Hashable] = {}
         self.transfers = Transfers(solution.prices, self.here, self._groups)
         self.weights = self.graph.weights()
         self.positions = {node: position for position, node in enumerate(self.graph.nodes)}
@@ -55,7 +56,10 @@ class Rank:
         self.gathered_with = self._bucket_parameters()
 
     def job(self, node: Node, strategy: Strategy) -> Job:
-        key = as_key((signature(node), strategy.rule.name, strategy.choices))
+        # A later condition may simplify the node's sizes, so it keeps the key that it first had.
+        use = node, strategy.rule.name, strategy.choices
+        if (key := self._keys.get(use)) is None:
+            key = self._keys[use] = as_key((signature(node), *use[1:]))
         if key not in self._jobs:
             first = Share(node, strategy, self.mesh, self._first, self._first_groups)
             share, usual = Share(node, strategy, self.mesh, self.here, self._groups), local_code(first)

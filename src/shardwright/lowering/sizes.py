@@ -25,9 +25,8 @@ from shardwright.symbols import Numbers, always_divides, as_key, example, symbol
 def with_symbols(solution: Solution, graph: Graph) -> Solution:
     """The same decisions for a graph that has symbols where the solution's has their examples."""
     twins = dict(zip(solution.graph.nodes, graph.nodes, strict=True))
-    sizes = list(
-        {str(n): n for n in symbolic_in(tuple(v.shape for node in graph.nodes for v in node.results))}.values()
-    )
+    values = [*graph.inputs.values(), *(result for node in graph.nodes for result in node.results)]
+    sizes = list({str(n): n for n in symbolic_in(tuple(value.shape for value in values))}.values())
     made: dict[Any, Strategy | None] = {}
     strategies = {}
     for concrete, chosen in solution.strategies.items():

@@ -17,7 +17,7 @@ PANEL_WORK = 1.1  # an estimate: a product in pieces reads its weight once for e
 def panel_rules(node: Node, plain: Rule, transposed: bool) -> list[Rule]:
     """For `x @ weight`, or if `transposed`, `x @ weight.T`."""
     x, weight = node.operands
-    if x.ndim < 2 or weight.ndim != 2 or min(weight.shape) < 2 or min(x.shape) < 1 or max(x.shape[:-1]) < 2:
+    if x.ndim < 2 or weight.ndim != 2 or min(weight.shape) < 2 or 0 in x.shape or all(n == 1 for n in x.shape[:-1]):
         return []
     around_ring = [_around_ring(node, plain, transposed, gathers) for gathers in (True, False)]
     return [_summa(node, plain, transposed), *around_ring] if x.shape[0] > 1 else around_ring
@@ -65,7 +65,7 @@ def _around_ring(node: Node, plain: Rule, transposed: bool, gathers: bool) -> Ru
     the rows of the result. Other axes may split only the other dimensions of the rows, which keeps the choices few.
     """
     x, weight = node.operands
-    dim = max(range(x.ndim - 1), key=lambda dim: (x.shape[dim], dim))
+    dim = max(dim for dim in range(x.ndim - 1) if x.shape[dim] > 1)
     by_rows = {f"m{dim}": ("panels",), "k": (), "n": ()}
     by_features = {f"m{dim}": (), "k": (), "n": (), "n" if gathers else "k": ("panels",)}
 

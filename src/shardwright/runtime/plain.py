@@ -11,6 +11,7 @@ from shardwright import torch_private
 from shardwright.capture import Call
 from shardwright.capture.patches import is_capturing
 from shardwright.capture.precision import MixedPrecision
+from shardwright.capture.state import own_attributes
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.gathering import Gatherer
 from shardwright.tensors.sharded import ShardedTensor
@@ -72,6 +73,7 @@ class Plain:
             dtype = torch.bfloat16 if self._in_bf16 and parameter.dtype == torch.float32 else parameter.dtype
             with torch.enable_grad():  # a later reader may want the gradient
                 whole = _Gather.apply(parameter, self.gatherer, name, dtype)
+            vars(whole).update(own_attributes(parameter))
             self._gathered[id(parameter)] = Gathered(name, parameter, whole, torch_private.version(whole))
         return self._gathered[id(parameter)].whole
 

@@ -74,7 +74,7 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
 def broadcast_buffers(model: nn.Module, world: World, loaded: dict[str, Tensor] | None = None) -> None:
     """`loaded` has new values for some, by their first names. One that needn't move stays the caller's own tensor."""
     copies, registered = dict[int, Tensor](), set(map(id, model.buffers()))
-    for name, tensor in list(named_buffers(model)):
+    for name, tensor in named_buffers(model):
         if id(tensor) not in copies:
             mine = (loaded or {}).get(name, tensor).detach().to(world.device, copy=True)
             first = copies[id(tensor)] = collectives.broadcast(world.everyone, mine, mine.shape, 0).wait()

@@ -13,9 +13,11 @@ from torch.nn.attention import SDPBackend
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardwright import torch_private
+from shardwright.capture import Call, Target, capture_call
 from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.cost import probes
+from shardwright.graph.ir import DEVICE
 from shardwright.ops import fused, kernels
 from shardwright.ops.bands import Band
 from tests.ops.timeline import Calls, aten
@@ -121,6 +123,23 @@ def test_operands_are_changed_only_where_the_stock_call_would_build_all_scores(c
     q, k = torch.empty(2, 4, 8, 7, device=GPU).mT, torch.empty(2, 2, 7, 8, device=GPU)
     q, k, v, _ = fused.stock_operands(q, k, k, None, True, 0.0)
     assert (q.stride(3), k.shape[1], v.shape[1]) == (1, heads, heads)
+
+
+class ForOneGpu(torch.nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            h = super().forward(x) + torch.ones(4, device="cuda:0", dtype=torch.bfloat16)
+            return h, h.softmax(-1)
+
+
+def test_a_model_may_name_its_gpu_and_gets_that_devices_autocast(monkeypatch):
+    for name in ("is_available", "is_bf16_supported", "is_initialized"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, **kwargs: True)
+    model = ForOneGpu(4, 4).requires_grad_(False)
+    with torch.no_grad():
+        graph = capture_call(Target(model, device=GPU), Call(model.forward, (torch.ones(2, 4),), {})).graph
+    assert not graph.plain and [output.dtype for output in graph.outputs] == [torch.bfloat16, torch.float32]
+    assert [node["device"] for node in graph.nodes if node.op is aten.ones.default] == [DEVICE]
 
 
 def test_a_gpus_latency_is_timed_by_events_behind_queued_work(monkeypatch):

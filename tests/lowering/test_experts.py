@@ -99,6 +99,23 @@ def test_gathered_experts_are_not_kept_for_backward():
     assert_solution_matches(solution, model, (x, EVEN[:4]))
 
 
+def test_recomputation_stops_at_what_backward_needs():
+    model, x = built()
+    model = Blocks(model)
+    solution = assert_simulated_matches(model, (x, EVEN), recompute="full", **TRAVELLING)
+    program = Program(solution, 0)
+    steps = [node.op.__name__ for node in program.backward(program.usual).routine.nodes]
+    assert (steps.count("widen"), steps.count("narrow")) == (1, 0)
+
+
+class Blocks(torch.nn.ModuleList):
+    def __init__(self, block):
+        super().__init__([block])
+
+    def forward(self, *args):
+        return self[0](*args)
+
+
 def test_the_host_reads_the_routing_once(monkeypatch):
     steps = [node.op.__name__ for task in Program(travelling()[0], 0).tasks for node in task.nodes]
     assert steps.count("route") + steps.count("loads") == 1

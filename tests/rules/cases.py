@@ -105,6 +105,7 @@ ATTENTION = {
     "five dimensions": attend((2, 2, 2, 5, 2), (2, 2, 2, 4, 2), None, real(2, 1, 1, 5, 4)),
 }
 CONVOLUTIONS = {
+    "channels last": (lambda x: x.contiguous(memory_format=torch.channels_last).sin(), real(2, 5, 4, 2)),
     "1d": (partial(F.conv1d, stride=2, padding=1), real(2, 4, 7), real(5, 4, 3), real(5)),
     "2d same": (partial(F.conv2d, padding="same", dilation=2), real(2, 4, 5, 4), real(5, 4, 3, 3), real(5)),
     "3d": (F.conv3d, real(2, 2, 3, 4, 3), real(4, 2, 2, 2, 2)),

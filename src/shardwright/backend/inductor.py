@@ -17,6 +17,8 @@ from shardwright.graph.ir import Node, Routine, Value, is_view, root_of, signatu
 from shardwright.symbols import as_key, symbolic_in
 
 LEAST_SHARE = 0.02  # of the time between products. A group takes seconds to compile, which smaller ones never repay
+# Otherwise each process times a reduction's variants, and replicas that pick different ones round differently.
+OPTIONS: dict[str, Any] = {"deterministic": True}
 
 
 class Fuser:
@@ -37,7 +39,7 @@ class Fuser:
     def _fused(self, piece: Routine) -> Node:
         if (key := _key(piece)) not in self._compiled:
             takes_numbers = any(value.node and value.node.op is operator.getitem for value in piece.inputs)
-            compiled = torch.compile(to_fx(piece, self.device).forward, dynamic=takes_numbers or None)
+            compiled = torch.compile(to_fx(piece, self.device).forward, dynamic=takes_numbers or None, options=OPTIONS)
             varying = [(i, dim) for i, v in enumerate(piece.inputs) for dim, n in enumerate(v.shape) if symbolic_in(n)]
             roots = list(map(root_of, piece.outputs))
 

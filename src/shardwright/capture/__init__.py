@@ -16,6 +16,7 @@ from shardwright.capture.projections import separate_projections
 from shardwright.capture.refusal import Unsupported, first_line, reason, where
 from shardwright.capture.returned import Returned
 from shardwright.capture.state import Slot
+from shardwright.capture.strides import follow_channels_last
 from shardwright.capture.tracing import Target, Tracing, Variables
 from shardwright.capture.watch import Guards
 from shardwright.capture.widening import drop_widened_logits
@@ -67,6 +68,7 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
     try:
         returned = tracing.run()
         with tracing.symbols.reasoning():
+            follow_channels_last(graph, tracing.channels_last)
             _simplify(graph)
     except Exception as caught:
         error = recorder.failure or caught

@@ -158,7 +158,7 @@ def _activation(active: Value) -> tuple[Value, Activation]:
             steps[node] = None
 
     visit(active)
-    (hidden, count, interleaved), *others = {(whole, *cut) for whole, _, *cut in sections.values()}
+    (hidden, count, interleaved), *others = {(whole, n, mixed) for whole, _, n, mixed in sections.values()}
     _expect(not others and (steps or count == 1))
     slots = {value: Slot(index) for value, (_, index, _, _) in sections.items()}
     slots |= {node.result: Slot(count + index) for index, node in enumerate(steps)}

@@ -37,6 +37,12 @@ def own_attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
+def has_channels_last(tensor: Tensor) -> bool:
+    """A shard is always contiguous, so a sharded weight carries a note of how it was."""
+    is_so = tensor.ndim in (4, 5) and tensor.stride(1) == 1 < tensor.shape[1] and not tensor.is_contiguous()
+    return vars(tensor).get("_channels_last", is_so)
+
+
 def named_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
     """By name, as each process may have registered them in another order."""
     found = dict(model.named_buffers(remove_duplicate=False))

@@ -22,7 +22,7 @@ from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.repeats import Repeats
 from shardwright.capture.returned import Returned
-from shardwright.capture.state import Slot, own_attributes, replaced, tensor_slots
+from shardwright.capture.state import Slot, has_channels_last, own_attributes, replaced, tensor_slots
 from shardwright.capture.substitutes import Substituting
 from shardwright.capture.watch import Guards, Watch, same
 from shardwright.errors import ShardwrightError
@@ -92,6 +92,7 @@ class Tracing:
         self.slots: dict[Value, Slot] = {}  # where each parameter and buffer is found at a call
         self.assigned: dict[Value, Value] = {}  # the buffers whose names get other tensors
         self.settings: list[tuple[Slot, Any]] = []  # that the call writes
+        self.channels_last: set[Value] = set()  # the parameters that were
         self._module = target.model.get_submodule(target.path)
         self._own = tensor_slots(self._module, target.path)
         self._stand_ins: dict[int, Tensor] = {}
@@ -141,6 +142,7 @@ class Tracing:
             value = self.recorder.track(made)
             value.name, self.slots[value] = name, slot
             value.requires_grad &= self.call.grad_enabled
+            self.channels_last.update([value] * has_channels_last(real))
         value = self.recorder.value(self._stand_ins[id(real)])
         if is_parameter:
             self.graph.parameters[name], self.recorder.read_only[value] = value, f"the parameter {value.name}"

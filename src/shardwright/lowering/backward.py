@@ -52,7 +52,8 @@ class Backward:
         again, job = self.solution.recomputes(node), self.rank.job(node, strategy)
         values, needs = {}, []
         if job.usual.kept:
-            run = (self._replay if again else self.forward).run(node, strategy)
+            # Whatever reads its results has been differentiated, and has run all of it again if need be.
+            run = self._replay.run(node, strategy, for_saved=True) if again else self.forward.run(node, strategy)
             values, needs = dict(run.values), [run.task]
         for index in job.usual.reads:
             operand = node.operands[index]

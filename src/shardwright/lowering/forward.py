@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardwright.graph.ir import Node, Value, inline
+from shardwright.graph.ir import Node, Value, inline, needed
 from shardwright.layout.layout import REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
@@ -54,18 +54,21 @@ class Forward:
         assert value.node
         return _result(self.run(value.node, self.solution.strategies[value.node]), value.node, value)
 
-    def run(self, node: Node, strategy: Strategy) -> Run:
+    def run(self, node: Node, strategy: Strategy, for_saved: bool = False) -> Run:
+        """`for_saved` may stop short of the results."""
         key = node, strategy.choices
         if key not in self._runs:
             job = self.rank.job(node, strategy)
             operands = [self.fetch(*use, node.module) for use in zip(node.operands, strategy.operands, strict=True)]
             values = dict(zip(job.code.operands, [operand.value for operand in operands], strict=True))
-            nodes = inline(job.code.forward, values, node.module)
+            share = strategy.rule.remaking if for_saved else 1.0
+            steps = needed(job.code.forward, job.code.kept) if share < 1 else job.code.forward
+            nodes = inline(steps, values, node.module)
             if is_random(node) or strategy.rule.opaque:
                 self._seed(nodes, node, strategy)
-            seconds = job.work.forward + job.work.exchanging / (2 if job.work.backward else 1)
+            seconds = share * (job.work.forward + job.work.exchanging / (2 if job.work.backward else 1))
             task = Task("heavy" if strategy.rule.heavy else "light", nodes, after(*operands), node.module, seconds)
-            task.traffic = list(job.exchanges[0])
+            task.traffic = list(job.exchanges[0][: -1 if share < 1 else None])  # the last brings the results
             self.tasks += in_stages(task, job.usual.departures, job.work.exchanging / 4)
             self._runs[key] = Run(job, values, self.tasks[-1])
         return self._runs[key]

@@ -17,7 +17,7 @@ from shardwright.ops.grouped import sum_rows
 class Trip(NamedTuple):
     group: Group
     tokens: Tensor  # this rank's that leave, rank after rank
-    count: int  # of all its tokens
+    total: int  # of its tokens
     sends: Sequence[int]
     receives: Sequence[int]
 
@@ -65,4 +65,4 @@ def send_back(trip: Trip, *tensors: Tensor) -> list[Arriving]:
 
 def collect(flight: Sequence[Arriving], trip: Trip, dtypes: Sequence[torch.dtype]) -> list[Tensor]:
     pairs = zip(receive(flight), dtypes, strict=True)
-    return [sum_rows(x, trip.tokens, trip.count).to(dtype) for x, dtype in pairs]
+    return [sum_rows(x, trip.tokens, trip.total).to(dtype) for x, dtype in pairs]

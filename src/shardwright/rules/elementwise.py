@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwright.graph.ir import DEVICE, Node, parameters
 from shardwright.graph.model import fork, parameter
+from shardwright.graph.tracer import leaf
 from shardwright.rules.registry import rewrite, rule
 from shardwright.rules.rule import Rule, elementwise
 from shardwright.rules.strategy import Share
@@ -20,13 +21,22 @@ UNTAGGED = (
     *(aten.elu, aten.celu, aten.leaky_relu, aten.log_sigmoid, aten.mish, aten.softplus, aten.threshold),
     *(aten._prelu_kernel, aten.isclose, aten.native_dropout, aten.bernoulli, aten.poisson),
 )
-rule(parameter, fork, *UNTAGGED)(elementwise)
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of dimensions
+
+
+@leaf(like=torch.empty_like)
+def channels_last(x: Tensor) -> Tensor:
+    """The one order in memory that a graph keeps, as it decides a convolution's kernel."""
+    return x.contiguous(memory_format=CHANNELS_LAST[x.ndim])
+
+
+rule(parameter, fork, channels_last, *UNTAGGED)(elementwise)
 
 
 @rewrite(aten.alias, aten.clone, aten.contiguous, aten.lift_fresh, aten.lift_fresh_copy, aten.resolve_conj)
 def unchanged(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Nothing in a graph is updated in place, so a copy is as good as the tensor."""
-    return x
+    return channels_last(x) if kwargs.get("memory_format") in CHANNELS_LAST.values() else x
 
 
 @rewrite(aten.detach_)
@@ -36,6 +46,7 @@ def detach(x: Tensor) -> Tensor:
 
 @rewrite(aten._to_copy)
 def cast(x: Tensor, *, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    x = unchanged(x, **placement)
     if dtype in (None, x.dtype):
         return x
     return aten._to_copy.default(x, dtype=dtype) if placement else NotImplemented

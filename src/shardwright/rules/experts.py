@@ -82,6 +82,7 @@ def _implementation(node: Node, token_names: tuple[str, ...], expert_name: str) 
         flops=2 * math.prod(node["chosen"].shape) * width * (activation.sections * inputs + outputs),
         rate=RATE,
         passes=functools.partial(_passes, expert_name),
+        remaking=activation.sections * inputs / (activation.sections * inputs + outputs),
         contiguous=frozenset({expert_name}),
         assumes=ASSUMPTION,
     )

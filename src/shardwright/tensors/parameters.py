@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright import torch_private
-from shardwright.capture.state import named_buffers
+from shardwright.capture.state import has_channels_last, named_buffers
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
@@ -64,7 +64,7 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
     for first, *others in ties(model.named_parameters(remove_duplicate=False)):
         old, sharding = model.get_parameter(first), shardings[first]
         new = nn.Parameter(sharding.wrap(shard(first, old)), old.requires_grad)
-        vars(new).update(vars(old))
+        vars(new).update(vars(old), **{"_channels_last": True} if has_channels_last(old) else {})
         vars(old)["replaced_by_shardwright"] = first
         for name in (first, *others):
             setattr(*holder(model, name), new)

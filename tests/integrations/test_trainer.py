@@ -68,6 +68,38 @@ def test_it_logs_predicts_and_saves_as_under_ddp(ranks, tmp_path):
     ranks(2).run(train_evaluate_and_save, tmp_path)
 
 
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self):
+        self.random = random.Random(5)
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return self.random.choice(ROWS)
+
+
+@own_accelerate_state()
+def draw_and_save_alone(folder):
+    import transformers
+
+    def collate(rows):
+        return unmasked([rows[index] for index in torch.randperm(len(rows), generator=generator)])
+
+    generator, rows = torch.Generator().manual_seed(0), Noisy()
+    before = generator.get_state().tolist(), rows.random.getstate()
+    trainer = sw.attach(plain_trainer(folder, collate, torch.utils.data.Subset(rows, range(8))), **options("fsdp"))
+    assert (generator.get_state().tolist(), rows.random.getstate()) == before
+    if trainer.is_world_process_zero():
+        trainer.save_model(folder / "alone")
+    dist.barrier()
+    assert_close(weights(transformers.AutoModelForCausalLM.from_pretrained(folder / "alone")), weights(llama()))
+
+
+def test_nested_generators_keep_their_state_and_the_first_rank_may_save_alone(ranks, tmp_path):
+    ranks(2).run(draw_and_save_alone, tmp_path)
+
+
 @own_accelerate_state()
 def resume(folder, style, checkpoint):
     """With 4 rows in a step, and an optimizer that the script has built."""

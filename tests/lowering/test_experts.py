@@ -12,6 +12,7 @@ from shardwright.comm import pending
 from shardwright.lowering.program import Program
 from shardwright.ops import dispatch, experts, grouped
 from shardwright.rules.experts import mixture
+from tests.rules.harness import prepared_for, solutions
 from tests.support.compare import (
     assert_parallel_matches,
     assert_simulated_matches,
@@ -53,6 +54,18 @@ def test_no_token_is_dropped_however_the_router_leans(lean):
 def test_ranks_without_tokens_or_experts():
     model, x = built(count=2)
     assert_simulated_matches(model, (x[:2, :1], EVEN[:2]), **TRAVELLING)
+
+
+def test_a_single_token_is_counted_once():
+    model, x = built()
+    arguments = x[:1, :1], EVEN
+    for solution in solutions(model, prepared_for(model, arguments), sw.Mesh(x=2)):
+        assert_solution_matches(solution, model, arguments)
+
+
+def test_rounding_before_a_product_is_kept():
+    model, x = built(multiply=lambda a, b, ends: grouped.grouped_product(a.bfloat16().double(), b, ends))
+    assert_simulated_matches(model, (x, EVEN), mesh=sw.Mesh(x=2))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
@@ -32,6 +33,46 @@ def parallel(model, **options):
 
 def refused(match):
     return pytest.raises(sw.ShardwrightError, match=match)
+
+
+def held_parameters():
+    found = []
+    for shards in (False, True):
+        model, x = Net(), torch.linspace(-1, 1, 16).view(4, 4).requires_grad_()
+        held = list(model.layers[0].parameters())
+        model = parallel(model, recipe={"fsdp": "dp"})[0] if shards else model
+        (model(x).sum() + held[0].square().sum()).backward()
+        norm = nn.utils.clip_grad_norm_(held, 0.01).item()
+        held[1].grad = None
+        torch.optim.SGD(model.parameters(), lr=1.0).step()
+        found.append((norm, held[0].shape, [torch.tensor(p.tolist()) for p in (*held, *model.parameters())]))
+    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
+
+
+def test_parameters_held_from_before_stand_for_the_sharded_ones(ranks):
+    ranks(2).run(held_parameters)
+
+
+class Adapted(nn.Linear):
+    def forward(self, x):
+        parametrize.register_parametrization(self, "weight", nn.Tanh())
+        y = super().forward(x)
+        parametrize.remove_parametrizations(self, "weight", leave_parametrized=False)
+        return y
+
+
+def parametrized_in_forward():
+    torch.manual_seed(0)
+    plain = nn.Sequential(Adapted(4, 4))
+    model, x = parallel(copy.deepcopy(plain), recipe={"fsdp": "dp"})
+    for each in (plain, model, plain, model):
+        each(x).square().sum().backward()
+    assert not list(model.buffers())
+    torch.testing.assert_close(model[0].weight.grad.full_tensor(), plain[0].weight.grad)
+
+
+def test_a_weight_that_forward_takes_off_and_returns_stays_sharded(ranks):
+    ranks(2).run(parametrized_in_forward)
 
 
 def gradient_penalty():

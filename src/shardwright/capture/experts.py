@@ -126,6 +126,7 @@ def _section(value: Value) -> tuple[Value, int, int, bool]:
     if not _is(value, aten.split_with_sizes.default, aten.slice.Tensor):
         return value, 0, 1, False
     node = _made_by(value, aten.split_with_sizes.default, aten.slice.Tensor)
+    _expect(value.ndim == 2)
     whole, width = node.operands[0], value.shape[1]
     _expect(node["dim"] in (1, -1) and width and whole.shape[1] % width == 0)
     count = whole.shape[1] // width
@@ -181,7 +182,7 @@ def _mixture(total: Node) -> list[Node]:
     second = _layer(rows, sort)
     hidden, activation = _activation(second.rows)
     first = _layer(hidden, sort)
-    x, token = _looked_up(_under(first.rows, CAST))
+    x, token = _looked_up(first.rows.node.operands[0] if _is(first.rows, CAST) else first.rows)  # type: ignore[union-attr]
     division = _made_by(token, *DIVISIONS) if token is not sort.results[1] else None
     _expect(division.args == (sort.results[1], top) if division else top == 1)
     chosen, gates = _under(sort.operands[0], RESHAPE), _under(gates, RESHAPE)

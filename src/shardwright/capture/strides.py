@@ -1,4 +1,4 @@
-"""Operators to which a tensor's order in memory matters. A graph drops copies and keeps no strides, so they are restored."""
+"""A graph drops copies and keeps no strides, so they are restored for the operators to which they matter."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import gc
+import itertools
 import random
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,11 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from shardwright.capture.watch import is_watched
 from shardwright.errors import ShardwrightError, refusing
 
 FIX = "Pass an example of the model's inputs, as in sw.attach(trainer, kwargs=batch)."
+MOST_OBJECTS, MOST_ITEMS = 20_000, 200  # in all and in one container, among which generators are looked for
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -34,7 +39,8 @@ def first_call(trainer: Any) -> Arguments:
     with contextlib.ExitStack() as stack, refusing("The trainer fails before it calls the model", FIX):
         for module in trainer.model.modules():
             stack.enter_context(module.register_forward_pre_hook(stop, prepend=True, with_kwargs=True))
-        stack.enter_context(_holding(trainer, current_gradient_accumulation_steps=1))
+        numbers = {name: x for name, x in vars(trainer).items() if type(x) in (int, float)}  # which it may count in
+        stack.enter_context(_holding(trainer, **numbers | {"current_gradient_accumulation_steps": 1}))
         try:
             trainer.compute_loss(trainer.model, trainer._prepare_inputs(copy.copy(batch)), num_items_in_batch=items)
         except _Reached as reached:
@@ -56,7 +62,10 @@ def _first_batch(trainer: Any) -> tuple[Any, Any]:
     with refusing("Can't copy the data's stream or collator, to read a batch without using it up", FIX):
         rows = copy.deepcopy(rows, shared) if isinstance(rows, IterableDataset) else rows
         collator = copy.deepcopy(trainer.data_collator, shared)
-    with _holding(trainer, data_collator=collator, _eval_dataloaders={}, **{name: rows}), keeping_random_state(rows):
+    with (
+        _holding(trainer, data_collator=collator, _eval_dataloaders={}, **{name: rows}),
+        keeping_random_state(rows, collator),
+    ):
         loader = trainer.get_train_dataloader() if name == "train_dataset" else trainer.get_eval_dataloader()
         batches, items = trainer.get_batch_samples(iter(loader), 1, trainer.args.device)
     # accelerate would go on taking the unfinished loader for the current one, and save its state.
@@ -81,14 +90,36 @@ def _holding(thing: object, **attributes: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_random_state(holder: object) -> Iterator[None]:
-    """Of the global generators, and of those among the holder's attributes."""
+def keeping_random_state(*holders: object) -> Iterator[None]:
+    """Of the global generators, and of those that the holders lead to."""
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    generators = random, np.random, torch.default_generator, *on_gpus, *getattr(holder, "__dict__", {}).values()
+    generators = random, np.random, torch.default_generator, *on_gpus, *_reachable(holders)
     with contextlib.ExitStack() as stack:
         for restore in filter(None, map(_restorer, generators)):
             stack.callback(restore)
         yield
+
+
+def _reachable(things: Iterable[object]) -> list[object]:
+    """Nearest first, and only so many, as a data set may hold millions of rows."""
+    found = list(things)
+    seen = set(map(id, found))
+    for thing in itertools.islice(found, MOST_OBJECTS):  # which grows
+        new = {id(part): part for part in _parts(thing) if id(part) not in seen}
+        seen.update(new)
+        found += new.values()
+    return found
+
+
+def _parts(thing: Any) -> Iterable[object]:
+    if isinstance(thing, types.FunctionType):
+        named = (thing.__globals__.get(name) for name in thing.__code__.co_names)
+        return (*named, thing.__closure__, thing.__defaults__) if is_watched(thing.__module__) else ()
+    if isinstance(thing, type):
+        return (*vars(thing).values(), *thing.__bases__) if is_watched(thing.__module__) else ()
+    if isinstance(thing, list | tuple | dict):
+        return itertools.islice(thing.values() if isinstance(thing, dict) else thing, MOST_ITEMS)
+    return () if isinstance(thing, types.ModuleType | nn.Module) else gc.get_referents(thing)
 
 
 def _restorer(x: Any) -> Callable[[], object] | None:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.checkpoint.libraries import Library
 from shardwright.ranks.roll_call import all_are_here
@@ -16,6 +18,7 @@ from shardwright.tensors import lending
 from shardwright.tensors.sharded import ShardedTensor
 from shardwright.tensors.state import whole_on_cpu
 
+log = logging.getLogger("shardwright")
 # A rank waits so long for the others to save too. Scripts often save on the first alone, and never on another.
 FIRST_RANKS_SECONDS, OTHER_RANKS_SECONDS = 5, 60
 State = dict[str, Any]
@@ -104,15 +107,26 @@ def _saving_whole(model: Any, world: World) -> Callable[..., Any]:
             with _with_state(model, wholes):
                 return own(*call.args, **call.kwargs)
 
-        seconds = OTHER_RANKS_SECONDS if world.rank else FIRST_RANKS_SECONDS
-        if not all_are_here(next(iter(sharded.values())).device_mesh, "save_pretrained", seconds):
-            return None if world.rank else write(state | _each_once(sharded, _borrowed))
+        if not all_are_saving(next(iter(sharded.values())).device_mesh, world, "save_pretrained"):
+            return None if world.rank else write(borrowed_for_saving(model, state))
         state = gathered_for_saving(model, state, world)
         if is_a(model, "peft", "PeftModel"):  # which runs a prompt's encoder to save it
             return world.together(lambda: write(state))
         return world.from_first(lambda: write(state))
 
     return save_pretrained
+
+
+def all_are_saving(device_mesh: DeviceMesh, world: World, method: str) -> bool:
+    are_here = all_are_here(device_mesh, method, OTHER_RANKS_SECONDS if world.rank else FIRST_RANKS_SECONDS)
+    if world.rank and not are_here:
+        log.warning("Rank %d called %s without all the others, and wrote nothing: rank 0 writes.", world.rank, method)
+    return are_here
+
+
+def borrowed_for_saving(model: nn.Module, state: State) -> State:
+    """On the first rank alone."""
+    return state | _each_once(_to_be_written(model, state), _borrowed)
 
 
 def _borrowed(x: ShardedTensor) -> Tensor:

@@ -15,9 +15,10 @@ from shardwright.api.parallelize import parallelize
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerator import check_accelerator, is_parallelized
 from shardwright.integrations.first_call import first_call, keeping_random_state
-from shardwright.integrations.methods import gathered, gathered_for_saving, is_a
+from shardwright.integrations.methods import all_are_saving, borrowed_for_saving, gathered, gathered_for_saving, is_a
 from shardwright.ranks.world import World
 from shardwright.runtime.model import sharded_of
+from shardwright.tensors.parameters import Replaced
 from shardwright.tensors.sharded import ShardedTensor
 
 Trainer = TypeVar("Trainer")
@@ -42,7 +43,7 @@ def attach(trainer: Trainer, **options: Any) -> Trainer:
     """
     world = World.of(options.get("mesh"), options.get("timeout"))
     world.together(lambda: _check(trainer, world, options))
-    with keeping_random_state(trainer):
+    with keeping_random_state(*vars(trainer).values()):
         _shard(trainer, options | {"batch": "local"})
     return trainer
 
@@ -116,7 +117,6 @@ def _check_version(trainer: Any) -> None:
 def _shard(trainer: Any, options: dict[str, Any]) -> None:
     model, reference = trainer.model, getattr(trainer, "ref_model", None)
     trains = trainer.train_dataset is not None
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
     if trainer.args.activation_checkpointing and trains:
         _enable_checkpointing(model, trainer.args.activation_checkpointing_kwargs)
     recomputes = trainer.args.activation_checkpointing and options.get("plan") is None
@@ -128,7 +128,7 @@ def _shard(trainer: Any, options: dict[str, Any]) -> None:
             parallelize(model, **defaults | options)
     trainer.__class__ = _with_sharded_checkpoints(trainer.__class__)
     if trainer.optimizer is not None:
-        _move_optimizer(trainer.optimizer, {key: model.get_parameter(name) for key, name in names.items()})
+        _move_optimizer(trainer.optimizer)
     if isinstance(reference, nn.Module) and reference is not model:
         # Frozen, so that its plan has no room for gradients. A saved plan and `weights` are the trained model's.
         own = {name: value for name, value in options.items() if name not in ("plan", "weights")}
@@ -154,11 +154,11 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             module.training = was_training
 
 
-def _move_optimizer(optimizer: torch.optim.Optimizer, replacements: dict[int, nn.Parameter]) -> None:
+def _move_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """One that the script has built, from the parameters as they were."""
     state = optimizer.state_dict()
     for group in optimizer.param_groups:
-        group["params"] = [replacements.get(id(parameter), parameter) for parameter in group["params"]]
+        group["params"] = [x.successor if isinstance(x, Replaced) else x for x in group["params"]]
     if state["state"]:
         optimizer.load_state_dict(_split_like_parameters(state, optimizer))
 
@@ -191,10 +191,16 @@ class _Checkpoints:
     args: Any
     optimizer: Any
     lr_scheduler: Any
+    is_in_train: bool
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        world, save = sharded_of(self.model).world, super()._save  # type: ignore[misc]
-        state = gathered_for_saving(self.model, state_dict or self.model.state_dict(keep_vars=True), world)
+        sharded, save = sharded_of(self.model), super()._save  # type: ignore[misc]
+        world, state = sharded.world, state_dict or self.model.state_dict(keep_vars=True)
+        if not self.is_in_train and not all_are_saving(sharded.device_mesh, world, "save_model"):
+            if world.rank == 0:
+                save(output_dir, borrowed_for_saving(self.model, state))
+            return
+        state = gathered_for_saving(self.model, state, world)
 
         def write() -> None:
             if self.args.should_save:

@@ -49,7 +49,8 @@ def implementations(node: Node) -> list[Rule]:
         exchanges=_exchanges,
         admits=lambda axes: bool(axes.get("routes")),
     )
-    return [staying, travelling] if node["up"].shape[0] > 1 else [staying]
+    # An axis can't split a factor of size 1, and every rank would send the same token.
+    return [staying, travelling] if node["up"].shape[0] > 1 and node["x"].shape[0] > 1 else [staying]
 
 
 def _implementation(node: Node, token_names: tuple[str, ...], expert_name: str) -> Rule:

@@ -21,6 +21,7 @@ class Gathered(NamedTuple):
     name: str
     parameter: ShardedTensor
     whole: Tensor
+    holder: nn.Module
     version: int  # of `whole`, when it last equalled the parameter
 
 
@@ -37,7 +38,7 @@ class Plain:
 
     def serve(self, module: nn.Module, names: dict[str, str]) -> None:
         """From now on, plain code that reads one of the module's parameters gets it whole. `names` are the model's."""
-        torch_private.on_reading_parameter(module, lambda key, x: self._whole(key, names.get(key), x))
+        torch_private.on_reading_parameter(module, lambda key, x: self._whole(module, key, names.get(key), x))
 
     def run(self, call: Call) -> Any:
         outer, is_outermost = len(self._gathered), not self._depth
@@ -53,7 +54,7 @@ class Plain:
             finally:
                 self._depth -= 1
                 while len(self._gathered) > outer and (is_outermost or self._regather):
-                    _write_back(self._gathered.popitem()[1], unseen_too=True)
+                    _put_back(_write_back(self._gathered.popitem()[1], unseen_too=True))
         if is_outermost:
             self.gatherer.note_result(result)
         return result
@@ -62,7 +63,7 @@ class Plain:
         """What plain code has done to a weight, before a program reads its shards."""
         self._gathered = {key: _write_back(gathered, unseen_too=False) for key, gathered in self._gathered.items()}
 
-    def _whole(self, key: str, name: str | None, parameter: Any) -> Any:
+    def _whole(self, module: nn.Module, key: str, name: str | None, parameter: Any) -> Any:
         if not self._depth or parameter is None or is_capturing():
             return parameter
         if not name or not isinstance(parameter, ShardedTensor):
@@ -74,13 +75,13 @@ class Plain:
             with torch.enable_grad():  # a later reader may want the gradient
                 whole = _Gather.apply(parameter, self.gatherer, name, dtype)
             vars(whole).update(own_attributes(parameter))
-            self._gathered[id(parameter)] = Gathered(name, parameter, whole, torch_private.version(whole))
+            self._gathered[id(parameter)] = Gathered(name, parameter, whole, module, torch_private.version(whole))
         return self._gathered[id(parameter)].whole
 
     def _pack(self, x: Tensor) -> Callable[[], Tensor]:
         """Backward gathers a weight again, in place of keeping it."""
         memory = x.untyped_storage() if type(x) is Tensor and x.layout == torch.strided else None
-        for name, parameter, whole, version in self._gathered.values():
+        for name, parameter, whole, _, version in self._gathered.values():
             if whole.untyped_storage() is memory and torch_private.version(whole) == version:
                 dtype, view = x.dtype, (x.shape, x.stride(), x.storage_offset())
                 return _unless_changed(parameter, lambda _: _copy(self.gatherer.gather(name), dtype).as_strided(*view))  # noqa: B023
@@ -115,9 +116,18 @@ class _Gather(torch.autograd.Function):
         return ctx.gatherer.land(ctx.parameter_name, grad.to_dense()), None, None, None
 
 
+def _put_back(gathered: Gathered) -> None:
+    """Code that takes a weight off its module and returns it, as a parametrization does, leaves the whole one there."""
+    parameters, buffers = torch_private.own_tensors(gathered.holder)
+    for key in [key for key, x in buffers.items() if x is gathered.whole]:
+        if key == gathered.name.rpartition(".")[2]:
+            del buffers[key]
+            parameters[key] = gathered.parameter
+
+
 def _write_back(gathered: Gathered, unseen_too: bool) -> Gathered:
     """A change through `.data` counts in no version. A narrower copy is written only if it is known to have changed."""
-    _, parameter, whole, version = gathered
+    _, parameter, whole, _, version = gathered
     if torch_private.version(whole) != version or (unseen_too and whole.dtype == parameter.dtype):
         local = torch_private.local_tensor(parameter).data
         local.copy_(parameter.sharding.cut(whole.detach(), local.dtype, local.device))

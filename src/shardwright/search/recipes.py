@@ -162,7 +162,7 @@ def expert(kind: Kind, rule: Rule) -> list[Test]:
     """All but the experts is data parallel."""
     if is_weight(kind):
         return [lambda c: "experts" in c.tags, whole]
-    return [routes, *data(kind, rule)]
+    return [routes, lambda c: c.role == "experts", *data(kind, rule)]
 
 
 def free(kind: Kind, rule: Rule) -> list[Test]:

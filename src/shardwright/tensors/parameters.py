@@ -20,6 +20,25 @@ from shardwright.tensors.sharded import ShardedTensor
 from shardwright.tensors.shards import Sharding
 
 
+class Replaced(nn.Parameter):
+    """A parameter that the script still holds from before parallelize. Every use of it goes to the sharded one."""
+
+    successor: nn.Parameter
+    path: str
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in ("successor", "path", "__class__", "__torch_function__", "__torch_dispatch__")
+        return object.__getattribute__(self, name) if is_own else getattr(self.successor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.successor, name, value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = torch_private.tree_map_only(cls, lambda old: old.successor, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 def holder(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
@@ -65,7 +84,8 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
         old, sharding = model.get_parameter(first), shardings[first]
         new = nn.Parameter(sharding.wrap(shard(first, old)), old.requires_grad)
         vars(new).update(vars(old), **{"_channels_last": True} if has_channels_last(old) else {})
-        vars(old)["replaced_by_shardwright"] = first
+        old.data = old.new_empty(0)
+        old.__dict__, old.__class__ = {"successor": new, "path": first}, Replaced
         for name in (first, *others):
             setattr(*holder(model, name), new)
     lending.offer(dict(model.named_parameters()))
@@ -90,9 +110,9 @@ def _refuse_stale_optimizers() -> None:
     def check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         for group in optimizer.param_groups:
             for tensor in group["params"]:
-                if name := vars(tensor).get("replaced_by_shardwright"):
+                if type(tensor) is Replaced:
                     raise ShardwrightError(
-                        f"This optimizer holds {name} as it was before parallelize, so it would train nothing. "
+                        f"This optimizer holds {tensor.path} as it was before parallelize. "
                         "Build the optimizer after calling parallelize."
                     )
 

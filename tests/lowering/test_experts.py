@@ -87,10 +87,10 @@ def test_recipes_combine(recipe, stored):
 def test_a_token_crosses_to_a_rank_once():
     def on_rank(rank, group_of):
         chosen = torch.tensor([[2, 3], [0, 1], [1, 2]])
-        trip, loads = dispatch.route(chosen, group_of(("ep",)), (2, 2))
+        trip = dispatch.route(chosen, group_of(("ep",)), (2, 2), 0)
         with pending.recording() as sent:
             (arrived,) = dispatch.receive(dispatch.send(trip, torch.arange(3.0)[:, None] + 10 * rank))
-        return arrived.flatten().tolist(), loads, sent[0].bytes
+        return arrived.flatten().tolist(), trip.loads, sent[0].bytes
 
     assert simulate(sw.Mesh(ep=2), on_rank) == [([1, 2, 11, 12], [2, 4], 8), ([0, 2, 10, 12], [4, 2], 8)]
 
@@ -131,15 +131,24 @@ class Blocks(torch.nn.ModuleList):
 
 def test_the_host_reads_the_routing_once(monkeypatch):
     steps = [node.op.__name__ for task in Program(travelling()[0], 0).tasks for node in task.nodes]
-    assert steps.count("route") + steps.count("loads") == 1
+    assert steps.count("route") + steps.count("pair_in_place") == 1
     # After that, the grouped kernel's path needs no value of a tensor.
     monkeypatch.setattr(grouped, "has_kernel", lambda rows: True)
     shapes = (6, 8), (6, 2), (3, 8, 16), (3, 8, 8)
     x, gates, up, down = (torch.empty(*shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
-    pairs = experts.pair_up(torch.empty(6, 2, dtype=torch.int64, device="meta"), [5, 0, 4], 1)
-    second = experts.widen(pairs, x, up, None, False), gates, down, None, True, False, gated
-    of_hidden, *_ = experts.narrow_backward(pairs, experts.narrow(pairs, *second, x.dtype), *second)
-    assert experts.matrix_gradient(pairs, x, of_hidden, False, True).shape == up.shape
+    pairs = experts.pair_up(torch.empty(6, 2, dtype=torch.int64, device="meta"), [5, 0, 4], None)
+    work = experts.Experts(gated, {"up": False, "down": False}, True)
+    second = work.widen(pairs, x, up, None), gates, down, None
+    of_hidden, *_ = work.narrow_backward(pairs, work.narrow(pairs, *second, x.dtype), *second)
+    assert work.matrix_gradient(pairs, x, of_hidden, "up").shape == up.shape
+
+
+@pytest.mark.parametrize(("break_even", "loads"), [(0, [[0, 0, 4, 4], [0, 0, 4, 4]]), (4, [[8, 8], [0, 0]])])
+def test_popular_experts_are_lent_where_that_pays(break_even, loads):
+    def on_rank(rank, group_of):
+        return dispatch.route(torch.tensor([[0, 1]] * 4), group_of(("ep",)), (2, 2), break_even).loads
+
+    assert simulate(sw.Mesh(ep=2), on_rank) == loads
 
 
 def test_the_grouped_kernel_gives_the_same(monkeypatch):

@@ -68,6 +68,9 @@ class Prices:
             self._latency(traffic.kind, axes) + traffic.bytes / self.link(axes, traffic.kind == "all_to_all").bandwidth
         )
 
+    def flops_per_byte(self, axes: tuple[int, ...]) -> float:
+        return self.device.flops / self.link(axes).bandwidth
+
     def bucket_bytes(self, step: Step) -> float:
         return BUCKET_LATENCIES * self._latency(step.kind, step.axes) * self.link(step.axes).bandwidth
 

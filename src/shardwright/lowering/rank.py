@@ -1,6 +1,7 @@
 """What forward and backward both need to know about one rank."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -61,8 +62,10 @@ class Rank:
         if (key := self._keys.get(use)) is None:
             key = self._keys[use] = as_key((signature(node), *use[1:]))
         if key not in self._jobs:
-            first = Share(node, strategy, self.mesh, self._first, self._first_groups)
-            share, usual = Share(node, strategy, self.mesh, self.here, self._groups), local_code(first)
+            first = Share(
+                node, strategy, self.mesh, self._first, self._first_groups, self.solution.prices.flops_per_byte
+            )
+            share, usual = replace(first, here=self.here, groups=self._groups), local_code(first)
             exchanges = at_example(share).exchanges
             if share.is_empty and not any(exchanges):
                 code = empty_code(share, usual)

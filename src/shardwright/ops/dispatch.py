@@ -1,4 +1,7 @@
-"""Send each token once to every rank that has one of its experts, and sum what comes back."""
+"""Send each token once to every rank that has one of its experts, and sum what comes back.
+
+While experts are lent, a rank's own tokens follow the rows that arrive, for those experts alone.
+"""
 
 import functools
 import itertools
@@ -11,11 +14,18 @@ from torch import Tensor
 from shardwright.comm import collectives
 from shardwright.comm.collectives import Arriving
 from shardwright.comm.group import Group
+from shardwright.ops import loans
+from shardwright.ops.experts import Pairs, pair_up
 from shardwright.ops.grouped import sum_rows
+
+Flight = list[tuple[Arriving, Tensor | None]]  # with the rows that stay
 
 
 class Trip(NamedTuple):
     group: Group
+    sizes: Sequence[int]  # how many experts each rank has
+    lent: Sequence[int]
+    loads: Sequence[int]  # the rows of this rank's experts, and then of the lent ones
     tokens: Tensor  # this rank's that leave, rank after rank
     total: int  # of its tokens
     sends: Sequence[int]
@@ -24,13 +34,13 @@ class Trip(NamedTuple):
 
 def _tally(chosen: Tensor, experts: int) -> Tensor:
     """Unlike bincount, it doesn't wait for the device. A number past the last expert chooses none."""
-    flat = chosen.flatten().clamp(max=experts).long()
+    flat = chosen.flatten().clamp(max=experts)
     return flat.new_zeros(experts + 1).index_add_(0, flat, torch.ones_like(flat))[:experts]
 
 
-def loads(chosen: Tensor, experts: int, mine: range) -> list[int]:
-    """For tokens that stay, how many chose each of this rank's experts."""
-    return _tally(chosen, experts)[mine.start : mine.stop].tolist()
+def pair_in_place(chosen: Tensor, experts: int, mine: range) -> Pairs:
+    """For tokens that don't travel."""
+    return pair_up(chosen - mine.start, _tally(chosen, experts)[mine.start : mine.stop].tolist(), None)
 
 
 @functools.cache
@@ -38,31 +48,53 @@ def _ends(sizes: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(list(itertools.accumulate(sizes)), device=device)
 
 
-def route(chosen: Tensor, group: Group, sizes: tuple[int, ...]) -> tuple[Trip, list[int]]:
-    """Also how many of all ranks' tokens chose each expert here. Rank i has `sizes[i]` experts."""
+def route(chosen: Tensor, group: Group, sizes: tuple[int, ...], break_even: float) -> Trip:
+    """`break_even` is the number of rows that take as long as it does to lend their expert."""
     owners = torch.bucketize(chosen.contiguous(), _ends(sizes, chosen.device), right=True)
     wanted = chosen.new_zeros(group.size + 1, len(chosen), dtype=torch.bool).scatter_(0, owners.T, True)[:-1]
     counts = torch.cat([wanted.sum(1), _tally(chosen, sum(sizes))])
     everyones = collectives.all_gather(group, counts[None], 0, [1] * group.size).wait().cpu()  # the one wait
-    tokens, by_expert = everyones[:, : group.size], everyones[:, group.size :].sum(0)
+    tokens, choices = everyones[:, : group.size], everyones[:, group.size :]
     sends, receives = tokens[group.index].tolist(), tokens[:, group.index].tolist()
     leaving = wanted.flatten().argsort(descending=True, stable=True)[: sum(sends)] % max(len(chosen), 1)
-    return Trip(group, leaving, len(chosen), sends, receives), by_expert.split(sizes)[group.index].tolist()
+    lent, totals = loans.choose_lent(choices, sizes, break_even), choices.sum(0)
+    totals[lent] = 0
+    loads = totals.split(sizes)[group.index].tolist() + choices[group.index, lent].tolist()
+    return Trip(group, sizes, lent, loads, leaving, len(chosen), sends, receives)
 
 
-def send(trip: Trip, *tensors: Tensor) -> list[Arriving]:
-    leaving = (x.index_select(0, trip.tokens) for x in tensors)
-    return [collectives.all_to_all(trip.group, x, 0, trip.sends, 0, trip.receives) for x in leaving]
+def pair_arrivals(trip: Trip, chosen: Tensor, *tables: Tensor, names: Sequence[str]) -> Pairs:
+    first, own = sum(trip.sizes[: trip.group.index]), trip.sizes[trip.group.index]
+    if not trip.lent:
+        return pair_up(chosen - first, trip.loads, None)
+    # For the rows that arrived and for those that stayed, each expert's place among this rank's.
+    places = torch.full((2, sum(trip.sizes) + 1), -1)
+    places[0, first : first + own] = torch.arange(own)
+    places[0, trip.lent], places[1, trip.lent] = -1, own + torch.arange(len(trip.lent))
+    stayed = (torch.arange(len(chosen), device=chosen.device) >= sum(trip.receives)).long().unsqueeze(1)
+    placed = places.to(chosen.device, non_blocking=True)[stayed, chosen.clamp(max=sum(trip.sizes))]
+    loan = loans.borrow(trip.group, trip.sizes, trip.lent, dict(zip(names, tables, strict=True)))
+    return pair_up(placed, trip.loads, loan)
 
 
-def receive(flight: Sequence[Arriving]) -> list[Tensor]:
-    return [arriving.wait() for arriving in flight]
+def send(trip: Trip, *tensors: Tensor) -> Flight:
+    def start(x: Tensor) -> Arriving:
+        return collectives.all_to_all(trip.group, x.index_select(0, trip.tokens), 0, trip.sends, 0, trip.receives)
+
+    return [(start(x), x.clone() if trip.lent else None) for x in tensors]
 
 
-def send_back(trip: Trip, *tensors: Tensor) -> list[Arriving]:
-    return [collectives.all_to_all(trip.group, x, 0, trip.receives, 0, trip.sends) for x in tensors]
+def receive(flight: Flight) -> list[Tensor]:
+    return [arriving.wait() if own is None else torch.cat([arriving.wait(), own]) for arriving, own in flight]
 
 
-def collect(flight: Sequence[Arriving], trip: Trip, dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    pairs = zip(receive(flight), dtypes, strict=True)
-    return [sum_rows(x, trip.tokens, trip.total).to(dtype) for x, dtype in pairs]
+def send_back(trip: Trip, *tensors: Tensor) -> Flight:
+    def start(x: Tensor) -> Arriving:
+        return collectives.all_to_all(trip.group, x[: sum(trip.receives)], 0, trip.receives, 0, trip.sends)
+
+    return [(start(x), x[sum(trip.receives) :] if trip.lent else None) for x in tensors]
+
+
+def collect(flight: Flight, trip: Trip, dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    totals = [(sum_rows(arriving.wait(), trip.tokens, trip.total), own) for arriving, own in flight]
+    return [(x if own is None else x.add_(own)).to(dtype) for (x, own), dtype in zip(totals, dtypes, strict=True)]

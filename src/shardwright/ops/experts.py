@@ -1,6 +1,6 @@
 """One rank's experts on the tokens at hand. Backward keeps only the first product, and activates it again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.ops import grouped
+from shardwright.ops.loans import Loan
 
 
 @dataclass(frozen=True)
@@ -41,85 +42,86 @@ class Pairs(NamedTuple):
     tokens: Tensor
     experts: Tensor
     runs: grouped.Runs
+    loan: Loan | None
+
+    def table(self, name: str, own: Tensor) -> Tensor:
+        return self.loan.joined(name, own) if self.loan else own
+
+    def own_part(self, gradient: Tensor) -> Tensor:
+        return self.loan.repaid(gradient) if self.loan else gradient
+
+    def gates(self, gates: Tensor) -> Tensor:
+        return gates.flatten().index_select(0, self.choices).unsqueeze(1)
 
 
-def pair_up(chosen: Tensor, counts: Sequence[int], first: int) -> Pairs:
-    """`counts` has the number of choices for each expert from the `first` on."""
-    flat = chosen.flatten() - first
+def pair_up(chosen: Tensor, counts: Sequence[int], loan: Loan | None) -> Pairs:
+    """`chosen` counts from this rank's first expert, and `counts` has the number of choices of each."""
+    flat = chosen.flatten()
     ordered, choices = flat.masked_fill(flat < 0, len(counts)).sort(stable=True)
     experts, choices = ordered[: sum(counts)], choices[: sum(counts)]
     ends = torch.searchsorted(experts, torch.arange(len(counts), device=chosen.device), right=True, out_int32=True)
-    return Pairs(choices, choices // chosen.shape[1], experts, grouped.Runs(counts, ends))
+    return Pairs(choices, choices // chosen.shape[1], experts, grouped.Runs(counts, ends), loan)
 
 
-def _gates_of(pairs: Pairs, gates: Tensor) -> Tensor:
-    return gates.flatten().index_select(0, pairs.choices).unsqueeze(1)
+@dataclass(frozen=True)
+class Experts:
+    """The steps of both passes."""
+
+    activation: Activation
+    transposed: Mapping[str, bool]  # for "up" and "down": whether each matrix is [outputs, inputs]
+    adds_last_bias: bool  # ranks that divide the width add up their results, so only the first of them does
+
+    def widen(self, pairs: Pairs, x: Tensor, up: Tensor, bias: Tensor | None) -> Tensor:
+        hidden = self._product(pairs, x.index_select(0, pairs.tokens), "up", up)
+        return hidden if bias is None else hidden.add_(_biases(pairs, "up_bias", bias))
+
+    def narrow(
+        self, pairs: Pairs, hidden: Tensor, gates: Tensor, down: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """For each token, the sum of its experts' results by their gates."""
+        rows = self._product(pairs, self.activation(hidden), "down", down)
+        if bias is not None and self.adds_last_bias:
+            rows += _biases(pairs, "down_bias", bias)
+        return grouped.sum_rows(rows * pairs.gates(gates), pairs.tokens, len(gates)).to(dtype)
+
+    def narrow_backward(
+        self, pairs: Pairs, grad: Tensor, hidden: Tensor, gates: Tensor, down: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The gradients of `hidden` and of the gates; and the second product's operand, with its result's gradient."""
+        by_pair, scales = grad.index_select(0, pairs.tokens), pairs.gates(gates)
+        unscaled = self._product(pairs, by_pair, "down", down, backward=True)
+        with torch.enable_grad():
+            active = self.activation(hidden := hidden.detach().requires_grad_())
+        (of_hidden,) = torch.autograd.grad(active, hidden, (unscaled * scales).to(active.dtype))
+        precise = torch.promote_types(gates.dtype, torch.float32)
+        of_scales = (unscaled * active.detach()).sum(1, dtype=precise)
+        if bias is not None and self.adds_last_bias:
+            of_scales += (by_pair * _biases(pairs, "down_bias", bias)).sum(1, dtype=precise)
+        of_gates = gates.new_zeros(gates.numel()).index_copy_(0, pairs.choices, of_scales.to(gates.dtype))
+        return of_hidden, of_gates.view(gates.shape), active.detach(), by_pair.mul_(scales)
+
+    def widen_backward(self, pairs: Pairs, grad: Tensor, x: Tensor, up: Tensor) -> Tensor:
+        rows = self._product(pairs, grad, "up", up, backward=True)
+        return grouped.sum_rows(rows, pairs.tokens, len(x)).to(x.dtype)
+
+    def matrix_gradient(self, pairs: Pairs, operand: Tensor, grad: Tensor, name: str) -> Tensor:
+        rows = operand.index_select(0, pairs.tokens) if name == "up" else operand
+        left, right = (grad, rows) if self.transposed[name] else (rows, grad)
+        return pairs.own_part(grouped.outer(left, right, pairs.runs))
+
+    def bias_gradient(self, pairs: Pairs, grad: Tensor, name: str) -> Tensor:
+        count = len(grad) if name == "up" or self.adds_last_bias else 0
+        total = grouped.sum_rows(grad[:count], pairs.experts[:count], len(pairs.runs.counts))
+        return pairs.own_part(total.to(grad.dtype))
+
+    def _product(self, pairs: Pairs, rows: Tensor, name: str, own: Tensor, backward: bool = False) -> Tensor:
+        matrices = pairs.table(name, own)
+        return grouped.product(rows, matrices.mT if self.transposed[name] != backward else matrices, pairs.runs)
 
 
-def _affine(pairs: Pairs, rows: Tensor, matrices: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    result = grouped.product(rows, matrices.mT if transposed else matrices, pairs.runs)
-    return result if bias is None else result.add_(bias.index_select(0, pairs.experts))
-
-
-def widen(pairs: Pairs, x: Tensor, up: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    return _affine(pairs, x.index_select(0, pairs.tokens), up, bias, transposed)
-
-
-def narrow(
-    pairs: Pairs,
-    hidden: Tensor,
-    gates: Tensor,
-    down: Tensor,
-    bias: Tensor | None,
-    adds_bias: bool,
-    transposed: bool,
-    activation: Activation,
-    dtype: torch.dtype,
-) -> Tensor:
-    """For each token, the sum of its experts' results by their gates."""
-    rows = _affine(pairs, activation(hidden), down, bias if adds_bias else None, transposed)
-    return grouped.sum_rows(rows * _gates_of(pairs, gates), pairs.tokens, len(gates)).to(dtype)
+def _biases(pairs: Pairs, name: str, own: Tensor) -> Tensor:
+    return pairs.table(name, own).index_select(0, pairs.experts)
 
 
 def cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
     return grad.to(dtype)
-
-
-def narrow_backward(
-    pairs: Pairs,
-    grad: Tensor,
-    hidden: Tensor,
-    gates: Tensor,
-    down: Tensor,
-    bias: Tensor | None,
-    adds_bias: bool,
-    transposed: bool,
-    activation: Activation,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of `hidden` and of the gates; and the second product's operand, with its result's gradient."""
-    by_pair, scales = grad.index_select(0, pairs.tokens), _gates_of(pairs, gates)
-    unscaled = _affine(pairs, by_pair, down, None, not transposed)
-    with torch.enable_grad():
-        active = activation(hidden := hidden.detach().requires_grad_())
-    (of_hidden,) = torch.autograd.grad(active, hidden, (unscaled * scales).to(active.dtype))
-    precise = torch.promote_types(gates.dtype, torch.float32)
-    of_scales = (unscaled * active.detach()).sum(1, dtype=precise)
-    if bias is not None and adds_bias:
-        of_scales += (by_pair * bias.index_select(0, pairs.experts)).sum(1, dtype=precise)
-    of_gates = gates.new_zeros(gates.numel()).index_copy_(0, pairs.choices, of_scales.to(gates.dtype))
-    return of_hidden, of_gates.view(gates.shape), active.detach(), by_pair.mul_(scales)
-
-
-def widen_backward(pairs: Pairs, grad: Tensor, x: Tensor, up: Tensor, transposed: bool) -> Tensor:
-    return grouped.sum_rows(_affine(pairs, grad, up, None, not transposed), pairs.tokens, len(x)).to(x.dtype)
-
-
-def matrix_gradient(pairs: Pairs, rows: Tensor, grad: Tensor, transposed: bool, by_token: bool) -> Tensor:
-    rows = rows.index_select(0, pairs.tokens) if by_token else rows
-    return grouped.outer(grad, rows, pairs.runs) if transposed else grouped.outer(rows, grad, pairs.runs)
-
-
-def bias_gradient(pairs: Pairs, grad: Tensor, was_added: bool) -> Tensor:
-    if not was_added:
-        return grad.new_zeros(len(pairs.runs.counts), grad.shape[1])
-    return grouped.sum_rows(grad, pairs.experts, len(pairs.runs.counts)).to(grad.dtype)

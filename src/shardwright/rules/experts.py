@@ -18,7 +18,8 @@ from shardwright.symbols import example
 
 RATE = 0.8  # an estimate of a grouped product's rate, as a share of a large product's
 ROOM = 1.5  # times its even load, for which a rank with only some of the experts keeps memory
-ASSUMPTION = f"tokens spread evenly over the experts; memory has room for {ROOM} times a rank's even load"
+UNRELIEVED = 1.25  # an estimate of the busiest rank's load over the mean, where it can't lend its experts
+MEMORY = f"memory has room for {ROOM} times a rank's even load"
 # Operators that multiply [rows, k] by [groups, k, n], given where each group's rows end.
 GROUPED_PRODUCTS = {"shardwright::grouped_product"}
 INDEX_BYTES = torch.int64.itemsize
@@ -42,15 +43,23 @@ def mixture(
 
 @rule(mixture)
 def implementations(node: Node) -> list[Rule]:
-    staying = _implementation(node, ("tokens",), "experts").but(roles={"experts": "experts"})
+    whole = _implementation(node, ("tokens",), "")
+    staying = _implementation(node, ("tokens",), "experts").but(
+        name="own experts",
+        flops=whole.flops * UNRELIEVED,
+        roles={"experts": "experts"},
+        admits=lambda axes: bool(axes.get("experts")),
+        assumes=f"the busiest rank's experts get {UNRELIEVED} times an even load; {MEMORY}",
+    )
     travelling = _implementation(node, ("tokens", "routes"), "routes").but(
         name="tokens travel",
         roles={"routes": "routes"},
         exchanges=_exchanges,
         admits=lambda axes: bool(axes.get("routes")),
+        assumes=f"tokens spread evenly over the experts; {MEMORY}",
     )
     # An axis can't split a factor of size 1, and every rank would send the same token.
-    return [staying, travelling] if node["up"].shape[0] > 1 and node["x"].shape[0] > 1 else [staying]
+    return [whole, staying, travelling] if node["up"].shape[0] > 1 and node["x"].shape[0] > 1 else [whole, staying]
 
 
 def _implementation(node: Node, token_names: tuple[str, ...], expert_name: str) -> Rule:
@@ -85,7 +94,6 @@ def _implementation(node: Node, token_names: tuple[str, ...], expert_name: str) 
         passes=functools.partial(_passes, expert_name),
         remaking=activation.sections * inputs / (activation.sections * inputs + outputs),
         contiguous=frozenset({expert_name}),
-        assumes=ASSUMPTION,
     )
 
 
@@ -117,12 +125,13 @@ def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Val
     """The values between its steps have the sizes for which memory is kept. The real ones depend on the data."""
     node, remaining, steps = share.node, iter(operands), Steps()
     up, x, down, chosen, gates, up_bias, down_bias = given = node.arguments(lambda _: next(remaining))[0]
-    activation, (up_transposed, down_transposed) = node["activation"], node["transposed"]
+    activation, transposed = node["activation"], dict(zip(("up", "down"), node["transposed"], strict=True))
+    work = experts.Experts(activation, transposed, adds_last_bias=share.group("width").index == 0)
     count, group, travels = node["up"].shape[0], share.group("routes"), expert_name == "routes"
     mine, tokens = share.indices(expert_name, count), example(x.shape[0]) * group.size
     choices = math.ceil(tokens * example(chosen.shape[1]) * min(1, ROOM * len(mine) / count))
     rows = min(choices, math.ceil(tokens * min(1, ROOM * _reach(share))))
-    wide, outputs = up.shape[1 if up_transposed else 2], seed.shape[1]
+    wide, outputs = up.shape[1 if transposed["up"] else 2], seed.shape[1]
 
     def there(*values: Value) -> Sequence[Value]:
         if not travels:
@@ -138,35 +147,36 @@ def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Val
         return steps.several(likes, dispatch.collect, flight, trip, dtypes=[like.dtype for like in likes])
 
     if travels:
-        made, sizes = [_opaque(rows * INDEX_BYTES), _opaque()], tuple(share.sizes("routes", count))
-        trip, counts = steps.several(made, dispatch.route, chosen, group=group, sizes=sizes)
-    else:
-        counts = steps.one(_opaque(), dispatch.loads, chosen, experts=count, mine=mine)
+        # Lending sends a weight to each rank and its gradient back, and spares three products for each row.
+        break_even = share.flops_per_byte(share.strategy.axes("routes")) * up.dtype.itemsize / 3
+        options = {"group": group, "sizes": tuple(share.sizes("routes", count)), "break_even": break_even}
+        trip = steps.one(_opaque(rows * INDEX_BYTES), dispatch.route, chosen, **options)
     own_x, own_chosen, own_gates = there(x, chosen, gates)
-    pairs = steps.one(_opaque(3 * choices * INDEX_BYTES), experts.pair_up, own_chosen, counts, first=mine.start)
-    hidden = steps.one(Value((choices, wide), up.dtype), experts.widen, pairs, own_x, up, up_bias, up_transposed)
-    # Ranks that divide the width add up their results, so only the first of them adds the last bias.
-    adds_bias = share.group("width").index == 0
-    second = hidden, own_gates, down, down_bias, adds_bias, down_transposed
+    indices = _opaque(3 * choices * INDEX_BYTES)
+    if travels:
+        tables = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
+        names = [name for name, table in tables.items() if table]
+        pairs = steps.one(indices, dispatch.pair_arrivals, trip, own_chosen, *map(tables.get, names), names=names)
+    else:
+        pairs = steps.one(indices, dispatch.pair_in_place, chosen, experts=count, mine=mine)
+    hidden = steps.one(Value((choices, wide), up.dtype), work.widen, pairs, own_x, up, up_bias)
+    second = hidden, own_gates, down, down_bias
     total = Value((rows, outputs), down.dtype) if travels else seed
-    total = steps.one(total, experts.narrow, pairs, *second, activation=activation, dtype=total.dtype)
-    (result,) = back([total], seed)
+    (result,) = back([steps.one(total, work.narrow, pairs, *second, dtype=total.dtype)], seed)
 
     (grad,) = there(steps.one(Value(seed.shape, down.dtype), experts.cast, seed, dtype=down.dtype))
     made = [hidden, own_gates, *(Value((choices, n), up.dtype) for n in (wide // activation.sections, outputs))]
-    of_hidden, of_gates, active, of_rows = steps.several(
-        made, experts.narrow_backward, pairs, grad, *second, activation=activation
-    )
-    of_x = steps.one(own_x, experts.widen_backward, pairs, of_hidden, own_x, up, up_transposed)
+    of_hidden, of_gates, active, of_rows = steps.several(made, work.narrow_backward, pairs, grad, *second)
+    of_x = steps.one(own_x, work.widen_backward, pairs, of_hidden, own_x, up)
     of_x, of_gates = back([of_x, of_gates], x, gates)
     gradients = (
-        steps.one(up, experts.matrix_gradient, pairs, own_x, of_hidden, up_transposed, by_token=True),
+        steps.one(up, work.matrix_gradient, pairs, own_x, of_hidden, name="up"),
         of_x,
-        steps.one(down, experts.matrix_gradient, pairs, active, of_rows, down_transposed, by_token=False),
+        steps.one(down, work.matrix_gradient, pairs, active, of_rows, name="down"),
         None,
         of_gates,
-        up_bias and steps.one(up_bias, experts.bias_gradient, pairs, of_hidden, was_added=True),
-        down_bias and steps.one(down_bias, experts.bias_gradient, pairs, of_rows, was_added=adds_bias),
+        up_bias and steps.one(up_bias, work.bias_gradient, pairs, of_hidden, name="up"),
+        down_bias and steps.one(down_bias, work.bias_gradient, pairs, of_rows, name="down"),
     )
     flowing = [gradient for gradient, value in zip(gradients, given, strict=True) if value]
     return Passes(steps.nodes, result, flowing, (dispatch.send, dispatch.send_back))

@@ -108,6 +108,7 @@ class Share:
     mesh: Mesh
     here: Coordinates
     groups: Groups
+    flops_per_byte: Callable[[tuple[int, ...]], float] = lambda axes: 0.0  # in the time that one crosses these axes
 
     def _shapes(self, values: Sequence[Value], layouts: Sequence[Layout]) -> list[Shape]:
         return [local_shape(v.shape, layout, self.mesh, self.here) for v, layout in zip(values, layouts, strict=True)]

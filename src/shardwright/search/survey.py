@@ -166,10 +166,9 @@ class Survey:
 
     def _experts(self) -> Iterator[tuple[Value, Split]]:
         for node in self.heavy:
-            rule = self.rules_of(node)[0]
-            places = rule.places[0].items()
+            places = ((rule, *pair) for rule in self.rules_of(node) for pair in rule.places[0].items())
             yield from (
-                (node.operands[0], Split(*place)) for name, place in places if rule.roles.get(name) == "experts"
+                (node.operands[0], Split(*place)) for rule, name, place in places if rule.roles.get(name) == "experts"
             )
 
     def _pinned_splits(self, axis: int, useful: Reach) -> Iterator[tuple[Value, Split]]:

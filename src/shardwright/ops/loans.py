@@ -1,0 +1,55 @@
+"""A rank whose experts are too popular lends the busiest to all, and their tokens then stay where they are."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.comm import collectives
+from shardwright.comm.group import Group
+
+TOLERATED = 1.25  # times the mean load
+
+
+def choose_lent(counts: Tensor, sizes: Sequence[int], least: float) -> list[int]:
+    """From each rank's choices of each expert, on the host. Lending must spare the owner at least so many rows."""
+    totals, starts = counts.sum(0), list(itertools.accumulate(sizes, initial=0))
+    loads, lent = torch.stack([part.sum() for part in totals.split(list(sizes))]), []
+    while loads.max() > TOLERATED * loads.sum() / len(sizes):
+        owner = int(loads.argmax())
+        spared = (totals - counts[owner])[starts[owner] : starts[owner + 1]]
+        if not len(spared) or spared.max() <= max(least, 0):
+            break
+        lent.append(expert := starts[owner] + int(spared.argmax()))
+        loads += counts[:, expert]
+        loads[owner] -= totals[expert]
+        totals[expert] = 0
+    return sorted(lent)
+
+
+class Loan(NamedTuple):
+    """The lent experts come after a rank's own, in every table and gradient."""
+
+    group: Group
+    own: Tensor  # which of this rank's are lent
+    sizes: Sequence[int]  # how many each rank lends
+    tables: Mapping[str, Tensor]
+
+    def joined(self, name: str, table: Tensor) -> Tensor:
+        return torch.cat([table, self.tables[name]])
+
+    def repaid(self, gradient: Tensor) -> Tensor:
+        """That of this rank's own experts, with what the others found for those that it lent."""
+        kept, owed = gradient.split([len(gradient) - sum(self.sizes), sum(self.sizes)])
+        return kept.index_add(0, self.own, collectives.reduce_scatter(self.group, owed, 0, self.sizes).wait())
+
+
+def borrow(group: Group, sizes: Sequence[int], lent: Sequence[int], tables: Mapping[str, Tensor]) -> Loan:
+    spans = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    by_rank = [[expert - start for expert in lent if start <= expert < stop] for start, stop in spans]
+    own, counts = torch.tensor(by_rank[group.index], dtype=torch.int64), list(map(len, by_rank))
+    own = own.to(next(iter(tables.values())).device, non_blocking=True)
+    arriving = {name: collectives.all_gather(group, x.index_select(0, own), 0, counts) for name, x in tables.items()}
+    return Loan(group, own, counts, {name: pending.wait() for name, pending in arriving.items()})

@@ -133,6 +133,17 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+@contextlib.contextmanager
+def one_profiled_event(name: str) -> Iterator[None]:
+    """A profile shows it, and none of the operators within."""
+    with torch.profiler.record_function(name):
+        torch._C._autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            torch._C._autograd._enable_record_function(True)
+
+
 def timeout_seconds(group: Any, device: torch.device) -> float:
     """How long the process group lets a collective wait."""
     options = getattr(group._get_backend(device), "options", None)

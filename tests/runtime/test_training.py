@@ -216,7 +216,8 @@ def long_run():
     if torch.__version__ >= "2.13":  # before, DTensor's own dispatch of the optimizer keeps some small objects
         assert later_blocks < blocks + 250  # less than one of Python's objects in two steps
     with torch.profiler.profile() as profile:
-        model(**batch())["loss"].backward()
+        model(**batch(rows=6))["loss"].backward()  # a new size, whose capture adds no product
+    assert any(event.name == "prepare to call the model" for event in profile.events())
     assert any(event.name.startswith("all_gather over dp for ") for event in profile.events())
     products = [event.cpu_parent.name for event in profile.events() if event.name == "aten::mm"]
     assert sorted(products) == ["down"] * 3 + ["head"] * 3 + ["up"] * 3

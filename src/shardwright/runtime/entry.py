@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardwright import torch_private
 from shardwright.capture import Call, Capture, Target
 from shardwright.capture.patches import is_capturing
 from shardwright.capture.state import ambient
@@ -79,8 +80,9 @@ class EntryPoint:
         known = captures.find(call) if captures else None
         binding = self._find_binding(known, call) if known else None
         if not self._check(call, known, binding) and captures:
-            # A checkpoint around this call must not count what tracing saves.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+            # A checkpoint around this call must not count what tracing saves, nor a profile what it runs on stand-ins.
+            unsaved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+            with unsaved, torch_private.one_profiled_event(f"prepare to {self.activity}"):
                 known, binding = self._prepare(call, captures, known)
         self._report(known.capture.graph.plain if known else {})
         if binding and binding.misjudges_writes(call.tensors):

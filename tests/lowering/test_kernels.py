@@ -8,7 +8,6 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.backend.inductor import Fuser
-from shardwright.lowering.instructions import Eager
 from shardwright.lowering.program import Program
 from shardwright.runtime.executable import Executable
 from tests.ops.timeline import Calls, aten
@@ -40,12 +39,6 @@ def formats(how):
 @pytest.mark.parametrize("how", ["weights", "contiguous", "to", "not at all"])
 def test_channels_stay_last(ranks, how):
     assert ranks(2).run(formats, how)[0] == [how != "not at all"]
-
-
-def test_an_rms_norm_is_called_whole():
-    program = Program(solution_for(nn.RMSNorm(8), (torch.ones(4, 8),), mesh=sw.Mesh(x=1)), 0)
-    ops = [node.op for node in program.forward(program.usual).nodes]
-    assert [op.share.node.op for op in ops if isinstance(op, Eager)] == [aten.rms_norm.default]
 
 
 def test_inductor_times_no_reduction():

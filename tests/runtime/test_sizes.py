@@ -208,8 +208,8 @@ def test_the_first_rank_warns_once_of_a_model_that_must_be_captured_for_each_siz
 def compilations():
     graphs = []
 
-    def counting(function, **options):
-        return compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph.forward, **options)
+    def counting(function, options, **others):
+        return compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph.forward, **others)
 
     compile, counts = torch.compile, []
     with mock.patch.object(torch, "compile", counting):

@@ -223,11 +223,11 @@ def test_ranks_may_make_their_tables_in_different_orders(ranks):
 
 
 def hidden_states():
-    plain, batch = CASES["gpt2"].build().double(), CASES["gpt2"].batch(1, 4, 8) | {"output_hidden_states": True}
+    plain, batch = CASES["gpt2"].build().double(), CASES["gpt2"].batch(1, 4, 8)
     model = parallel(copy.deepcopy(plain), batch, **TENSOR)
     assert model.plan.sharding("transformer.h.0.mlp.c_proj.weight") == ("tp", None)
     for is_first in (True, False):
-        assert_alike(plain, model, lambda m: m(**batch).hidden_states, 1e-4)
+        assert_alike(plain, model, lambda m: m(**batch, output_hidden_states=True).hidden_states, 1e-4)
         assert ("plain Python" in model.plan.explain()) == is_first
 
 

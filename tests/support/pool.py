@@ -1,10 +1,8 @@
 """Real gloo ranks that outlive a test, because starting them costs more than most tests do."""
 
-import contextlib
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import time
@@ -53,7 +51,6 @@ class Pool:
         try:
             if not self._processes:
                 self._start()
-            self._signal(signal.SIGCONT)
             for pipe in self._pipes:
                 pipe.send_bytes(call)
             replies = self._collect(self.timeout)
@@ -61,8 +58,8 @@ class Pool:
             # Ranks that did not all end the same way may have left a collective half done.
             reusable = len(errors) in (0, self.size) and not any(isinstance(error, RankError) for error in errors)
         finally:
-            # Gloo's threads poll, and those of idle pools would take most of a core between them.
-            self._signal(signal.SIGSTOP) if reusable else self.close()
+            if not reusable:
+                self.close()
         if errors:
             # A death explains the broken connections that the other ranks report.
             raise next((error for error in errors if isinstance(error, RankError)), errors[0])
@@ -78,11 +75,6 @@ class Pool:
         if self._processes:
             self._folder.cleanup()
         self._processes, self._pipes = [], []
-
-    def _signal(self, number: int) -> None:
-        for process in self._processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, number)
 
     def _start(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="shardwright-ranks-")

@@ -58,9 +58,7 @@ def layer_norm(node: Node) -> list[Rule]:
         normal, _, _ = statistics.standardise(x, dims, count, group, eps, centred)
         return _affine(normal, weight, rest[0] if centred and rest else None).to(x.dtype)
 
-    stock, apart = _with_split_statistics(elementwise(node), dims, split, (2, 2) if centred else (1, 1))
-    # Only some devices have one kernel for the RMS norm, so a trace would take it apart on all.
-    return [stock if centred else stock.but(eager=True, saves=apart.saves), apart]
+    return _with_split_statistics(elementwise(node), dims, split, (2, 2) if centred else (1, 1))
 
 
 @rule(aten.log_softmax.int, aten._log_softmax)

@@ -362,6 +362,13 @@ def polynomial_gcd(numbers: Sequence[Any]) -> Any:
     return env.create_symintnode(sympy.sympify(divisor), hint=None)
 
 
+@contextlib.contextmanager
+def leaving_no_conditions(mode: Any) -> Iterator[None]:
+    """Nor a cached result, which would spare a later operator from leaving its own."""
+    with mode.shape_env.suppress_guards(), mock.patch.object(mode, "cache_enabled", False):
+        yield
+
+
 def conditions(env: Any) -> list[Any]:
     asserted = (assertion.expr for some in env.deferred_runtime_asserts.values() for assertion in some)
     return list(dict.fromkeys([*(guard.expr for guard in env.guards), *asserted]))

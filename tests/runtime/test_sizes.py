@@ -147,6 +147,29 @@ ARITHMETIC = [
 ]
 
 
+class Tiled(torch.autograd.Function):
+    """With `whole_tiles`, its result's length is no formula of its input's."""
+
+    @staticmethod
+    def forward(ctx, x, whole_tiles):
+        ctx.length = length = x.shape[1]
+        starts = range(0, length - 7 * whole_tiles, 8)
+        return torch.cat([2 * x[:, start : start + 8] for start in starts], 1) if whole_tiles else 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return F.pad(3 * grad, (0, 0, 0, ctx.length - grad.shape[1])), None
+
+
+def tiled(whole_tiles):
+    return work(Layer(lambda x: Tiled.apply(x, whole_tiles)).double(), of_lengths(9, 12, 14, 20, 13, 22), **FSDP)
+
+
+@pytest.mark.parametrize(("whole_tiles", "done"), [(False, ".c...."), (True, ".c.c..")])
+def test_a_function_that_loops_over_tiles_is_captured_again_only_for_another_result(ranks, whole_tiles, done):
+    assert ranks(2).run(tiled, whole_tiles)[0].replace("p", ".") == done
+
+
 class Random(nn.Module):
     def __init__(self, draw):
         super().__init__()

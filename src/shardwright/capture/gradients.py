@@ -13,7 +13,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN
 from shardwright.capture.recorder import Recorder
-from shardwright.symbols import with_numbers
+from shardwright.graph.ir import Node, Op, Value
+from shardwright.layout.layout import Shape
+from shardwright.symbols import symbolic_in, with_numbers
 
 OUTSIDE_OPERATORS = {
     **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook", "retain_grad"), "hooks into backward"),
@@ -75,7 +77,9 @@ def apply_function(recorder: Recorder, apply: Any, cls: type, *args: Any, **kwar
     function.__name__, versions = cls.__name__, list(map(torch_private.version, tensors))
     recorder.is_paused = True
     try:
-        result = call(*tensors)
+        # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
+        with torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
+            result = call(*tensors)
     finally:
         recorder.is_paused = False
     if versions != list(map(torch_private.version, tensors)):
@@ -83,8 +87,34 @@ def apply_function(recorder: Recorder, apply: Any, cls: type, *args: Any, **kwar
     result = torch_private.tree_map_only(
         Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
     )
-    recorder.note(function, tensors, {}, [x for x in torch_private.tree_flatten(result)[0] if isinstance(x, Tensor)])
+    results = [x for x in torch_private.tree_flatten(result)[0] if isinstance(x, Tensor)]
+    recorder.note(function, tensors, {}, results)
+    if symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors)):
+        check = _result_check(function, tensors)
+        key = cls, str(spec), repr(others), str(shapes)
+        recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])
     return result
+
+
+def _described(tensors: list[Tensor]) -> tuple[Any, ...]:
+    return tuple((tuple(x.shape), x.dtype) for x in tensors)
+
+
+def _result_check(function: Op, like: list[Tensor]) -> Op:
+    """Whether operands of some shapes give the results that the graph expects at those sizes."""
+    kinds, device = [(x.dtype, x.device, x.requires_grad) for x in like], like[0].device.type
+    casting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def gives(shapes: tuple[Shape, ...], expected: tuple[Any, ...]) -> bool:
+        mode = torch_private.StandInMode()
+        tensors = [torch_private.stand_in(mode, shape, None, *kind) for shape, kind in zip(shapes, kinds, strict=True)]
+        try:
+            with torch_private.on_fake_tensors(mode), torch.autocast(*casting):
+                return _described(function(*tensors)) == expected
+        except Exception:  # the next capture will say why
+            return False
+
+    return gives
 
 
 def _needs_gradient(argument: Any) -> bool:

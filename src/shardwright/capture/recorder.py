@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self.trace: list[Entry] = []
         self.module = ""
         self.constants: dict[Value, Tensor] = {}
+        self.assumptions: dict[Hashable, Node] = {}
         self.read_only: dict[Value, str] = {}
         self.guesses: list[tuple[str, str]] | None = None  # a list allows them: each module, and the reason
         self.failure: Exception | None = None  # which the model may have caught

@@ -245,6 +245,7 @@ class Tracing:
     def _finish(self, returned: Returned, outputs: list[Value]) -> None:
         graph, functional = self.graph, Functional(self.recorder.trace, self.graph.nodes)
         graph.outputs = list(map(functional.now, outputs))
+        graph.assumptions += [[node] for node in self.recorder.assumptions.values()]
         for name, value in (graph.buffers | graph.inputs).items():
             if value in self.assigned and functional.now(value) is not value:
                 raise Unsupported(f"it changes {name} in place, and then replaces it")

@@ -202,6 +202,11 @@ def strided_shard(dim: int, outer: int) -> Any:
     return Shard(dim) if outer == 1 else _StridedShard(dim, split_factor=outer)
 
 
+def scale_all(tensors: list[torch.Tensor], factor: Any) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
 def allow_foreach(kind: type[torch.Tensor]) -> None:
     """Optimizers and clipping take their fast paths only for the exact types on these lists."""
     from torch.optim.optimizer import _foreach_supported_types as of_optimizers

@@ -24,11 +24,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch: str, seq: str) -
     add("--recipe", type=_recipe, help="such as fsdp=dp,tensor=tp; join several axes with + (default: searched)")
     add("--memory", help="the limit on one device, such as 70GiB (default: the device's)")
     add("--recompute", type=str.lower, choices=["auto", "none", "full"], help="(default: auto)")
+    add("--micro-batches", type=count, help="the pieces that a step's rows are cut into (default: searched)")
 
 
 def plan_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Checked now, so that a typo is reported before the model is built."""
-    names = ("mesh", "recipe", "memory", "recompute", "precision")
+    names = ("mesh", "recipe", "memory", "recompute", "precision", "micro_batches")
     return checked_options({name: getattr(arguments, name) for name in names})
 
 

@@ -56,6 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
         "mesh": dict(zip(found.mesh.names, found.mesh.shape, strict=True)),
         "regather": summary.regather,
         "recomputed": summary.recomputed,
+        "stages": found.stages,
+        "micro_batches": found.micro_batches,
         "memory_limit_bytes": summary.request.limit,
         "predicted": {
             "step_seconds": found.step_seconds,

@@ -72,6 +72,16 @@ def shift(group: Group, x: Tensor, shape: Sequence[int]) -> Arriving:
     return Arriving(Pending(traffic, lambda: group.exchange({after: outgoing}, {before: incoming}), lambda: [incoming]))
 
 
+def send(group: Group, x: Tensor, peer: int) -> Arriving:
+    outgoing = x.contiguous()
+    traffic = Traffic("send", group, outgoing.nbytes)
+    return Arriving(Pending(traffic, lambda: group.exchange({peer: outgoing}, {}), lambda: [outgoing]))
+
+
+def receive(group: Group, buffer: Tensor, peer: int) -> Arriving:
+    return Arriving(Pending(Traffic("send", group, 0), lambda: group.exchange({}, {peer: buffer}), lambda: [buffer]))
+
+
 def _resized(x: Tensor, dim: int, size: int) -> tuple[int, ...]:
     return (*x.shape[:dim], size, *x.shape[dim + 1 :])
 

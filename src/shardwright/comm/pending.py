@@ -14,7 +14,9 @@ from shardwright import torch_private
 from shardwright.comm.group import Group, Waitable
 from shardwright.errors import ShardwrightError
 
-CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute"]
+CollectiveKind = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute", "send"
+]
 Result = TypeVar("Result")
 ROLL_CALL_SECONDS = 3.0
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardwright.comm.pending import Traffic
 from shardwright.cost.cluster import Cluster, Link
-from shardwright.graph.ir import is_view
+from shardwright.graph.ir import Value, is_view
 from shardwright.graph.model import as_stored, fork, parameter
 from shardwright.layout.layout import largest_share, splits
 from shardwright.layout.mesh import Mesh, coordinates
@@ -56,7 +56,7 @@ class Prices:
 
     def _latency(self, kind: str, axes: tuple[int, ...]) -> float:
         ranks = math.prod(self.mesh.shape[axis] for axis in axes)
-        hops = 1 if kind == "permute" else min(ranks - 1, 4 * math.log2(ranks))  # large groups use trees
+        hops = 1 if kind in ("permute", "send") else min(ranks - 1, 4 * math.log2(ranks))  # large groups use trees
         return hops * (2 if kind == "all_reduce" and ranks > 2 else 1) * self.link(axes).latency
 
     def axes(self, traffic: Traffic) -> tuple[int, ...]:
@@ -93,6 +93,12 @@ class Prices:
     def passes(self, total_bytes: float) -> float:
         return self.device.launch + total_bytes / self.device.memory_bandwidth
 
+    def update(self, weight: Value, used_bytes: float) -> float:
+        """Of a shard that has so many bytes in the type that it is used in."""
+        stored = used_bytes * as_stored(weight).dtype.itemsize / weight.dtype.itemsize
+        casts = 2 * (stored + used_bytes) * (stored != used_bytes)
+        return self.passes(UPDATE_PASSES * stored + casts) * weight.requires_grad
+
     def work(self, share: Share) -> Work:
         """An operator is bound by its arithmetic or by its memory traffic, and repeats that for each gradient."""
         node, rule = share.node, share.strategy.rule
@@ -103,9 +109,7 @@ class Prices:
             math.prod(shape) * v.dtype.itemsize for v, shape in zip(node.results, share.result_shapes, strict=True)
         )
         if node.op is parameter:
-            stored = results * as_stored(node.result).dtype.itemsize / node.result.dtype.itemsize
-            casts = 2 * (stored + results) * (stored != results)
-            return Work(0.0, self.passes(UPDATE_PASSES * stored + casts) * node.result.requires_grad, 0.0)
+            return Work(0.0, self.update(node.result, results), 0.0)
         gradients = sum(v.requires_grad for v in node.operands) * any(v.requires_grad for v in node.results)
         if node.op is fork or is_view(node):
             # The gradient of a part is padded to the whole.

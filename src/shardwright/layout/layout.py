@@ -23,11 +23,20 @@ class Split(NamedTuple):
     size: int
 
 
+class Held(NamedTuple):
+    """Only the rank at this place on the axis has the tensor. The others have none of its first dimension.
+
+    It is how a pipeline stores parameters and hands out outputs. No operator's strategy has it.
+    """
+
+    place: int
+
+
 REPLICATED: Final = "replicated"
 PARTIAL: Final = "partial"  # the tensor is the sum of what the ranks hold
 PARTIAL_GRAD: Final = "partial gradient"  # replicated, but the ranks put it to different uses
 
-Placement = Split | Literal["replicated", "partial", "partial gradient"]
+Placement = Split | Held | Literal["replicated", "partial", "partial gradient"]
 Layout = tuple[Placement, ...]
 Pin = tuple[str | tuple[str, ...] | None, ...]
 
@@ -38,6 +47,15 @@ def replicated(mesh: Mesh) -> Layout:
 
 def splits(layout: Layout) -> list[Split]:
     return [placement for placement in layout if isinstance(placement, Split)]
+
+
+def holder(layout: Layout) -> tuple[int, int] | None:
+    """The axis on which one rank holds the tensor, and its place."""
+    return next(((axis, x.place) for axis, x in enumerate(layout) if isinstance(x, Held)), None)
+
+
+def unheld(layout: Layout) -> Layout:
+    return tuple(REPLICATED if isinstance(placement, Held) else placement for placement in layout)
 
 
 @cached
@@ -98,6 +116,8 @@ def local_shape(shape: Shape, layout: Layout, mesh: Mesh, here: Coordinates) -> 
     local = list(shape)
     for split, indices in held(layout, mesh, here).items():
         local[split.dim] = local[split.dim] // split.size * length(indices)
+    if (place := holder(layout)) and here[place[0]] != place[1]:
+        local[0] = 0
     return tuple(map(simplified, local))
 
 
@@ -139,7 +159,7 @@ def is_chunked(shape: Shape, layout: Layout, mesh: Mesh) -> bool:
 
 def as_chunked(shape: Shape, layout: Layout, mesh: Mesh) -> tuple[Shape, list[int | None]]:
     """A view of the shape, and for each axis the dimension of it whose chunks give this layout."""
-    if is_chunked(shape, layout, mesh):
+    if is_chunked(shape, unheld(layout), mesh):
         return shape, split_dims(layout)
     sizes, positions = factored(shape, splits(layout))
     return sizes, [positions[placement] if isinstance(placement, Split) else None for placement in layout]

@@ -33,6 +33,8 @@ class Forward:
         if use not in self._parts:
             if value.node and value.node not in self.solution.strategies and value not in self.rank.given:
                 self._parts[use] = self._make(value.node, *use, module)
+            elif self._is_turns(layout) and not value.node:
+                self._parts[use] = self._cut(*use, module)
             else:
                 uses = self.rank.gathered_with.get(use, [use])
                 wholes, paths = [v for v, _ in uses], [forward_path(self.solution.layout(v), to) for v, to in uses]
@@ -81,10 +83,22 @@ class Forward:
             for placement in layout
         ]
         strategy = make_strategy(node, rule, tuple(choices), mesh)
-        if strategy and strategy.results[index] == layout:
+        needs_turn = self._is_turns(layout) and getattr(choices[0], "name", None) in rule.contiguous
+        if strategy and strategy.results[index] == layout and not needs_turn:
             return _result(self.run(node, strategy), node, value)
-        whole, steps = self.fetch(value, replicated(mesh), module), forward_path(replicated(mesh), layout)
-        return self.rank.transfers.emit([value], [whole], [steps], module, self.tasks)[0]
+        return self._cut(value, layout, module)
+
+    def _is_turns(self, layout: Layout) -> bool:
+        return self.rank.has_turns and isinstance(layout[0], Split)
+
+    def _cut(self, value: Value, layout: Layout, module: str) -> Local:
+        """From the whole value. One program serves many micro-batches, so it finds each one's rows as it runs."""
+        transfers, source = self.rank.transfers, replicated(self.solution.mesh)
+        part = self.fetch(value, source, module)
+        if self._is_turns(layout):
+            source = layout[0], *source[1:]
+            part = transfers.turns_rows(value, part, source, self.rank.seed, module, self.tasks)
+        return transfers.emit([value], [part], [forward_path(source, layout)], module, self.tasks)[0]
 
     def _seed(self, nodes: list[Node], source: Node, strategy: Strategy) -> None:
         shard = [
@@ -92,7 +106,8 @@ class Forward:
         ]
         for number, node in enumerate(nodes):
             if isinstance(node.op, Eager) or torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()):
-                node.op = Seeded(node.op, hash((self.rank.positions[source], number, *shard)))
+                by_turn = self.rank.has_turns and isinstance(strategy.choices[0], Cut)
+                node.op = Seeded(node.op, hash((self.rank.positions[source], number, *shard)), by_turn)
                 node.set_arguments((self.rank.seed, *node.args), node.kwargs)
 
 

@@ -70,6 +70,7 @@ class Seed(NamedTuple):
 
     number: int
     generator: torch.Generator  # the device's default one
+    turn: int = 0  # the micro-batch that is being run
 
     @contextlib.contextmanager
     def stream(self, key: int) -> Iterator[None]:
@@ -85,16 +86,20 @@ class Seed(NamedTuple):
 class Seeded(Sized):
     """A random operator. Ranks with equal keys draw the same numbers, and so does a recomputation."""
 
-    def __init__(self, op: Op, key: int) -> None:
-        self.op, self.key, self.__name__ = op, key, op_name(op)
+    def __init__(self, op: Op, key: int, by_turn: bool = False) -> None:
+        self.op, self.key, self.by_turn, self.__name__ = op, key, by_turn, op_name(op)
         self.has_symbols = isinstance(op, Sized) and op.has_symbols
 
     def at(self, sizes: Any) -> "Seeded":
-        return Seeded(sizes.instruction(self.op), self.key)
+        return Seeded(sizes.instruction(self.op), self.key, self.by_turn)
 
     def __call__(self, seed: Seed, *args: Any, **kwargs: Any) -> Any:
-        with seed.stream(self.key):
+        with seed.stream(self.key + seed.turn * self.by_turn):
             return self.op(*args, **kwargs)
+
+
+def rows_of_turn(seed: Seed, x: Tensor, dim: int, step: int, length: int) -> Tensor:
+    return x.narrow(dim, seed.turn * step, length)
 
 
 class Tape(NamedTuple):

@@ -38,15 +38,18 @@ class Span(NamedTuple):
     end: float
 
 
-def figures(program: Program) -> Figures:
+def collectives_of(program: Program) -> list[Collective]:
     prices = program.solution.prices
-    phases = _phases(program)
-    collectives = [
+    return [
         Collective(phase, traffic.kind, traffic.group.axes, traffic.bytes, task.module, prices.transfer(traffic))
-        for phase, tasks in phases.items()
+        for phase, tasks in _phases(program).items()
         for task in tasks
         for traffic in task.traffic
     ]
+
+
+def figures(program: Program) -> Figures:
+    phases = _phases(program)
     tasks = [*phases["forward"], *phases["backward"]]
     computing = sum(task.seconds for task in tasks)
     stored = [(node, strategy) for node, strategy in program.solution.strategies.items() if node.op is parameter]
@@ -55,7 +58,7 @@ def figures(program: Program) -> Figures:
         "exposed communication": max(0.0, max((span.end for span in timeline(program)), default=0.0) - computing),
         "optimizer": sum(program.rank.work(node, strategy).backward for node, strategy in stored),
     }
-    return Figures(seconds, _memory(program), collectives)
+    return Figures(seconds, _memory(program), collectives_of(program))
 
 
 def timeline(program: Program) -> list[Span]:

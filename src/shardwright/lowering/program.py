@@ -16,7 +16,7 @@ from shardwright.lowering.backward import Backward, Replicas
 from shardwright.lowering.forward import Forward
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.liveness import Ownership
-from shardwright.lowering.rank import Rank
+from shardwright.lowering.rank import Jobs, Rank
 from shardwright.lowering.schedule import schedule
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.tasks import Task
@@ -37,8 +37,17 @@ class BackwardPhase(NamedTuple):
 class Program:
     """Forward takes a Seed and the graph's sources. It returns the outputs, the buffers' updates and `saved`."""
 
-    def __init__(self, solution: Solution, rank: int, groups: Groups | None = None) -> None:
-        self.solution, self.rank, graph = solution, Rank(solution, rank, groups), solution.graph
+    def __init__(
+        self,
+        solution: Solution,
+        rank: int,
+        groups: Groups | None = None,
+        jobs: Jobs | None = None,
+        aliases: bool = False,
+    ) -> None:
+        """With `aliases` an output may show the memory of a source, or of another."""
+        self.solution, self.rank, graph = solution, Rank(solution, rank, groups, jobs), solution.graph
+        self._aliases = aliases
         self._forward = Forward(self.rank, [])
         with _deep_recursion():
             for node, strategy in solution.strategies.items():
@@ -57,7 +66,7 @@ class Program:
         nodes, saved = [node for task in self.tasks for node in task.nodes], self.backward(outputs).saved
         inputs = [self.rank.seed, *self.rank.given.values()]
         taken: set[Value] = set()
-        ends = [self._unshared(end, nodes, taken) for end in self._ends]
+        ends = [end if self._aliases else self._unshared(end, nodes, taken) for end in self._ends]
         _reduce_in_place(nodes, [*ends, *saved])
         return Routine(inputs, nodes, [*ends, *saved])
 

@@ -16,6 +16,7 @@ from shardwright.lowering.buckets import Buckets
 from shardwright.lowering.instructions import at_example
 from shardwright.lowering.local import LocalCode, empty_code, local_code
 from shardwright.lowering.solution import Solution
+from shardwright.lowering.staging import TURNS
 from shardwright.lowering.transfers import Transfers
 from shardwright.rules.rule import Exchanges
 from shardwright.rules.strategy import Groups, Share, Strategy, unconnected_groups
@@ -33,17 +34,22 @@ class Job(NamedTuple):
     work: Work
 
 
+Jobs = dict[Hashable, Job]
+
+
 class Rank:
-    def __init__(self, solution: Solution, rank: int, groups: Groups | None = None) -> None:
+    def __init__(self, solution: Solution, rank: int, groups: Groups | None = None, jobs: Jobs | None = None) -> None:
+        """The same rank's `jobs` from other solutions on this mesh are used, and added to."""
         self.solution, self.graph, self.mesh = solution, solution.graph, solution.mesh
         self.here, self._first = coordinates(self.mesh, rank), coordinates(self.mesh, 0)
         self._first_groups = unconnected_groups(self.mesh, self._first)
         self._groups = groups or (unconnected_groups(self.mesh, self.here) if rank else self._first_groups)
-        self._jobs: dict[Hashable, Job] = {}
+        self._jobs = Jobs() if jobs is None else jobs
         self._keys: dict[Hashable, Hashable] = {}
         self.transfers = Transfers(solution.prices, self.here, self._groups)
         self.weights = self.graph.weights()
-        self.positions = {node: position for position, node in enumerate(self.graph.nodes)}
+        self.has_turns = self.mesh.names[0] == TURNS
+        self.positions = solution.positions or {node: position for position, node in enumerate(self.graph.nodes)}
         self.seed = Value((0,), torch.uint8, name="seed")
         self.given = {
             value: Value(

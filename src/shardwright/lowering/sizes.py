@@ -37,8 +37,12 @@ def with_symbols(solution: Solution, graph: Graph) -> Solution:
         strategy = made[key]
         assert strategy, f"{node} has no such strategy at every size"
         strategies[node] = strategy
+    cuts = {(cut, strategies[twins[node]].rule): None for node, cut in solution.rows.items()}
+    like = {(cut, rule): _like(cut, rule, [graph.rows()]) for cut, rule in cuts}
+    found = ((twins[node], like[cut, strategies[twins[node]].rule]) for node, cut in solution.rows.items())
+    rows = {node: cut for node, cut in found if isinstance(cut, Cut)}
     prices = Prices(solution.prices.cluster, solution.mesh)
-    return replace(solution, graph=graph, prices=prices, strategies=strategies)
+    return replace(solution, graph=graph, prices=prices, strategies=strategies, rows=rows)
 
 
 def _like(choice: Choice, rule: Rule, sizes: Sequence[int]) -> Choice:

@@ -1,14 +1,15 @@
 """What the search decides and the lowering carries out."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwright.cost.time import Prices
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import Graph, block_of, parameter
 from shardwright.layout.layout import PARTIAL, Layout, replicated
 from shardwright.layout.mesh import Mesh
-from shardwright.rules.strategy import Strategy
+from shardwright.lowering.staging import Staging
+from shardwright.rules.strategy import Cut, Strategy
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,10 @@ class Solution:
     strategies: dict[Node, Strategy]
     regather: bool = False  # drop gathered weights after forward, and gather them again for backward
     recomputed: frozenset[str] = frozenset()  # blocks that run again in backward
+    # The strategies of a staged solution are the whole batch's. `rows` has the cuts that micro-batches add to them.
+    staging: Staging | None = None
+    rows: dict[Node, Cut] = field(default_factory=dict)
+    positions: dict[Node, int] | None = None  # for a piece of one, each node's place in the whole graph
 
     @property
     def mesh(self) -> Mesh:

@@ -10,6 +10,8 @@ from shardwright.layout.layout import Pin, as_pin
 from shardwright.layout.mesh import Mesh, checked_rank
 from shardwright.lowering.prediction import Collective
 from shardwright.lowering.program import Program
+from shardwright.lowering.staging import part_of
+from shardwright.pipeline.prediction import Stages
 from shardwright.planning.plan_file import read_plan, write_plan
 from shardwright.report import listing, page, text
 from shardwright.search.alternatives import Alternative, alternatives
@@ -47,6 +49,17 @@ class Plan:
         return list(self._summary.figures.collectives)
 
     @property
+    def stages(self) -> list[list[str]]:
+        """For each stage of the pipeline, the names of its modules. Without a pipeline there is one stage."""
+        if staging := self._summary.staging:
+            return [staging.modules(stage) for stage in range(staging.stages)]
+        return [list(dict.fromkeys(part_of(name.rpartition(".")[0]) for name in self._summary.parameters))]
+
+    @property
+    def micro_batches(self) -> int:
+        return self._summary.staging.micro_batches if self._summary.staging else 1
+
+    @property
     def startup(self) -> listing.Startup:
         """For each parameter's name, the axes over which it is replicated, and so must start equal."""
         return listing.Startup(self._summary)
@@ -63,8 +76,9 @@ class Plan:
         return as_pin(len(shape), layout, self.mesh)
 
     def program(self, rank: int) -> fx.GraphModule:
-        """That rank's forward, to print."""
-        return listing.readable(Program(self._details("program").program.solution, checked_rank(rank, self.mesh)))
+        """That rank's forward, to print. In a pipeline, that of its first chunk, for one micro-batch."""
+        first, rank = self._details("program").program, checked_rank(rank, self.mesh)
+        return listing.readable(first.program(rank) if isinstance(first, Stages) else Program(first.solution, rank))
 
     def strategies(self, name: str) -> list[Alternative]:
         """Every strategy for that module's main operator: the chosen one, and then the others by cost."""

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -14,14 +14,15 @@ from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
 from shardwright.errors import ShardwrightError
 from shardwright.graph.blocks import Block
 from shardwright.graph.model import block_of
-from shardwright.layout.layout import REPLICATED, Split, canonical
+from shardwright.layout.layout import REPLICATED, Held, Split, canonical, holder
 from shardwright.layout.mesh import Mesh, axis_index
 from shardwright.lowering.prediction import Collective, Figures, Phase
+from shardwright.lowering.staging import Staging
 from shardwright.search.request import Decision, Request, checked_options
 from shardwright.search.summary import Placed, Summary
 
 FORMAT, VERSION = "shardwright plan", 2
-OPTIONS = ("pins", "search", "recipe", "memory", "recompute", "precision")
+OPTIONS = ("pins", "search", "recipe", "memory", "recompute", "precision", "micro_batches")
 Item = TypeVar("Item")
 
 
@@ -64,7 +65,7 @@ def read_plan(path: str | os.PathLike[str]) -> Summary:
 
 def _migrated(document: dict[str, Any]) -> dict[str, Any]:
     if type(document["version"]) is int and document["version"] == 1:
-        return {"plain": {}, "blocks": [], "gap": 0.0, "assumptions": []} | document | {"version": 2}
+        return {"plain": {}, "blocks": [], "gap": 0.0, "assumptions": [], "pipeline": None} | document | {"version": 2}
     return document
 
 
@@ -77,6 +78,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
                 "shape": shape,
                 "split": {a: p._asdict() for a, p in zip(names, layout, strict=True) if isinstance(p, Split)},
             }
+            | ({"stage": place[1]} if (place := holder(layout)) else {})
             for name, (shape, layout) in tensors.items()
         }
 
@@ -88,6 +90,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
         "options": {name: getattr(summary.request, name) for name in OPTIONS},
         "regather": summary.regather,
         "recomputed": summary.recomputed,
+        "pipeline": summary.staging and _pipeline(summary.staging, summary.stage_figures),
         "inputs": placed(summary.inputs),
         "parameters": placed(summary.parameters),
         "operators": {
@@ -106,14 +109,38 @@ def to_json(summary: Summary) -> dict[str, Any]:
     }
 
 
+def _pipeline(staging: Staging, figures: Sequence[tuple[float, int]]) -> dict[str, Any]:
+    """Each parameter's stage is in its own entry."""
+    entries = {name: value for name, value in vars(staging).items() if name not in ("stages", "homes")}
+    return entries | {"predicted_seconds_and_bytes": figures}
+
+
+def _staging(document: dict[str, Any], mesh: Mesh) -> Staging | None:
+    if (entry := document["pipeline"]) is None:
+        return None
+    stages = 1 if entry["axis"] is None else mesh.shape[axis_index(mesh, entry["axis"], "its pipeline")]
+    chunks = tuple(tuple(_typed(name, str) for name in _typed(names, list)) for names in _typed(entry["chunks"], list))
+    homes = {name: _typed(x["stage"], int) for name, x in document["parameters"].items() if "stage" in x}
+    _require(bool(chunks) and len(chunks) % stages == 0, f"its {stages} stages can't share {len(chunks)} chunks evenly")
+    _require(all(home < stages > 1 for home in homes.values()), "a parameter is on a stage that it doesn't have")
+    _require(_typed(entry["micro_batches"], int) > 0, "it has no micro-batch")
+    flags = _typed(entry["delays"], bool), _typed(entry["keeps"], bool), _typed(entry["unsplit"], str)
+    return Staging(entry["axis"], stages, chunks, homes, entry["micro_batches"], *flags)
+
+
 def from_json(document: dict[str, Any]) -> Summary:
     _require(document["version"] == VERSION, f"it has the version {document['version']!r}")
     mesh, cluster = Mesh(**dict(document["mesh"])), cluster_from_dict(document["cluster"], "its cluster")
     _require(mesh.size <= cluster.size, f"{mesh} has more ranks than its cluster")
     request = Request(**checked_options({"mesh": mesh, "cluster": cluster} | document["options"]))
 
+    staging = _staging(document, mesh)
+    figures = document["pipeline"]["predicted_seconds_and_bytes"] if staging else ()
+    idle = staging and staging.axis
+
     def by_axis(entry: dict[str, Any], read: Callable[[Any], Item], default: Any) -> tuple[Item, ...]:
         found = {axis_index(mesh, axis, "it"): read(value) for axis, value in entry["split"].items()}
+        _require(idle not in entry["split"], f"it splits something over {idle!r}, which is its pipeline's axis")
         return tuple(found.get(axis, default) for axis in range(len(mesh.shape)))
 
     def placed(name: str, entry: dict[str, Any]) -> Placed:
@@ -125,6 +152,9 @@ def from_json(document: dict[str, Any]) -> Summary:
             if isinstance(p, Split)
         )
         _require(fits and canonical(layout, mesh) == layout, f"the split of {name} doesn't fit its shape and the mesh")
+        if "stage" in entry:
+            _require(bool(idle and shape), f"{name} can't have a stage")
+            layout = tuple(Held(entry["stage"]) if a == idle else p for a, p in zip(mesh.names, layout, strict=True))
         return Placed(shape, layout)
 
     def collective(entry: dict[str, Any]) -> Collective:
@@ -166,6 +196,8 @@ def from_json(document: dict[str, Any]) -> Summary:
         ),
         _typed(document["gap"], float),
         tuple(_typed(assumption, str) for assumption in _typed(document["assumptions"], list)),
+        staging,
+        tuple((_typed(seconds, float), _typed(peak, int)) for seconds, peak in figures),
     )
 
 

@@ -12,7 +12,7 @@ from shardwright.backend.codegen import to_fx
 from shardwright.comm.pending import Traffic
 from shardwright.formatting import size
 from shardwright.graph.ir import DEVICE, Node, Routine, Value, op_name, wait
-from shardwright.layout.layout import as_pin, local_shape, split_dims
+from shardwright.layout.layout import Held, Split, as_pin, local_shape
 from shardwright.layout.mesh import checked_rank, coordinates
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
@@ -98,7 +98,7 @@ class Startup(dict[str, tuple[str, ...]]):
     def __init__(self, summary: Summary) -> None:
         self._summary, names = summary, summary.mesh.names
         super().__init__(
-            (name, tuple(axis for axis, dim in zip(names, split_dims(placed.layout), strict=True) if dim is None))
+            (name, tuple(axis for axis, x in zip(names, placed.layout, strict=True) if not isinstance(x, Split | Held)))
             for name, placed in summary.parameters.items()
         )
 

@@ -10,9 +10,10 @@ from shardwright.formatting import duration, size
 from shardwright.graph.model import block_of
 from shardwright.lowering.prediction import memory_curve, timeline
 from shardwright.lowering.program import Program
+from shardwright.pipeline.prediction import Stages
 from shardwright.report import text
 from shardwright.report.block import block_graph, typical_block
-from shardwright.report.charts import memory_chart, mesh_chart, timeline_chart
+from shardwright.report.charts import memory_chart, mesh_chart, schedule_chart, timeline_chart
 from shardwright.report.markup import Markup, join, legend, note, row, table, tag
 from shardwright.report.rivals import Entry, rivals
 from shardwright.search.search import Outcome
@@ -56,11 +57,24 @@ def _sections(summary: Summary, outcome: Outcome | None) -> Iterator[Markup]:
     else:
         yield tag("p", WITHOUT_GRAPH, id="lacks")
     yield _section("mesh", "Mesh", mesh_chart(summary.mesh, cluster.devices_per_host))
-    if outcome and outcome.program.tasks:
+    if outcome and isinstance(outcome.program, Stages):
+        yield from _from_stages(outcome.program)
+    elif outcome and isinstance(outcome.program, Program) and outcome.program.tasks:
         yield from _from_program(summary, outcome.program)
     for section in text.explain(summary).split("\n\n")[1:]:
         title, _, lines = section.partition("\n")
         yield tag("section", tag("h2", title), tag("pre", lines, class_="scroll"))
+
+
+def _from_stages(stages: Stages) -> Iterator[Markup]:
+    if (whole := Program(stages.solution, 0)).tasks:
+        block = typical_block(whole)
+        yield _section("block", f"One block: {block}" if block else "The model's graph", block_graph(whole, block))
+    remark = "Numbers are micro-batches, and the gaps are the bubble. Weights are gathered before, and reduced after."
+    yield _section("timeline", "Schedule", schedule_chart(stages.slots, len(stages.busy)), note(remark))
+    largest = max(sum(memory.values()) for memory in stages.memories)
+    rows = [row(str(n), join([size(sum(x.values())), _bar(x, largest)])) for n, x in enumerate(stages.memories)]
+    yield _section("memory", "Each stage's peak memory", table(["stage", "predicted peak"], rows))
 
 
 def _from_program(summary: Summary, program: Program) -> Iterator[Markup]:

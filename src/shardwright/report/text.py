@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from shardwright.formatting import counted, duration, size
-from shardwright.layout.layout import as_chunked, as_pin, splits
+from shardwright.layout.layout import as_chunked, as_pin, holder, splits
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.prediction import Collective
 from shardwright.report.names import condensed, elided, grouped, merged, pattern
@@ -50,7 +50,7 @@ def gap(summary: Summary) -> str:
 def brief(summary: Summary) -> str:
     lines = [*headline(summary), *_layouts("Inputs", summary.inputs, summary.mesh)]
     lines += _layouts("Parameters", summary.parameters, summary.mesh)
-    return "\n".join([*lines, *_replicated(summary), *_plain(summary)])
+    return "\n".join([*lines, *_stages(summary), *_replicated(summary), *_plain(summary)])
 
 
 def explain(summary: Summary) -> str:
@@ -58,6 +58,7 @@ def explain(summary: Summary) -> str:
         headline(summary),
         _layouts("Inputs", summary.inputs, summary.mesh),
         _layouts("Parameters", summary.parameters, summary.mesh),
+        _stages(summary),
         _blocks(summary),
         _collectives(summary),
         _replicated(summary),
@@ -72,6 +73,7 @@ def in_words(placed: Placed, mesh: Mesh) -> str:
     pin = as_pin(ndim, placed.layout, mesh)
     parts = [f"{noun} over {a if isinstance(a, str) else '+'.join(a)}" for noun, a in zip(nouns, pin, strict=True) if a]
     view, _ = as_chunked(placed.shape, placed.layout, mesh)
+    parts += ["on its stage"] * bool(holder(placed.layout))
     return (", ".join(parts) or "replicated") + (f", seen as {list(view)}" if view != placed.shape else "")
 
 
@@ -89,6 +91,20 @@ def _layouts(title: str, tensors: dict[str, Placed], mesh: Mesh) -> list[str]:
     split_first = sorted(tensors, key=lambda name: not splits(tensors[name].layout))
     groups = grouped((heading(tensors[name]), name) for name in split_first)
     return _section(title, {heading: condensed(names, tensors) for heading, names in groups.items()})
+
+
+def _stages(summary: Summary) -> list[str]:
+    if not (staging := summary.staging):
+        return []
+    every, rows = [name or THE_MODEL for chunk in staging.chunks for name in chunk], [("stage", "busy", "peak", "modules")]
+    for stage, (seconds, peak) in enumerate(summary.stage_figures):
+        names = ", ".join(condensed([name or THE_MODEL for name in staging.modules(stage)], every))
+        rows.append((str(stage), duration(seconds), size(peak), elided(names, WIDTH - 32)))
+    rows = rows if len(rows) <= MAX_ROWS + 3 else [*rows[: MAX_ROWS - 2], ("...", "", "", ""), *rows[-2:]]
+    how = f"{staging.micro_batches} micro-batches: {staging.schedule}"
+    how = how if staging.micro_batches > 1 else f"no micro-batches{f', as {staging.unsplit}' * bool(staging.unsplit)}"
+    lines = textwrap.wrap(how, WIDTH, initial_indent="  ", subsequent_indent="   ")
+    return [f"Stages over {staging.axis}" if staging.axis else "One stage", *lines, *table(rows, numeric=(0, 1, 2))]
 
 
 def _blocks(summary: Summary) -> list[str]:

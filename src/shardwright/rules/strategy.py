@@ -89,6 +89,13 @@ def make_strategy(node: Node, rule: Rule, choices: tuple[Choice, ...], mesh: Mes
     return strategy
 
 
+def choices_of(rule: Rule, layout: Layout) -> tuple[Choice, ...]:
+    """Those that give the result of a parameter or an identity this layout's shards."""
+    return tuple(
+        Cut(rule.factor_at(-1, p.dim), p.outer, p.size) if isinstance(p, Split) else REPLICATED for p in layout
+    )
+
+
 def _placement(choice: Choice, rule: Rule, places: dict[str, Place], value: Value, is_result: bool) -> Placement:
     if not isinstance(choice, Cut):
         return choice if value.requires_grad else REPLICATED

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
-from shardwright.graph.ir import Value
 from shardwright.layout.layout import canonical
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
-from shardwright.lowering.tasks import transfers_of_weights
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.control import digest
 from shardwright.runtime.programs import Built
@@ -30,7 +28,7 @@ class Binding:
     ) -> None:
         """The program may have been built for another capture, whose sources stand in the same order."""
         self.world, self.activity, capture = sharded.world, activity, known.capture
-        self._after_call, self._orders = known.note_buffers, dict[Outputs, int]()
+        self._after_call, self._orders = known.note_buffers, dict[Outputs | None, int]()
         self.origin, self.executable = built.origin, built.executable.at(values)
         self.sharded, self._capture, self._numbers = sharded, capture, capture.numbers(values)
         own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
@@ -38,8 +36,9 @@ class Binding:
         self._team = set(sharded.team.everyone.axes)
         self._names = {value: mine.name for value, mine in own.items()}
         self._shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
-        solution = self.executable.program.solution
-        split = tuple((v.shape, solution.layout(v)) if graph.stays_split(v) else None for v in graph.outputs)
+        split = tuple(
+            (v.shape, self.executable.output_layout(v)) if graph.stays_split(v) else None for v in graph.outputs
+        )
         self._outputs = [
             placed and sharded.sharding(placed[0], canonical(placed[1], sharded.mesh) or placed[1])
             for placed in with_numbers(split, self.executable.numbers)
@@ -48,16 +47,15 @@ class Binding:
     @functools.cached_property
     def order_of_weights(self) -> int:
         """Equal for programs that gather the same weights and reduce their gradients in one order."""
-        graph, program = self._capture.graph, self.executable.program
+        graph = self._capture.graph
         stored = set(graph.parameters.values())
         names = [(v.name, v.requires_grad) for node in graph.nodes for v in node.operands if v in stored]
-        return digest((names, transfers_of_weights(program.tasks, self._team), self._order_in_backward(program.usual)))
+        return digest((names, self._order(None)))
 
-    def _order_in_backward(self, outputs: Outputs) -> int:
+    def _order(self, outputs: Outputs | None) -> int:
         if outputs not in self._orders:
-            phase = self.executable.phase(outputs)
-            leaves = [self._names[leaf] for leaf in phase.leaves if leaf in self._shardings]
-            self._orders[outputs] = digest((leaves, transfers_of_weights(phase.tasks, self._team)))
+            leaves, transfers = self.executable.order_of_weights(self._team, outputs)
+            self._orders[outputs] = digest(([self._names[v] for v in leaves if v in self._shardings], transfers))
         return self._orders[outputs]
 
     def run(self, seed: Seed, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -102,16 +100,15 @@ class Binding:
             "no_sync": self.sharded.accumulation.is_on,
         }
         if self.sharded.local:
-            facts["the order of the weights' transfers"] = self._order_in_backward(self.executable.reached(grads))
+            facts["the order of the weights' transfers"] = self._order(self.executable.reached(grads))
         is_shared = [sharding is None and not self.sharded.local for sharding in self._outputs]
         self.sharded.plain.gatherer.catch_up()
         check_backward(self.world, BACKWARD, grads, is_shared, facts)
 
-    def backward(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(self, saved: dict[Any, Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradient of each of the program's sources."""
         executable, shardings, accumulation = self.executable, self._shardings, self.sharded.accumulation
-        reductions = executable.phase(executable.reached(grads)).last_reductions.values()
-        replicas = {leaf: axes for leaves, axes in reductions for leaf in leaves if leaf in shardings}
+        replicas = {v: axes for v, axes in executable.replicas(executable.reached(grads)).items() if v in shardings}
         parameters = {leaf: (self._slots[leaf].get(), axes) for leaf, axes in replicas.items()}
         put_off = replicas if accumulation.is_on else {}
         owed = None if put_off else accumulation.owed(parameters)
@@ -129,9 +126,7 @@ class _Run(torch.autograd.Function):
         results, ctx.saved, watched = binding.forward(seed, tensors)
         ctx.binding, ctx.versions = binding, [(tensor, torch_private.version(tensor)) for tensor in watched]
         outputs = tuple(result.detach() for result in results)  # a saved output would hold its own autograd node
-        ctx.mark_non_differentiable(
-            *(x for i, x in enumerate(outputs) if i not in binding.executable.program.differentiable)
-        )
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in binding.executable.differentiable))
         ctx.set_materialize_grads(False)
         return outputs
 

@@ -16,10 +16,12 @@ from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import Routine, Value
+from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
-from shardwright.lowering.instructions import Seed
+from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
 from shardwright.lowering.sizes import Lookups, Sizes
+from shardwright.lowering.tasks import transfers_of_weights
 from shardwright.symbols import Number, Symbols
 from shardwright.tensors.shards import Sharding
 
@@ -35,13 +37,14 @@ class Executable:
         self._fuser, self._symbols, self._lookups = fuser, symbols or Symbols(), Lookups()
         self._evaluator, self._values = self._symbols.evaluator(), self._symbols.examples
         self.numbers, self._sizes = self._evaluator(self._values), list[Sizes]()
+        self.differentiable = program.differentiable
         self.sources, self._updated = self.graph.sources(), self.graph.updated()
         routine, backward = program.forward(program.differentiable), program.backward(program.differentiable)
         self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved) if fuser else {}
         self.saved = [value for value in backward.saved if value not in self._recipes]
         ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
         routine = routine._replace(outputs=[*ends, *self.saved])
-        self.is_random = any(program.rank.seed in node.operands for node in routine.nodes)
+        self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
         self._forward = self._function(routine, program.differentiable)
         self._backwards: dict[tuple[Outputs, bool], Function] = {}
 
@@ -56,7 +59,7 @@ class Executable:
     def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """This rank's part of each output, and what backward needs. The `tensors` with `shardings` are DTensors."""
         given = dict(zip(self.sources, tensors, strict=True))
-        local = {value: _local(tensor, shardings.get(value)).to(self.device) for value, tensor in given.items()}
+        local = {value: local_part(tensor, shardings.get(value)).to(self.device) for value, tensor in given.items()}
         local |= {value: local[value].clone() for value in self._updated}  # backward may need the old contents
         results = self._forward([seed, *local.values(), *self._sizes])
         outputs, updates = len(self.graph.outputs), len(self._updated)
@@ -76,6 +79,20 @@ class Executable:
 
     def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
         return tuple(index for index in self.program.differentiable if grads[index] is not None)
+
+    def output_layout(self, value: Value) -> Layout:
+        return self.program.solution.layout(value)
+
+    def order_of_weights(self, team: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
+        """The weights that get gradients from these outputs, and the transfers that leave the team. Or a step's."""
+        if outputs is None:
+            leaves, backward = self.order_of_weights(team, self.program.usual)
+            return leaves, (transfers_of_weights(self.program.tasks, team), backward)
+        return self.phase(outputs).leaves, transfers_of_weights(self.phase(outputs).tasks, team)
+
+    def replicas(self, outputs: Outputs) -> dict[Value, tuple[int, ...]]:
+        """The gradients that end in one all-reduce, and its axes."""
+        return {leaf: axes for leaves, axes in self.phase(outputs).last_reductions.values() for leaf in leaves}
 
     def backward(
         self, saved: dict[Value, Any], grads: Sequence[Tensor | None], owed: Owed = NOTHING
@@ -111,7 +128,7 @@ class Executable:
         return run
 
 
-def _local(tensor: Tensor, sharding: Sharding | None) -> Tensor:
+def local_part(tensor: Tensor, sharding: Sharding | None) -> Tensor:
     if sharding is None:
         return tensor.detach()
     return torch_private.local_tensor(tensor).detach().view(sharding.local_shape)

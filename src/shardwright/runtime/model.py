@@ -38,7 +38,7 @@ class ShardedModel:
         self.seed, self.random_calls = world.from_first(torch.initial_seed), 0
         self.accumulation = Accumulation()
         # The ranks that run one call together.
-        self.team = world.within(self.mesh, summary.request.team_axes(self.mesh)) if is_local else world
+        self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
         gatherer = (OnRequest if is_local else Gatherer)(world, model, self.shardings)
         self.plain = Plain(gatherer, summary.request.precision, summary.regather)
         self.local = LocalCalls(self, gatherer) if isinstance(gatherer, OnRequest) else None

@@ -17,6 +17,7 @@ from shardwright.ranks.control import digest
 from shardwright.ranks.world import World
 from shardwright.rules.strategy import Groups
 from shardwright.runtime.executable import Executable
+from shardwright.runtime.pipeline import Pipeline
 from shardwright.runtime.solving import follow_together
 from shardwright.search.forks import prepare
 from shardwright.search.summary import Summary
@@ -29,7 +30,7 @@ STRIKES = 3  # programs in a row that serve one size alone, after which a graph 
 
 class Built(NamedTuple):
     origin: int  # numbers the programs that the ranks have built together
-    executable: Executable
+    executable: Executable | Pipeline
     serves: Callable[[Sequence[Number]], bool]
 
 
@@ -109,7 +110,9 @@ class Programs:
     def _prepared(self, graph: Graph) -> Graph:
         return prepare(graph, self._summary.as_precedent()).graph
 
-    def _executable(self, solution: Solution, symbols: Symbols | None = None) -> Executable:
+    def _executable(self, solution: Solution, symbols: Symbols | None = None) -> Executable | Pipeline:
+        if solution.staging:
+            return Pipeline(solution, self._rank, self._groups, self._world.device, self._fuser, symbols)
         return Executable(Program(solution, self._rank, self._groups), self._world.device, self._fuser, symbols)
 
 

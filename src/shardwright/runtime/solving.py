@@ -8,11 +8,12 @@ from shardwright.graph.model import Graph
 from shardwright.layout.layout import Layout
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.solution import Solution
+from shardwright.lowering.staging import Staging
 from shardwright.planning.cache import solve_or_recall
 from shardwright.ranks.agreement import digest, require_equal
 from shardwright.ranks.world import World
 from shardwright.rules.registry import rules_for
-from shardwright.rules.strategy import Choice, Strategy
+from shardwright.rules.strategy import Choice, Cut, Strategy
 from shardwright.search.forks import Prepared, prepare
 from shardwright.search.request import Request
 from shardwright.search.search import follow
@@ -26,6 +27,8 @@ class Sent(NamedTuple):
     strategies: list[tuple[str, tuple[Choice, ...], tuple[Layout, ...], tuple[Layout, ...]]]
     regather: bool
     recomputed: frozenset[str]
+    staging: Staging | None
+    rows: list[Cut | None]
 
 
 class Solved(NamedTuple):
@@ -62,7 +65,8 @@ def _prepare_together(world: World, graph: Graph, request: Request) -> Prepared:
 
 def _sent(solution: Solution) -> Sent:
     strategies = [(s.rule.name, s.choices, s.operands, s.results) for s in solution.strategies.values()]
-    return Sent(solution.mesh, strategies, solution.regather, solution.recomputed)
+    rows = list(map(solution.rows.get, solution.strategies))
+    return Sent(solution.mesh, strategies, solution.regather, solution.recomputed, solution.staging, rows)
 
 
 def _received(sent: Sent, prepared: Prepared, request: Request) -> Solution:
@@ -70,4 +74,6 @@ def _received(sent: Sent, prepared: Prepared, request: Request) -> Solution:
         node: Strategy(next(rule for rule in rules_for(node) if rule.name == name), choices, operands, results)
         for node, (name, choices, operands, results) in zip(prepared.planned, sent.strategies, strict=True)
     }
-    return Solution(prepared.graph, Prices(request.cluster, sent.mesh), strategies, sent.regather, sent.recomputed)
+    rows = {node: cut for node, cut in zip(prepared.planned, sent.rows, strict=True) if cut}
+    prices = Prices(request.cluster, sent.mesh)
+    return Solution(prepared.graph, prices, strategies, sent.regather, sent.recomputed, sent.staging, rows)

@@ -12,6 +12,7 @@ from shardwright.lowering.prediction import Figures, figures
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.unfolding import Repeated, unfolded
+from shardwright.pipeline.prediction import Stages
 from shardwright.search.problem import Problem
 from shardwright.search.progress import stage
 from shardwright.search.request import Request
@@ -24,7 +25,7 @@ CLOSE = 0.95  # a peak above this share of the limit leaves little to gain
 
 class Outcome(NamedTuple):
     problem: Problem
-    program: Program  # the busiest rank's
+    program: Program | Stages  # the busiest rank's
     figures: Figures
     gap: float
 
@@ -49,11 +50,15 @@ class Trial(NamedTuple):
 def solution_of(estimate: Estimate) -> Solution:
     problem, recomputed = estimate.problem, frozenset(estimate.recomputed)
     strategies = problem.strategies(estimate.chosen)
-    return Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed)
+    staged = (estimate.staging, problem.survey.row_cuts(strategies)) if estimate.staging else ()
+    return Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed, *staged)
 
 
 def lower(estimate: Estimate) -> Outcome:
     stage(f"Scheduling a plan on {estimate.problem.mesh}")
+    if estimate.staging:
+        stages = Stages(solution_of(estimate))
+        return Outcome(estimate.problem, stages, stages.figures(), estimate.gap)
     program = Program(solution_of(estimate), 0)
     return Outcome(estimate.problem, program, figures(program), estimate.gap)
 
@@ -65,7 +70,7 @@ def exactly(estimate: Estimate) -> Trial:
 
 def tried(estimate: Estimate) -> Trial:
     problem = estimate.problem
-    if not problem.folding.runs:
+    if estimate.staging or not problem.folding.runs:
         return exactly(estimate)
     stage(f"Scheduling a plan's blocks on {problem.mesh}")
     (graph, copies), recomputed, repeated = problem.folding.graph, set(estimate.recomputed), []

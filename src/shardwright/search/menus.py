@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.graph.ir import Node
 from shardwright.graph.model import parameter
-from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Split, as_pin, is_chunked, split_dims
+from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, as_pin, is_chunked, split_dims
 from shardwright.layout.mesh import Mesh
 from shardwright.rules.rule import Rule
-from shardwright.rules.strategy import Choice, Cut, Strategy, make_strategy
+from shardwright.rules.strategy import Choice, Cut, Strategy, choices_of, make_strategy
 from shardwright.search import recipes
 from shardwright.search.megatron import wanted_splits
 from shardwright.search.recipes import Candidate, Test
@@ -34,7 +34,7 @@ class Menus:
         node = self.survey.examples[kind.shape]
         if kind.storage:
             (rule,) = self.survey.rules[kind.shape]
-            return [Strategy(rule, _choices(rule, kind.storage), (), (kind.storage,))]
+            return [Strategy(rule, choices_of(rule, kind.storage), (), (kind.storage,))]
         candidates = self._candidates(kind, node)
         ranks = [self._ranks(kind, candidates, axis) for axis in range(len(self.mesh.shape))]
         # Nearly always the axes' first preferences go together. Where they don't, the least is given up.
@@ -68,7 +68,8 @@ class Menus:
 
     def _ranks(self, kind: Kind, candidates: list[Candidate], axis: int) -> dict[Candidate, int]:
         """Lower is better. A pin or a style comes first, and an earlier plan's decision breaks its ties."""
-        if self.mesh.shape[axis] == 1:
+        if self.mesh.shape[axis] == 1 or self.mesh.names[axis] == self.request.stages_axis():
+            self.honoured.add(axis)
             return {c: 0 for c in candidates if c.choice == REPLICATED}
         if axis in self._apart:
             self.honoured.add(axis)
@@ -173,9 +174,3 @@ def _departure(candidate: Candidate, decision: Decision, axis: int) -> int:
         return 2
     wanted = decision.factors[axis]
     return 0 if _spelled(candidate.choice) == wanted else 1 if candidate.name == _factor(wanted) else 2
-
-
-def _choices(rule: Rule, layout: Layout) -> tuple[Choice, ...]:
-    return tuple(
-        Cut(rule.factor_at(-1, p.dim), p.outer, p.size) if isinstance(p, Split) else REPLICATED for p in layout
-    )

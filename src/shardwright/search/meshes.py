@@ -8,6 +8,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
 from shardwright.search.request import MAX_AXES, Request
 
+MOST_STAGES = 16
 Narrowed = tuple[dict[str, tuple[str, ...]], Mesh]  # a recipe, and its mesh
 
 
@@ -53,6 +54,22 @@ def usual_recipes(meshes: list[Mesh], has_experts: bool) -> Iterator[Narrowed]:
             for within in ("tensor", "ulysses", "ring") if outer or style == "fsdp" else ():
                 shared = (inner,) * (style == "fsdp" and within != "tensor")
                 yield {name: axes for name, axes in ((style, (*outer, *shared)), (within, (inner,))) if axes}, mesh
+
+
+def pipelines(request: Request, rows: int, blocks: int, has_experts: bool) -> Iterator[Narrowed]:
+    """Stages outermost, as they send the least. Within a host, the search or the experts have the innermost axis."""
+    ranks, host = request.cluster.size, request.cluster.devices_per_host
+    counts = [n for n in range(2, min(blocks, rows, MOST_STAGES) + 1) if ranks % n == 0]
+    # Few stages make the least bubble, many hold the least, and one for each host keeps all else off the network.
+    for stages in dict.fromkeys([*counts[:1], *(n for n in counts if n == ranks // host), *counts[-2:]]):
+        inner = math.gcd(ranks // stages, host)
+        axes = {"pp": stages, "x": ranks // stages // inner, "y": inner}
+        mesh = Mesh(**{name: size for name, size in axes.items() if size > 1})
+        outer = {"fsdp": ("x",)} if "x" in mesh.names else {}
+        within = {"tensor": ("y",)} if outer and "y" in mesh.names else {}
+        if has_experts and mesh.names[1:]:
+            outer, within = {"fsdp": mesh.names[1:]}, {"expert": mesh.names[-1:]}
+        yield {"pipeline": ("pp",), **outer, **within}, mesh
 
 
 def _factorisations(ranks: int, count: int) -> Iterator[tuple[int, ...]]:

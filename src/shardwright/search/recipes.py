@@ -219,6 +219,7 @@ STYLES: dict[str, list[AxisUse]] = {
         _DATA._replace(needs=_GRID),
     ],
     "expert": [AxisUse(expert, routes, "a mixture of experts that runs as grouped products over sorted tokens")],
+    "pipeline": [AxisUse(free)],  # on which no operator is split
 }
 
 

@@ -9,10 +9,12 @@ from shardwright.cost.cluster import Cluster, parse_bytes
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
+from shardwright.lowering.staging import Staging
 
-STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d", "expert")
+STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d", "expert", "pipeline")
 # The styles that may have the same axis.
 SHARING = (*({"fsdp", style} for style in ("ulysses", "ring", "expert")), {"data", "expert"})
+AXES = {"2.5d": ([2, 3], "a row axis, a column axis and optionally a depth axis"), "pipeline": ([1], "one axis")}
 USABLE_PERCENT = 92  # of a device's memory; the rest is for its context, NCCL's buffers and the allocator's slack
 MAX_AXES = 4  # strategies multiply with each axis
 
@@ -35,6 +37,7 @@ class Precedent:
     regather: bool
     recomputed: tuple[str, ...]
     gap: float = 0.0
+    staging: Staging | None = None
     inputs: dict[str, Shape] | None = None  # that it was made for, if it came from the user and so needs checking
 
 
@@ -48,17 +51,29 @@ class Request:
     memory: int | None = None
     recompute: Literal["auto", "none", "full"] = "auto"
     precision: Literal["bf16"] | None = None
+    micro_batches: int | None = None
     precedent: Precedent | None = None
 
     @property
     def limit(self) -> int:
         return self.memory or self.cluster.device.memory * USABLE_PERCENT // 100
 
+    @property
+    def is_staged(self) -> bool:
+        if self.precedent:
+            return self.precedent.staging is not None
+        return "pipeline" in self.recipe or (self.micro_batches or 1) > 1
+
+    def stages_axis(self) -> str | None:
+        if self.precedent:
+            return self.precedent.staging and self.precedent.staging.axis
+        return self.recipe.get("pipeline", (None,))[0]
+
     def team_axes(self, mesh: Mesh) -> tuple[int, ...]:
         """Under batch="local", the axes on which ranks divide one call. On the others each has its own."""
         dividing = {axis for style, axes in self.recipe.items() if style not in STYLES[:2] for axis in axes}
         dividing |= set(self.named_axes()) - {axis for style in STYLES[:2] for axis in self.recipe.get(style, ())}
-        return tuple(axis for axis, name in enumerate(mesh.names) if name in dividing)
+        return tuple(axis for axis, name in enumerate(mesh.names) if name in dividing or name == self.stages_axis())
 
     def named_axes(self) -> Axes:
         in_pins = (axis for pin in self.pins.values() for axes in pin for axis in axes)
@@ -77,6 +92,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
         "memory": lambda value: parse_bytes(value, "memory"),
         "recompute": _recompute,
         "precision": _precision,
+        "micro_batches": _micro_batches,
     }
     for name in options.keys() - checks.keys():
         raise ShardwrightError(
@@ -118,6 +134,12 @@ def _precision(precision: Any) -> str:
     return precision
 
 
+def _micro_batches(count: Any) -> int:
+    if type(count) is not int or count < 1:
+        raise ShardwrightError(f"micro_batches is {count!r}. Pass a whole number of at least 1, or leave it out.")
+    return count
+
+
 def _axes(axes: Any, user: str) -> Axes:
     names = (axes,) if isinstance(axes, str) else () if axes is None else axes
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
@@ -153,8 +175,8 @@ def _recipe(recipe: Any) -> dict[str, Axes]:
                 f"Unknown style {style!r} in the recipe.{did_you_mean(str(style), STYLES)} "
                 f"The styles are {', '.join(STYLES)}."
             )
-        if not axes or (style == "2.5d" and len(axes) not in (2, 3)):
-            wanted = "a row axis, a column axis and optionally a depth axis" if style == "2.5d" else "an axis"
+        counts, wanted = AXES.get(style, ([len(axes) or 1], "an axis"))
+        if len(axes) not in counts:
             raise ShardwrightError(f"The recipe's {style!r} has the axes {axes}. Give it {wanted}.")
     for (one, axes), (other, others) in itertools.combinations(checked.items(), 2):
         _distinct([*axes, *others] if {one, other} not in SHARING else [], "The recipe")

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from dataclasses import replace
 
 from shardwright.errors import ShardwrightError
@@ -9,15 +10,17 @@ from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.solution import Solution
+from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.folding import Folding
 from shardwright.search.forks import Prepared
 from shardwright.search.limit import Outcome, Trial, exactly, lower, ranked, solution_of, too_large, tried, within_limit
 from shardwright.search.menus import check_decisions
-from shardwright.search.meshes import candidate_meshes, three_axes, usual_recipes
-from shardwright.search.problem import Problem
+from shardwright.search.meshes import candidate_meshes, pipelines, three_axes, usual_recipes
+from shardwright.search.problem import Cost, Problem
 from shardwright.search.progress import progress, stage
 from shardwright.search.request import Request
 from shardwright.search.saved import Saved
+from shardwright.search.stages import Staged
 from shardwright.search.survey import Survey
 from shardwright.search.tradeoffs import Tradeoffs
 
@@ -29,6 +32,7 @@ RECIPE_VARIABLES = 100_000  # over all the recipes that are tried, which bounds 
 FINALISTS = 3
 RETRIES = 2
 FAR_BELOW = 8  # an estimate so many times below the limit needs no schedule to show that it fits
+WORTH_STAGING = 0.95  # of the best plan without, as a pipeline is the more sensitive to uneven and small batches
 TIE = 0.002  # of a step's time
 Contender = tuple[Trial, list[Tradeoffs]]  # with the spaces that it is the best of
 OVER_LIMIT = "This batch is predicted to need %s bytes a device, over the limit of %s. Plan for the largest batch."
@@ -38,7 +42,7 @@ OVER_LIMIT = "This batch is predicted to need %s bytes a device, over the limit 
 @progress()
 def search(prepared: Prepared, request: Request) -> Outcome:
     problems, blocks = build_problems(prepared, request), _blocks(prepared, request)
-    spaces = [Tradeoffs(problem, blocks) for problem in problems]
+    spaces = [_space(problem, blocks) for problem in problems]
     if request.precedent:
         outcome = lower(spaces[0].fastest())
         _warn_if_over(outcome.peak, request.limit)
@@ -46,7 +50,7 @@ def search(prepared: Prepared, request: Request) -> Outcome:
 
     def narrowed(recipe: dict[str, tuple[str, ...]], mesh: Mesh) -> Tradeoffs:
         stage(f"Pricing {mesh} with {recipe}")
-        return Tradeoffs(Problem(problems[0].folding, replace(request, recipe=recipe), mesh), blocks)
+        return _space(Problem(problems[0].folding, replace(request, recipe=recipe), mesh), blocks)
 
     is_open = (
         request.search
@@ -66,6 +70,16 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         if best.peak > request.limit or recipe.might_beat(best.seconds, request.limit):
             contenders.append((within_limit([recipe], request.limit), [recipe]))
             contenders = _leading(contenders, request.limit)
+    best = ranked((trial for trial, _ in contenders), request.limit)[0]
+    if not prepared.graph.plain and _staging_might_pay(best, request):
+        rows, survey = prepared.graph.rows(), problems[0].survey
+        pairs = pipelines(request, rows, len(blocks), survey.has_experts) if is_open and not request.mesh else ()
+        in_turns = [best.estimate.problem] * (not request.is_staged and _is_short_of_memory(best, request))
+        staged = [*(narrowed(*pair) for pair in pairs), *(Staged(problem, blocks) for problem in in_turns)]
+        aim = best.seconds * WORTH_STAGING if best.peak <= request.limit else math.inf
+        hopeful = [space for space in staged if aim == math.inf or space.might_beat(aim, request.limit)]
+        if hopeful and (trial := within_limit(hopeful, request.limit)).seconds < aim:
+            contenders = _leading([*contenders, (trial, hopeful)], request.limit)
     winner = _settled(contenders, request.limit)
     if winner.peak > request.limit:
         raise too_large(winner, request)
@@ -77,10 +91,33 @@ def search(prepared: Prepared, request: Request) -> Outcome:
 def follow(prepared: Prepared, request: Request) -> Solution:
     """What `search` would decide under a precedent, without the exact figures, which take most of its time."""
     (problem,) = build_problems(prepared, request)
-    estimate = Tradeoffs(problem, _blocks(prepared, request)).fastest()
+    estimate = _space(problem, _blocks(prepared, request)).fastest()
     if estimate.bytes * FAR_BELOW > request.limit:
         _warn_if_over(tried(estimate).peak, request.limit)
     return solution_of(estimate)
+
+
+def _space(problem: Problem, blocks: list[str]) -> Tradeoffs:
+    return (Staged if problem.request.is_staged else Tradeoffs)(problem, blocks)
+
+
+def _is_short_of_memory(best: Trial, request: Request) -> bool:
+    return best.peak > request.limit or (bool(best.estimate.recomputed) and request.recompute == "auto")
+
+
+def _staging_might_pay(best: Trial, request: Request) -> bool:
+    """Stages and micro-batches do no less arithmetic. They can only spare waiting, recomputing and memory."""
+    problem = best.estimate.problem
+    if not request.search or request.micro_batches == 1 or request.stages_axis() or problem.survey.graph.rows() < 2:
+        return False
+    arithmetic = problem.totals(best.estimate.chosen)[Cost.COMPUTE]
+    is_repeated = any(not any(isinstance(c, Cut) for c in s.choices) for s in _products(best)) and problem.mesh.size > 1
+    return _is_short_of_memory(best, request) or is_repeated or arithmetic < best.seconds * WORTH_STAGING**2
+
+
+def _products(trial: Trial) -> list[Strategy]:
+    strategies = trial.estimate.problem.strategies(trial.estimate.chosen)
+    return [strategies[node] for node in trial.estimate.problem.survey.heavy if strategies[node].rule.flops]
 
 
 def _warn_if_over(peak: int, limit: int) -> None:
@@ -122,6 +159,8 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
         )
     meshes, problems = candidate_meshes(request, prepared.graph.rows()), list[Problem]()
     meshes = meshes[:1] if prepared.graph.is_local and not request.named_axes() else meshes
+    if (axis := request.stages_axis()) and any(axis in axes for pin in request.pins.values() for axes in pin):
+        raise ShardwrightError(f"A pin names {axis!r}, which is the pipeline's and splits no tensor. Use another axis.")
     survey = Survey(prepared, request.precedent, meshes[0])
     check_decisions(survey, request.precedent)
     folding = Folding(survey, Saved(survey))

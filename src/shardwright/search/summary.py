@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardwright.graph.blocks import Block, blocks
-from shardwright.graph.ir import Node, op_name
+from shardwright.graph.ir import Node, Value, op_name
 from shardwright.graph.model import parameter
-from shardwright.layout.layout import Layout, Shape
+from shardwright.layout.layout import Held, Layout, Shape, unheld
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.prediction import Figures
+from shardwright.lowering.staging import Staging
+from shardwright.pipeline.prediction import Stages
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.menus import decision_of
 from shardwright.search.request import Decision, Precedent, Request
@@ -35,12 +37,14 @@ class Summary:
     blocks: tuple[Block, ...]
     gap: float  # the share of its estimated cost by which the plan may exceed the best on its mesh
     assumptions: tuple[str, ...]  # about the data, on which the figures rest
+    staging: Staging | None = None
+    stage_figures: tuple[tuple[float, int], ...] = ()  # the seconds for which each is busy, and its peak
 
     def as_precedent(self, checked: bool = False) -> Request:
         """The request that gives this plan again, or its like for another batch or mode."""
-        storage = {name: placed.layout for name, placed in self.parameters.items()}
+        storage = {name: unheld(placed.layout) for name, placed in self.parameters.items()}
         inputs = {name: placed.shape for name, placed in self.inputs.items()} if checked else None
-        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed, self.gap, inputs)
+        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed, self.gap, self.staging, inputs)
         return replace(self.request, mesh=self.mesh, precedent=precedent)
 
 
@@ -48,10 +52,19 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
     solution, survey = outcome.program.solution, outcome.problem.survey
     graph, strategies = solution.graph, solution.strategies
     reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
+    staging, program = solution.staging, outcome.program
+    is_divided = solution.mesh.size > (staging.stages if staging else 1)
+
+    def stored(name: str, value: Value) -> Layout:
+        if not staging or name not in staging.homes:
+            return solution.layout(value)
+        pairs = zip(solution.mesh.names, solution.layout(value), strict=True)
+        return tuple(Held(staging.homes[name]) if axis == staging.axis else placement for axis, placement in pairs)
+
     return Summary(
         solution.mesh,
         replace(request, mesh=solution.mesh, precedent=None),
-        {name: Placed(value.shape, solution.layout(value)) for name, value in graph.parameters.items()},
+        {name: Placed(value.shape, stored(name, value)) for name, value in graph.parameters.items()},
         {name: Placed(value.shape, outcome.program.input_layout(value)) for name, value in graph.inputs.items()},
         {
             survey.labels[node]: decision_of(strategy)
@@ -61,11 +74,13 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         solution.regather,
         tuple(sorted(solution.recomputed, key=lambda block: (len(block), block))),
         outcome.figures,
-        {survey.labels[node]: reason for node, reason in reasons.items() if reason and solution.mesh.size > 1},
+        {survey.labels[node]: reason for node, reason in reasons.items() if reason and is_divided},
         dict(graph.plain),
         tuple(blocks(graph)),
         outcome.gap,
         tuple(sorted({strategy.rule.assumes for strategy in strategies.values()} - {""})),
+        staging,
+        tuple(program.by_stage()) if isinstance(program, Stages) else (),
     )
 
 

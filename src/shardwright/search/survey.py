@@ -3,8 +3,9 @@
 A reshape shows that a dimension has factors, such as heads. Spreading splits through the rules tells every other node.
 """
 
+import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from shardwright.graph.ir import Node, Value, signature
@@ -12,8 +13,8 @@ from shardwright.graph.model import fork, parameter
 from shardwright.layout.layout import Layout, Split
 from shardwright.layout.mesh import Mesh
 from shardwright.rules.registry import rules_for
-from shardwright.rules.rule import Rule
-from shardwright.rules.strategy import Cut, cut_for
+from shardwright.rules.rule import PIPELINES, Rule
+from shardwright.rules.strategy import Cut, Strategy, cut_for
 from shardwright.search.forks import Prepared
 from shardwright.search.request import Decision, Precedent
 
@@ -96,6 +97,18 @@ class Survey:
                 counts[cut.name] += 1
                 if counts[cut.name] <= MAX_CUTS + 1 or tags[cut] != {"useful"}:
                     yield Option(rule, cut, frozenset(tags[cut]))
+
+    def row_cuts(self, strategies: Mapping[Node, Strategy]) -> dict[Node, Cut]:
+        """For the nodes that treat the batch's rows one by one, the cut that parts them."""
+        kinds, cuts = dict(zip(self.prepared.planned, self.kind_of, strict=True)), functools.cache(self._row_cut)
+        found = ((node, cuts(kinds[node], strategy.rule)) for node, strategy in strategies.items())
+        return {node: cut for node, cut in found if cut and node.op is not parameter}
+
+    def _row_cut(self, kind: int, rule: Rule) -> Cut | None:
+        whole = rule.contiguous | rule.combined | {name for name, role in rule.roles.items() if role in PIPELINES}
+        options = (o for o in self.options(self.kinds[kind]) if o.rule.name == rule.name and "batch" in o.tags)
+        cuts = [option.cut for option in options if option.cut.name not in whole]
+        return min(cuts, key=lambda cut: next(p[cut.name].dim for p in rule.places if cut.name in p), default=None)
 
     def _kind(self, node: Node, precedent: Precedent | None) -> Kind:
         prepared, values = self.prepared, (*node.operands, *node.results)

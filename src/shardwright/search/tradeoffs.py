@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.lowering.staging import Staging
 from shardwright.search.elimination import Table
 from shardwright.search.problem import Cost, Problem
 
@@ -26,14 +27,14 @@ class Estimate(NamedTuple):
     regather: bool
     recomputed: list[str]
     gap: float  # the share of the cost that the solver minimised by which it may exceed the least
+    staging: Staging | None = None
 
 
 class Tradeoffs:
     def __init__(self, problem: Problem, blocks: list[str]) -> None:
         """Early blocks are recomputed first, as their activations are held the longest."""
         self.problem, self.order, self.blocks, request = problem, blocks, len(blocks), problem.request
-        is_sharded = any(use.shards_storage for use in problem.menus.uses) or problem.survey.graph.plain
-        self.regathers: tuple[bool, ...] = (True,) if is_sharded else (False, True)
+        self.regathers = self._regathers()
         self.recomputed = range(
             self.blocks * (request.recompute == "full"), self.blocks * (request.recompute != "none") + 1
         )
@@ -47,6 +48,10 @@ class Tradeoffs:
         self.best = functools.cache(self._best)
         for exposure in (1.0, 0.1):
             self._corner(self.regathers[0], self.recomputed[0], 0.0, exposure)
+
+    def _regathers(self) -> tuple[bool, ...]:
+        is_sharded = any(use.shards_storage for use in self.problem.menus.uses) or self.problem.survey.graph.plain
+        return (True,) if is_sharded else (False, True)
 
     def fastest(self) -> Estimate:
         return self.best(math.inf)

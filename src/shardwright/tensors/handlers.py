@@ -197,19 +197,25 @@ def _reduction(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
     batches: dict[Any, list[int]] = {}
     for index, x in enumerate(tensors):
         if isinstance(x, ShardedTensor) and x.sharding.split_axes and not x.sharding.has_empty_shards:
-            batches.setdefault((id(x.sharding.device_mesh), x.sharding.split_axes, x.dtype), []).append(index)
+            alike = id(x.sharding.device_mesh), x.sharding.holder
+            batches.setdefault((alike, x.sharding.split_axes, x.dtype), []).append(index)
         else:
             found = _run(op, [[x] if is_list else x], settings, written)
             results[index] = found[0] if is_list else found
     for (_, axes, dtype), indices in batches.items():
         meet_for(first := tensors[indices[0]])
         parts, dtype = [summed(tensors[i]) for i in indices], settings.get("dtype") or dtype
+        if (holder := first.sharding.holder) and not first.sharding.is_holder:
+            parts = [part.new_zeros(1) for part in parts]  # whose results the holder's replace
         is_narrow = dtype in (torch.float16, torch.bfloat16) and (is_norm or op is aten.sum.default)
         wide = settings | {"dtype": torch.float32} if is_narrow else settings  # rounds once, as one device does
         table = torch.stack(op(parts, **wide) if is_list else [op(parts[0], **wide)])[None]
         table = table.to(first.device_mesh.device_type)
-        for group in first.sharding.groups(axes):
-            table = collectives.all_gather(group, table, 0, [len(table)] * group.size).wait()  # [ranks, tensors]
+        for axis, group in zip(axes, first.sharding.groups(axes), strict=True):
+            if holder and axis == holder[0]:
+                table = collectives.broadcast(group, table, table.shape, holder[1]).wait()
+            else:
+                table = collectives.all_gather(group, table, 0, [len(table)] * group.size).wait()  # [ranks, tensors]
         wholes = torch.linalg.vector_norm(table, settings.get("ord", 2), 0) if is_norm else op(table, **wide)[None]
         wholes = wholes.to(first.device, dtype if is_narrow else wholes.dtype)
         scalar = first.sharding.replica(())

@@ -386,7 +386,7 @@ def _replicas(x: Any) -> list[Placement]:
 
 
 def _as_dtensor(x: ShardedTensor) -> DTensor:
-    if x._view or x.sharding.view != x.sharding.shape:
+    if x._view or x.sharding.view != x.sharding.shape or x.sharding.holder:
         return DTensor.from_local(whole_tensor(x), x.device_mesh, _replicas(x))
     return DTensor.from_local(x.to_local(), x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 

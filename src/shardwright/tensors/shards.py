@@ -15,7 +15,7 @@ from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure
 from shardwright.comm.routes import Box, select
-from shardwright.layout.layout import Layout, Shape, Split, as_chunked, local_shape, replicated, split_dims
+from shardwright.layout.layout import Held, Layout, Shape, Split, as_chunked, holder, local_shape, replicated
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, peers
 from shardwright.ranks.world import control_of
 from shardwright.rules.strategy import Groups
@@ -30,21 +30,31 @@ class Sharding:
 
     def __init__(self, shape: Shape, layout: Layout, mesh: Mesh, here: Coordinates, device_mesh: DeviceMesh) -> None:
         self.shape, self.layout, self.mesh, self.here, self.device_mesh = shape, layout, mesh, here, device_mesh
-        self.view, self._dims = as_chunked(shape, layout, mesh)
+        (self.view, self._dims), self.holder = as_chunked(shape, layout, mesh), holder(layout)
         self.local_shape = local_shape(shape, layout, mesh, here)
         self._local_view = tuple(map(len, self.box(here)))
-        self.split_axes = tuple(axis for axis, dim in enumerate(self._dims) if dim is not None and mesh.shape[axis] > 1)
-        self.has_empty_shards = not all(self.box(tuple(size - 1 for size in mesh.shape)))
+        self.split_axes = tuple(
+            axis for axis, x in enumerate(layout) if isinstance(x, Split | Held) and mesh.shape[axis] > 1
+        )
+        last = (x.place if isinstance(x, Held) else size - 1 for x, size in zip(layout, mesh.shape, strict=True))
+        self.has_empty_shards = not all(self.box(tuple(last)))  # among those of its holder, if it has one
         self.averages_gradients = False  # each rank uses the whole tensor for a loss of its own
         self._replicas: dict[Shape, Sharding] = {}
 
     @functools.cached_property
     def placements(self) -> tuple[Placement, ...]:
-        if self.view == self.shape:
-            return tuple(Replicate() if dim is None else Shard(dim) for dim in self._dims)
-        return tuple(
-            torch_private.strided_shard(x.dim, x.outer) if isinstance(x, Split) else Replicate() for x in self.layout
-        )
+        """DTensor has none for a holder. Its nearest is rows that are split unevenly."""
+
+        def placement(x: object) -> Placement:
+            if not isinstance(x, Split):
+                return Shard(0) if isinstance(x, Held) else Replicate()
+            return Shard(x.dim) if self.view == self.shape else torch_private.strided_shard(x.dim, x.outer)
+
+        return tuple(map(placement, self.layout))
+
+    @property
+    def is_holder(self) -> bool:
+        return bool(self.holder and self.here[self.holder[0]] == self.holder[1])
 
     def matches(self, other: "Sharding") -> bool:
         return self is other or (
@@ -77,6 +87,8 @@ class Sharding:
             if dim is not None:
                 step = -(-len(sides[dim]) // parts)
                 sides[dim] = sides[dim][index * step : (index + 1) * step]
+        if self.holder and rank[self.holder[0] :][:1] not in ((), self.holder[1:]):
+            sides[0] = range(0)
         return tuple(sides)
 
     def blocks(self, local: Tensor) -> list[Block]:
@@ -108,10 +120,14 @@ class Sharding:
     def join(self, local: Tensor) -> Tensor:
         """The whole tensor, from all ranks' shards."""
         piece = local.reshape(self._local_view).to(self.device_mesh.device_type)
-        for axis, group in zip(self.split_axes[::-1], self.groups(self.split_axes[::-1]), strict=True):
+        groups = dict(zip(self.split_axes, self.groups(self.split_axes), strict=True))
+        line = groups.pop(self.holder[0]) if self.holder else None
+        for axis, group in reversed(groups.items()) if not self.holder or self.is_holder else ():
             dim = cast(int, self._dims[axis])
             sizes = chunk_sizes(len(self.box(self.here[:axis])[dim]), group.size)
             piece = collectives.all_gather(group, piece, dim, sizes).wait()
+        if line and self.holder:
+            piece = collectives.broadcast(line, piece, self.view, self.holder[1]).wait()
         return piece.to(local.device).contiguous().view(self.shape)
 
     def wrap(self, local: Tensor, partial: tuple[int, ...] = ()) -> Tensor:
@@ -120,8 +136,7 @@ class Sharding:
 
     def from_first(self, whole: Tensor, groups: Groups, device: torch.device) -> Tensor:
         """This rank's shard of the first rank's tensor: scattered once, and then broadcast to its replicas."""
-        dims = split_dims(self.layout)
-        cut, copied = (tuple(a for a, dim in enumerate(dims) if (dim is None) == wanted) for wanted in (False, True))
+        cut, copied = self.split_axes, tuple(axis for axis in range(len(self.here)) if axis not in self.split_axes)
         local, sends, receives = torch.empty(self._local_view, dtype=whole.dtype, device=device), {}, {}
         if not any(self.here):
             view = whole.detach().reshape(self.view)

@@ -1,0 +1,107 @@
+"""Schedules as data: what each stage does in which order, and when it sends and receives.
+
+All messages have one order, that of a simulated run, and every stage starts its own in that order. The earliest that is
+still open then waits only for work that needs earlier ones. So no schedule can deadlock, even where a send blocks the
+link until it is received, as under NCCL.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple
+
+from shardwright.lowering.staging import Staging
+
+Kind = Literal["forward", "backward", "weights"]  # the last is the part of backward that no other stage waits for
+Passes = tuple[Kind, ...]
+FORWARD: Passes = ("forward",)
+BACKWARD: Passes = ("backward", "weights")
+BOTH: Passes = (*FORWARD, *BACKWARD)
+
+
+class Action(NamedTuple):
+    kind: Kind
+    chunk: int
+    turn: int  # the micro-batch
+
+
+class Message(NamedTuple):
+    """What an action gives the same micro-batch in another chunk."""
+
+    source: Action
+    chunk: int
+
+
+class Slot(NamedTuple):
+    start: float
+    end: float
+
+
+def head_start(stages: int, chunks: int, stage: int) -> int:
+    """The forwards that a stage runs before it takes turns with backwards."""
+    later = stages - 1 - stage
+    return later if chunks == stages else 2 * later + chunks - stages
+
+
+def order(staging: Staging, stage: int, passes: Passes = BOTH) -> list[Action]:
+    """Micro-batches go through a stage's chunks in groups. A short last group leaves its places empty."""
+    stages, own = staging.stages, range(stage, len(staging.chunks), staging.stages)
+    groups = [range(first, first + stages) for first in range(0, staging.micro_batches, stages)]
+    forwards = deque(Action("forward", chunk, turn) for group in groups for chunk in own for turn in group)
+    backwards = [Action("backward", chunk, turn) for group in groups for chunk in own[::-1] for turn in group]
+    actions = [forwards.popleft() for _ in range(min(len(forwards), head_start(stages, len(staging.chunks), stage)))]
+    waiting = deque[Action]()
+    for backward in backwards:
+        actions += [forwards.popleft(), backward] if forwards else [backward]
+        waiting += [backward._replace(kind="weights")] * (staging.delays and backward.turn < staging.micro_batches)
+        actions += [waiting.popleft()] if len(waiting) > stage else []
+    return [action for action in (*actions, *waiting) if action.kind in passes and action.turn < staging.micro_batches]
+
+
+def timed(
+    orders: Sequence[Sequence[Action]],
+    seconds: Callable[[Action], float],
+    sending: Callable[[Action], float] = lambda action: 0.0,
+    ready: Sequence[float] = (),
+) -> dict[Action, Slot]:
+    """`sending` is how long an action's results take to arrive, and `ready` is when each stage can begin."""
+    queues, clocks, slots = list(map(deque, orders)), list(ready) or [0.0] * len(orders), dict[Action, Slot]()
+    everything, arrivals = {action for actions in orders for action in actions}, dict[Action, float]()
+    links: dict[tuple[int, Kind], float] = {}
+    while len(slots) < len(everything):
+        done = len(slots)
+        for stage, queue in enumerate(queues):
+            while queue and ((need := _need(queue[0])) in slots or need not in everything):
+                action, start = queue.popleft(), max(clocks[stage], arrivals.get(need, 0.0))
+                clocks[stage] = start + seconds(action)
+                slots[action], link = Slot(start, clocks[stage]), (stage, action.kind)
+                arrivals[action] = links[link] = max(clocks[stage], links.get(link, 0.0)) + sending(action)
+        assert len(slots) > done, "the stages' orders wait for each other"
+    return slots
+
+
+def _need(action: Action) -> Action:
+    kind, chunk, turn = action
+    return (
+        Action(kind, chunk - 1, turn) if kind == "forward" else Action("backward", chunk + (kind == "backward"), turn)
+    )
+
+
+def itinerary(
+    staging: Staging, stage: int, passes: Passes, links: Collection[tuple[int, int]]
+) -> list[Action | Message]:
+    """A stage's actions, and the messages that it starts between them. `links` join the chunks that share values."""
+    orders = [order(staging, each, passes) for each in range(staging.stages)]
+    slots = timed(orders, lambda action: 1 + (action.kind == "backward" and not staging.delays))
+    targets: dict[tuple[Kind, int], list[int]] = {}
+    for earlier, later in sorted(links):
+        targets.setdefault(("forward", earlier), []).append(later)
+        targets.setdefault(("backward", later), []).append(earlier)
+    times: dict[Action | Message, tuple[float, int, int]] = {}
+    for action, slot in slots.items():
+        sender = action.chunk % staging.stages
+        if sender == stage:  # after the receives that end while it runs, so that they travel under it
+            times[action] = slot.end, sender, -1
+        for chunk in targets.get(action[:2], ()):
+            if (sender == stage) != (chunk % staging.stages == stage):
+                times[Message(action, chunk)] = slot.end, sender, chunk
+    return sorted(times, key=times.__getitem__)

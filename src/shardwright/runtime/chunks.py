@@ -1,0 +1,57 @@
+"""A chunk of a pipeline as functions: its forward, and a backward in two halves that adds to the step's sums."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.backend.remaking import with_remade
+from shardwright.graph.ir import Node, Routine, Value
+from shardwright.lowering.program import Outputs
+from shardwright.pipeline.halves import halves
+from shardwright.runtime.executable import Executable, Function
+
+
+class Backward(NamedTuple):
+    first: Function
+    second: Function
+    weights: list[Value]  # whose sums it is given
+    flowing: list[Value]  # the other sources, whose gradients the first half returns
+
+
+class Chunk(Executable):
+    sums: dict[Value, torch.dtype]  # for each weight among its sources
+    delays: bool
+
+    def __init__(self, *args: Any, sums: dict[Value, torch.dtype], delays: bool) -> None:
+        super().__init__(*args)
+        self.sums, self.delays, self._halves = sums, delays, dict[Outputs, Backward]()
+
+    def begin_backward(
+        self, saved: dict[Value, Any], grads: Sequence[Tensor | None], total: Callable[[Value], Tensor]
+    ) -> tuple[dict[Value, Tensor], Callable[[], object]]:
+        """The gradients of its inputs, and the rest of the work. `total` gives the sum that a weight's is added to."""
+        outputs = self.reached(grads)
+        if outputs not in self._halves:
+            self._halves[outputs] = self._in_halves(outputs)
+        first, second, weights, flowing = self._halves[outputs]
+        inputs = [*saved.values(), *(grads[index] for index in outputs), *map(total, weights), *self._sizes]
+        saved.clear()
+        results = first(inputs)
+        held = [*results[len(flowing) :], *self._sizes]
+        return dict(zip(flowing, results, strict=False)), lambda: second(held)
+
+    def _in_halves(self, outputs: Outputs) -> Backward:
+        phase = self.phase(outputs)
+        with self._symbols.reasoning():
+            first, second, gradients, sums, _ = halves(self.program, phase, self.sums, self.delays)
+            first, second = (with_remade(half, self._recipes) for half in (first, second))
+            given, held = [*self.saved, *phase.routine.inputs[len(phase.saved) :], *sums.values()], _reads(second)
+            routines = Routine(given, first, [*gradients.values(), *held]), Routine(held, second, [])
+            return Backward(*(self._function(r, outputs) for r in routines), list(sums), list(gradients))  # type: ignore[call-arg, arg-type]
+
+
+def _reads(nodes: list[Node]) -> list[Value]:
+    made = {result for node in nodes for result in node.results}
+    return list(dict.fromkeys(value for node in nodes for value in node.operands if value not in made))

@@ -1,0 +1,272 @@
+"""One rank's part of a staged step, behind the same calls as any other program.
+
+Gradients are linear in a loss's own gradient. So a call that returns its loss runs backward too, each micro-batch's
+right after its forward, and the user's `backward()` only scales and delivers. If backward comes another way, the call's
+work is done again from its inputs and its seed, and later calls don't run ahead until the loss alone is used again.
+"""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.backend.inductor import Fuser
+from shardwright.comm import collectives
+from shardwright.graph.ir import Value
+from shardwright.graph.model import as_stored
+from shardwright.layout.layout import REPLICATED, Held, Layout, Shape, Split, factored, held, local_shape, splits
+from shardwright.layout.mesh import coordinates
+from shardwright.layout.reshard import backward_path
+from shardwright.lowering.accumulation import NOTHING, Owed
+from shardwright.lowering.instructions import Seed
+from shardwright.lowering.program import Outputs, Program
+from shardwright.lowering.rank import Jobs
+from shardwright.lowering.solution import Solution
+from shardwright.pipeline.pieces import Piece, Pieces
+from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Message, Passes, itinerary
+from shardwright.rules.registry import is_random
+from shardwright.rules.strategy import Groups
+from shardwright.runtime.chunks import Chunk
+from shardwright.runtime.executable import Executable, local_part
+from shardwright.runtime.rounds import Rounds
+from shardwright.symbols import Number, Symbols, with_numbers
+from shardwright.tensors.shards import Sharding
+
+
+@dataclass
+class Progress:
+    """What a call leaves for its backward."""
+
+    seed: Seed
+    given: dict[Value, Tensor]
+    tail: dict[Value, Any]
+    rounds: Rounds | None  # until a backward has used it up
+    ahead: Outputs | None  # whose backward the rounds have run
+
+
+class Pipeline:
+    def __init__(
+        self,
+        solution: Solution,
+        rank: int,
+        groups: Groups,
+        device: torch.device,
+        fuser: Fuser | None = None,
+        symbols: Symbols | None = None,
+    ) -> None:
+        self.solution, self.graph, self.device, self.pieces = solution, solution.graph, device, Pieces(solution)
+        pieces, graph, staging, mesh = self.pieces, self.graph, self.pieces.staging, solution.mesh
+        self._axis = mesh.names.index(staging.axis) if staging.axis and staging.stages > 1 else None
+        self.line = groups(() if self._axis is None else (self._axis,))  # this rank's place in each stage
+        self.stage, self._here, self.sources = self.line.index, coordinates(mesh, rank), graph.sources()
+        self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
+        self.is_random = any(is_random(node) or s.rule.opaque for node, s in solution.strategies.items())
+
+        # Micro-batches of one size share a program, and only the last may be shorter.
+        count, rows = staging.micro_batches, graph.rows()
+        assert count == 1 or (count - 1) * ((rows + count - 1) // count) < rows, "no micro-batch is empty"
+        self._like = [0] * (count - 1) + [0 if count == 1 or rows % count == 0 else count - 1]
+        jobs = {turn: Jobs() for turn in self._like}
+
+        def within(axes: tuple[int, ...]) -> Any:
+            assert 0 not in axes, "micro-batches don't talk to each other"
+            return groups(tuple(axis - 1 for axis in axes))
+
+        def lowered(piece: Piece, turn: int = 0, aliases: bool = True) -> Program:
+            return Program(piece.solution, turn * mesh.size + rank, within, jobs[turn], aliases)
+
+        def chunk(piece: Piece, turn: int) -> Chunk:
+            pairs = zip(piece.solution.graph.sources(), piece.sources, strict=True)
+            sums = {own: as_stored(value).dtype for own, value in pairs if value in pieces.weights}
+            return Chunk(lowered(piece, turn), device, fuser, symbols, sums=sums, delays=staging.delays)
+
+        self.chunks = {index: pieces.chunk(index) for index in range(self.stage, pieces.tail, staging.stages)}
+        self._prologue, self._tail = pieces.prologue(self.stage), pieces.tail_piece()
+        self._programs: dict[Any, Any] = {(i, turn): chunk(p, turn) for i, p in self.chunks.items() for turn in jobs}
+        self._programs["prologue"] = Executable(lowered(self._prologue), device, None, symbols)
+        self._programs["tail"] = Executable(lowered(self._tail, aliases=False), device, None, symbols)
+        self.numbers = self._programs["tail"].numbers
+        masks, loss = pieces.gradient_masks(jobs[0], rank, within), pieces.turns.linear_loss()
+        self._loss = None if loss is None else (loss,)
+        self._runs_ahead = [self._loss]  # which the copies for other sizes share
+        self._reached = functools.cache(lambda outputs: pieces.reached(outputs, masks))
+        self._borrowed = pieces.borrowed()
+        self._links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
+        self._itinerary = functools.cache(lambda passes: itinerary(staging, self.stage, passes, self._links))
+
+    def at(self, values: Sequence[Number]) -> "Pipeline":
+        sized = copy.copy(self)
+        sized._programs = {key: program.at(values) for key, program in self._programs.items()}
+        sized.numbers = sized._programs["tail"].numbers
+        return sized
+
+    def output_layout(self, value: Value) -> Layout:
+        if value not in self.pieces.joined:
+            return (
+                self.pieces.turns.layout(value)[1:]
+                if value.node in self.pieces.strategies
+                else self.solution.layout(value)
+            )
+        stage = Held(self.pieces.joined[value] % self.line.size)
+        return tuple(stage if axis == self._axis else x for axis, x in enumerate(self.pieces.joining(value)[1:]))
+
+    def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
+        return tuple(index for index in self.differentiable if grads[index] is not None)
+
+    def order_of_weights(self, team: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
+        """The weights that move, and the layouts from which each stage's transfers follow."""
+        reached = None if outputs is None else self._reached(outputs)
+        moved = [value for value in self.pieces.weights if reached is None or value in reached]
+        return moved, [self.pieces.layout(value)[1:] for value in moved]
+
+    def replicas(self, outputs: Outputs) -> dict[Value, tuple[int, ...]]:
+        reached, pieces = self._reached(outputs), self.pieces
+        trained = (value for value in pieces.weights if value in reached)
+        paths = {value: backward_path(pieces.turns.layout(value)[1:], pieces.layout(value)[1:]) for value in trained}
+        return {value: steps[-1].axes for value, steps in paths.items() if steps and steps[-1].kind == "all_reduce"}
+
+    def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
+        given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
+        given |= {value: given[value].clone() for value in graph.updated()}
+        given |= self._run("prologue", self._prologue, seed, given)[0]
+        loans = [(value, given[value], pieces.as_used(value).dtype, *ends) for value, *ends in self._borrowed]
+        given |= dict(self._exchange(loans))
+
+        rounds, (ahead,) = Rounds(self, seed, given), self._runs_ahead
+        keeps = bool(self.differentiable) and (pieces.staging.keeps or len(self._like) == 1)
+        if ahead:
+            zeros = {v: self.new(v, None, layout=pieces.joining(v)).zero_() for v in self._shared()}
+            one = torch.ones((), dtype=graph.outputs[ahead[0]].dtype, device=self.device)
+            grads = [one if index in ahead else None for index in range(len(graph.outputs))]
+            rounds.aim(self._reached(ahead), self._seeds(self._run("tail", self._tail, seed, given | zeros)[1], grads))
+        rounds.run(BOTH if ahead else FORWARD, keep=bool(ahead) or keeps)
+
+        joined, rounds.joined = rounds.joined, {}
+        for value in self._shared():
+            own = joined[value] if value in joined else self.new(value, None, layout=pieces.joining(value))
+            joined[value] = collectives.broadcast(
+                self.line, own, own.shape, pieces.joined[value] % self.line.size
+            ).wait()
+        results, saved = self._run("tail", self._tail, seed, given | joined)
+        for value, update in zip(graph.updated(), graph.updates.values(), strict=True):
+            callers[value].copy_(results[update])
+        results |= {
+            value: joined[value] if value in joined else self._nothing(value)
+            for value in graph.outputs
+            if value in pieces.joined
+        }
+        progress = Progress(seed, given, saved, rounds if ahead or keeps else None, ahead)
+        read = {value for _, sources in pieces.contents for value in sources} - set(graph.updated())
+        watched = [
+            *(x for value, x in callers.items() if value in read),
+            *(x for x in saved.values() if isinstance(x, Tensor)),
+        ]
+        return [results[value] for value in graph.outputs], {None: progress}, watched
+
+    def backward(
+        self, saved: dict[Any, Progress], grads: Sequence[Tensor | None], owed: Owed = NOTHING
+    ) -> dict[Value, Tensor]:
+        progress, outputs = saved.pop(None), self.reached(grads)
+        rounds, progress.rounds, reached = progress.rounds, None, self._reached(outputs)
+        self._runs_ahead[0] = self._loss if outputs == self._loss else None
+        if rounds and progress.ahead == outputs:
+            torch_private.scale_all(list(rounds.sums.values()), grads[outputs[0]])
+        else:
+            is_kept = rounds is not None and not progress.ahead
+            rounds = rounds if rounds and is_kept else Rounds(self, progress.seed, progress.given)
+            rounds.aim(reached, self._seeds(dict(progress.tail), grads))
+            rounds.run(BACKWARD if is_kept else BOTH, join=False)
+        return self._deliver(rounds, reached, owed)
+
+    def itinerary(self, passes: Passes) -> list[Action | Message]:
+        return self._itinerary(passes)
+
+    def neighbours(self, chunk: int, later: bool) -> list[int]:
+        return [link[later] for link in self._links if link[not later] == chunk]
+
+    def program(self, chunk: int, turn: int) -> Chunk:
+        return self._programs[chunk, self._like[turn]]
+
+    def shape(self, value: Value, layout: Layout, turn: int | None) -> Shape:
+        """Of this rank's part in one micro-batch, or with no `turn`, in all together."""
+        shape, layout = with_numbers((value.shape, layout), self.numbers)
+        return local_shape(
+            shape, (REPLICATED, *layout[1:]) if turn is None else layout, self.pieces.mesh, (turn or 0, *self._here)
+        )
+
+    def new(
+        self, value: Value, turn: int | None, dtype: torch.dtype | None = None, layout: Layout | None = None
+    ) -> Tensor:
+        shape = self.shape(value, layout or self.pieces.layout(value), turn)
+        return torch.empty(shape, dtype=dtype or value.dtype, device=self.device)
+
+    def rows(self, value: Value, layout: Layout, together: Tensor, turn: int) -> Tensor:
+        """A view of one micro-batch's share, if the layout gives it one."""
+        shape, layout = with_numbers((value.shape, layout), self.numbers)
+        if not isinstance(layout[0], Split):
+            return together
+        (view, positions), mine = factored(shape, splits(layout)), held(layout, self.pieces.mesh, (turn, *self._here))
+        lengths = {positions[split]: len(indices) for split, indices in mine.items() if split != layout[0]}
+        own, dim = mine[layout[0]], positions[layout[0]]
+        return together.view([lengths.get(d, size) for d, size in enumerate(view)]).narrow(dim, own.start, len(own))
+
+    def _shared(self) -> list[Value]:
+        return [value for value in self._tail.sources if value in self.pieces.joined]
+
+    def _nothing(self, value: Value, layout: Layout | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """This rank's part of a tensor that another stage holds."""
+        shape = self.shape(value, layout or self.pieces.joining(value), None)
+        return torch.empty(0, *shape[1:], dtype=dtype or value.dtype, device=self.device)
+
+    def _run(self, name: str, piece: Piece, seed: Seed, given: dict[Value, Tensor]) -> tuple[dict[Value, Tensor], Any]:
+        results, saved, _ = self._programs[name].forward(seed, {}, [given[value] for value in piece.sources])
+        return dict(zip(piece.results, results, strict=True)), saved
+
+    def _differentiate(self, name: str, piece: Piece, saved: Any, grads: dict[Value, Any], owed: Owed = NOTHING) -> Any:
+        program: Executable = self._programs[name]
+        wholes = dict(zip(program.sources, piece.sources, strict=True))
+        owed = owed and {own: owed[value] for own, value in wholes.items() if value in owed}
+        found = program.backward(saved, [grads.pop(value, None) for value in piece.results], owed)
+        return {wholes[value]: grad for value, grad in found.items()}
+
+    def _seeds(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> dict[Value, Tensor]:
+        given = {
+            v: grad for v, grad in zip(self.graph.outputs, grads, strict=True) if grad is not None and v.requires_grad
+        }
+        return self._differentiate("tail", self._tail, saved, given) | given
+
+    def _exchange(self, loans: list[tuple[Value, Any, torch.dtype, int, int]]) -> list[tuple[Value, Tensor]]:
+        """Each has a weight, the sender's tensor and its type, and the stages that it goes from and to."""
+        arriving = [
+            (value, target, collectives.send(self.line, x, target))
+            if source == self.stage
+            else (value, target, collectives.receive(self.line, self.new(value, None, dtype), source))
+            for value, x, dtype, source, target in loans
+            if self.stage in (source, target)
+        ]
+        done = [(value, target, transfer.wait()) for value, target, transfer in arriving]
+        return [(value, x) for value, target, x in done if target == self.stage]
+
+    def _deliver(self, rounds: Rounds, reached: dict[Value, set[int]], owed: Owed) -> dict[Value, Tensor]:
+        """From the stages' sums to each source's gradient, as it is stored."""
+        pieces, leaves = self.pieces, [value for value in self.sources if value in reached]
+        loans = [
+            (value, rounds.total(value) if reader == self.stage else None, as_stored(value).dtype, reader, home)
+            for value, home, reader in self._borrowed
+            if value in reached
+        ]
+        for value, term in self._exchange(loans):
+            rounds.total(value).add_(term)
+        sums = {value: rounds.total(value) for value in leaves if pieces.home(value) in (None, self.stage)}
+        rounds.sums.clear()
+        for value in (value for value in sums if pieces.home(value) is None and self.line.size > 1):
+            sums[value] = collectives.all_reduce(self.line, sums[value]).wait()
+        sums = self._differentiate("prologue", self._prologue, {}, sums, owed) | sums
+        stored = pieces.turns.layout
+        return {v: sums[v] if v in sums else self._nothing(v, stored(v), as_stored(v).dtype) for v in leaves}

@@ -1,0 +1,149 @@
+"""One stage's way through a timetable. Every schedule is run by this."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardwright.comm import collectives
+from shardwright.comm.collectives import Arriving
+from shardwright.graph.ir import Value
+from shardwright.graph.model import as_stored
+from shardwright.layout.layout import PARTIAL, Split
+from shardwright.lowering.instructions import Seed
+from shardwright.pipeline.timetable import FORWARD, Action, Message, Passes
+
+if TYPE_CHECKING:
+    from shardwright.runtime.pipeline import Pipeline
+
+UNCONFIRMED = 4  # sends, beyond which the oldest is waited for, so that its tensor can be freed
+
+
+class Rounds:
+    def __init__(self, pipeline: "Pipeline", seed: Seed, given: Mapping[Value, Tensor]) -> None:
+        """`given` has the graph's sources, with the weights as chunks use them."""
+        self._pipeline, self._pieces, self._seed, self._given = pipeline, pipeline.pieces, seed, given
+        self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
+        self.sums: dict[Value, Tensor] = {}  # of the weights' and the inputs' gradients
+        self._terms: dict[Value, list[Tensor]] = {}
+        self._saved: dict[tuple[int, int], dict[Value, Any]] = {}
+        self._delayed: dict[tuple[int, int], Callable[[], object]] = {}
+        self._mail: dict[Message, list[Tensor | Arriving]] = {}
+        self._reached: Mapping[Value, set[int]] = {}
+        self._seeds: Mapping[Value, Tensor] = {}
+
+    def run(self, passes: Passes, keep: bool = True, join: bool = True) -> None:
+        """Without `keep` a forward saves nothing, and without `join` its results have been had before."""
+        sending = deque[Arriving]()
+        for item in self._pipeline.itinerary(passes):
+            if isinstance(item, Message):
+                sending += self._post(item)
+                while len(sending) > UNCONFIRMED:
+                    sending.popleft().wait()
+            elif item.kind == "forward":
+                self._forward(item, keep, join)
+            elif item.kind == "backward":
+                self._backward(item)
+            else:
+                self._delayed.pop(item[1:], lambda: None)()
+        for send in sending:
+            send.wait()
+        if passes[:1] == FORWARD:
+            self.joined |= {
+                value: torch.stack(self._terms.pop(value)).sum(0, dtype=value.dtype) for value in list(self._terms)
+            }
+
+    def aim(self, reached: Mapping[Value, set[int]], seeds: Mapping[Value, Tensor]) -> None:
+        """Before a backward. `seeds` has the gradients of what is joined for the tail."""
+        self._reached, self._seeds = reached, seeds
+
+    def total(self, value: Value) -> Tensor:
+        if value not in self.sums:
+            self.sums[value] = self._pipeline.new(value, None, as_stored(value).dtype).zero_()
+        return self.sums[value]
+
+    def _contents(self, message: Message) -> list[Value]:
+        (kind, chunk, _), other = message
+        if kind == "forward":
+            return list(self._pieces.links[chunk, other])
+        return [value for value in self._pieces.links[other, chunk] if chunk in self._reached.get(value, ())]
+
+    def _post(self, message: Message) -> list[Arriving]:
+        pipeline, stages = self._pipeline, self._pieces.staging.stages
+        if message.chunk % stages != pipeline.stage:
+            tensors: list[Any] = self._mail.pop(message)
+            return [collectives.send(pipeline.line, x, message.chunk % stages) for x in tensors]
+        buffers = (pipeline.new(value, message.source.turn) for value in self._contents(message))
+        self._mail[message] = [collectives.receive(pipeline.line, x, message.source.chunk % stages) for x in buffers]
+        return []
+
+    def _collect(self, action: Action) -> list[tuple[Value, Tensor]]:
+        """What other chunks have sent for this action."""
+        others = self._pipeline.neighbours(action.chunk, later=action.kind == "backward")
+        messages = [Message(action._replace(chunk=other), action.chunk) for other in others]
+        return [
+            (value, x if isinstance(x, Tensor) else x.wait())
+            for message in messages
+            for value, x in zip(self._contents(message), self._mail.pop(message), strict=True)
+        ]
+
+    def _hand_on(self, action: Action, tensors: Mapping[Value, Tensor]) -> None:
+        for other in self._pipeline.neighbours(action.chunk, later=action.kind == "forward"):
+            self._mail[Message(action, other)] = [tensors[value] for value in self._contents(Message(action, other))]
+
+    def _forward(self, action: Action, keep: bool, join: bool) -> None:
+        pipeline, (_, chunk, turn) = self._pipeline, action
+        piece, program, arrived = pipeline.chunks[chunk], pipeline.program(chunk, turn), dict(self._collect(action))
+        given = [arrived[v] if v in arrived else self._source(v, turn) for v in piece.sources]
+        results, saved, _ = program.forward(self._seed._replace(turn=turn), {}, given)
+        if keep:
+            self._saved[chunk, turn] = saved
+        count = len(piece.results) - len(self._pieces.links.get((chunk, self._pieces.tail), ()))
+        self._hand_on(action, dict(zip(piece.results[:count], results, strict=False)))
+        for value, x in zip(piece.results[count:], results[count:], strict=True) if join else ():
+            self._join(value, x, turn)
+
+    def _source(self, value: Value, turn: int) -> Tensor:
+        """An input that needs a gradient is cut here. A chunk cuts the others by itself."""
+        pipeline, whole = self._pipeline, self._given[value]
+        if not value.node or not isinstance((layout := self._pieces.layout(value))[0], Split):
+            return whole
+        return pipeline.rows(value, layout, whole.contiguous(), turn).reshape(pipeline.shape(value, layout, turn))
+
+    def _join(self, value: Value, x: Tensor, turn: int) -> None:
+        layout = self._pieces.joining(value)
+        if layout[0] == PARTIAL:
+            self._terms.setdefault(value, []).append(x)
+        elif not turn or isinstance(layout[0], Split):
+            if not turn:
+                self.joined[value] = self._pipeline.new(value, None, layout=layout)
+            rows = self._pipeline.rows(value, layout, self.joined[value], turn)
+            rows.copy_(x.reshape(rows.shape))
+
+    def _seed_of(self, value: Value, turn: int) -> Tensor | None:
+        if (grad := self._seeds.get(value)) is None:
+            return None
+        pipeline, layout = self._pipeline, self._pieces.joining(value)
+        if isinstance(layout[0], Split):
+            return pipeline.rows(value, layout, grad.contiguous(), turn).reshape(pipeline.shape(value, layout, turn))
+        return grad if layout[0] == PARTIAL or not turn else torch.zeros_like(grad)  # the first turn's was the one used
+
+    def _backward(self, action: Action) -> None:
+        pipeline, (_, chunk, turn) = self._pipeline, action
+        piece, program, terms = pipeline.chunks[chunk], pipeline.program(chunk, turn), dict[Value, Tensor]()
+        for value, x in self._collect(action):
+            terms[value] = terms[value] + x if value in terms else x
+        joined = list(self._pieces.links.get((chunk, self._pieces.tail), ()))
+        grads = [terms.pop(value, None) for value in piece.results[: len(piece.results) - len(joined)]]
+        grads += [self._seed_of(value, turn) for value in joined]
+        wholes = dict(zip(program.sources, piece.sources, strict=True))
+        found, rest = program.begin_backward(self._saved.pop((chunk, turn)), grads, lambda v: self.total(wholes[v]))
+        gradients = {wholes[value]: grad for value, grad in found.items()}
+        self._hand_on(action, gradients)
+        for value in gradients.keys() & self._given.keys():
+            rows = pipeline.rows(value, self._pieces.layout(value), self.total(value), turn)
+            rows.add_(gradients[value].reshape(rows.shape))
+        if self._pieces.staging.delays:
+            self._delayed[chunk, turn] = rest

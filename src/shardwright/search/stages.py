@@ -32,6 +32,7 @@ SLOWEST = (
     8  # the power of the chunks' costs whose sum the cuts minimise: nearly the largest, and ties go to the evenest
 )
 DELAYED_BUBBLE, DELAYED_BYTES = 1 / 3, 0.8  # of the usual bubble, and of a micro-batch's activations
+THRIFT = 0.05  # many stagings are nearly as fast as each other, so 1% of time may buy a fifth of the memory
 HOPE = 0.93  # of an estimate, which the schedule may turn out to take
 
 
@@ -75,7 +76,8 @@ class Staged(Tradeoffs):
 
     def _fit(self, chosen: tuple[int, ...], regather: bool, limit: float) -> Estimate:
         stagings, seconds, sizes = self._offers(chosen, regather)
-        best = np.lexsort((seconds.ravel(), np.maximum(sizes, min(limit, sizes.max())).ravel()))[0]
+        scores = seconds * np.maximum(sizes[:, :1], 1) ** THRIFT
+        best = np.lexsort((scores.ravel(), np.maximum(sizes, min(limit, sizes.max())).ravel()))[0]
         index, count = divmod(int(best), sizes.shape[1])
         figures = float(seconds[index, count]), float(sizes[index, count])
         recomputed = self.order[: self.recomputed[count]]
@@ -160,8 +162,8 @@ class Staged(Tradeoffs):
             blocks = np.maximum(1, members @ np.array([bool(block_of(name)) for name in self._parts]))
             resting = own[Cost.STATE_BYTES] + own[Cost.GATHERED_BYTES] * (np.minimum(1, 2 / blocks) if regather else 2)
             kept = own[Cost.OTHER_BYTES] + own[Cost.BLOCK_BYTES] * (1 - again) + own[Cost.BOUNDARY_BYTES] * again
-            each_turn = 2 * device.launch * (members @ operators)
-            each_turn = each_turn + 3 * own[Cost.STATE_BYTES] / STATE_COPIES / device.memory_bandwidth
+            adding = own[Cost.STATE_BYTES] / STATE_COPIES / device.memory_bandwidth  # to the gradients' sums
+            each_turn = 2 * device.launch * (members @ operators) + adding
             gathering = 3 * regather * (own[Cost.REGATHER_EXPOSED] + 0.3 * own[Cost.REGATHER_HIDEABLE])
             started = np.array([head_start(stages, len(chunks), stage) + 1 for stage in range(stages)]) / each
             for count, delays, keeps in self._schedules(replicas, is_ahead):
@@ -174,7 +176,7 @@ class Staged(Tradeoffs):
                 seconds = busy * (1 + idle) + (1 - regather) * own[Cost.HIDEABLE].max()
                 if link and stages > 1:
                     hop = link.latency + crossing / count / link.bandwidth
-                    seconds = np.maximum(seconds, each * count * hop) + 2 * (stages - 1) * hop
+                    seconds = np.maximum(seconds, each * count * hop) + 2 * (len(chunks) - 1) * hop
                     seconds += 2 * each * count * hop * (1 - link.overlap)
                 waiting = DELAYED_BYTES * delays * np.arange(stages) / each
                 in_flight = count if keeps else np.minimum(count, started + waiting)

@@ -134,7 +134,9 @@ def with_tail(name, options):
     return model.plan.micro_batches
 
 
-@pytest.mark.parametrize(("name", "size", "options"), [*((name, 2, PIPELINE) for name in TAILS), ("rows against rows", 4, WITH_FSDP)])
+@pytest.mark.parametrize(
+    ("name", "size", "options"), [*((name, 2, PIPELINE) for name in TAILS), ("rows against rows", 4, WITH_FSDP)]
+)
 def test_what_needs_all_rows_runs_after_the_micro_batches(ranks, name, size, options):
     assert ranks(size).run(with_tail, name, options)[0] == 3
 
@@ -251,7 +253,13 @@ def reading_parameters():
     plain = deep()
     model = staged(plain, **WITH_FSDP)
     for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
-        for read in (torch.max, torch.min, torch.sum, lambda x: x.norm(float("inf")), lambda x: (x * 2 + 1).flatten()[-1]):
+        for read in (
+            torch.max,
+            torch.min,
+            torch.sum,
+            lambda x: x.norm(float("inf")),
+            lambda x: (x * 2 + 1).flatten()[-1],
+        ):
             assert_same(read(ours).item(), read(theirs).item()), name
     torch.save(model.state_dict(), file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue())), plain.state_dict())

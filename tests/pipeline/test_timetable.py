@@ -22,7 +22,9 @@ def runs_to_the_end(plan, passes, links):
         before = len(done)
         for stage, queue in enumerate(queues):
             while queue and isinstance(action := queue[0], Action):
-                sources = [link[action.kind == "backward"] for link in links if link[action.kind != "backward"] == action.chunk]
+                sources = [
+                    link[action.kind == "backward"] for link in links if link[action.kind != "backward"] == action.chunk
+                ]
                 for source in (action._replace(chunk=chunk) for chunk in sources if action.kind != "weights"):
                     assert (source if source.chunk % plan.stages == stage else Message(source, action.chunk)) in done
                 if action.kind != passes[0]:

@@ -104,7 +104,9 @@ class Pieces:
             for value, layout in moved.items()
             if (layout, self.as_used(value).dtype) != (self.turns.layout(value), as_stored(value).dtype)
         }
-        return self._piece([], list(results), results.items(), lambda v: (self.turns.layout(v), self.as_used(v), as_stored(v)))
+        return self._piece(
+            [], list(results), results.items(), lambda v: (self.turns.layout(v), self.as_used(v), as_stored(v))
+        )
 
     def chunk(self, index: int) -> Piece:
         joined = self.links.get((index, self.tail), ())

@@ -96,7 +96,10 @@ def _layouts(title: str, tensors: dict[str, Placed], mesh: Mesh) -> list[str]:
 def _stages(summary: Summary) -> list[str]:
     if not (staging := summary.staging):
         return []
-    every, rows = [name or THE_MODEL for chunk in staging.chunks for name in chunk], [("stage", "busy", "peak", "modules")]
+    every, rows = (
+        [name or THE_MODEL for chunk in staging.chunks for name in chunk],
+        [("stage", "busy", "peak", "modules")],
+    )
     for stage, (seconds, peak) in enumerate(summary.stage_figures):
         names = ", ".join(condensed([name or THE_MODEL for name in staging.modules(stage)], every))
         rows.append((str(stage), duration(seconds), size(peak), elided(names, WIDTH - 32)))

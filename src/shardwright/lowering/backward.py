@@ -57,7 +57,7 @@ class Backward:
             values, needs = dict(run.values), [run.task]
         for index in job.usual.reads:
             operand = node.operands[index]
-            source = self._replay if again or self._replay.regathers(operand) else self.forward
+            source = self._replay if self.solution.replays(node) or self._replay.regathers(operand) else self.forward
             part = source.fetch(operand, strategy.operands[index], node.module)
             values[job.code.operands[index]] = part.value
             needs += after(part)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from shardwright.graph.ir import Node, Value, inline, needed
-from shardwright.layout.layout import REPLICATED, Layout, Split, data_layout, replicated
+from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
 from shardwright.lowering.rank import Job, Rank
@@ -121,17 +121,20 @@ class Replay(Forward):
     def __init__(self, first: Forward, tasks: list[Task]) -> None:
         super().__init__(first.rank, tasks)
         self.first = first
-        self._leaving = first.rank.graph.leaving_blocks() if first.solution.recomputed else set()
+        self._leaving = first.rank.graph.leaving_blocks() if self.solution.recomputed or self.solution.lean else set()
 
     def regathers(self, value: Value) -> bool:
         return self.solution.regather and value in self.rank.weights
 
     def fetch(self, value: Value, layout: Layout, module: str) -> Local:
         planned = value.node in self.solution.strategies
-        return super().fetch(value, layout, module) if planned else self.first.fetch(value, layout, module)
+        is_kept = not planned or (PARTIAL in self.solution.layout(value) and not self._is_dropped(value))
+        return self.first.fetch(value, layout, module) if is_kept else super().fetch(value, layout, module)
 
     def result(self, value: Value) -> Local:
+        return super().result(value) if self._is_dropped(value) else self.first.result(value)
+
+    def _is_dropped(self, value: Value) -> bool:
         assert value.node
         inside = self.solution.recomputes(value.node) and value not in self._leaving
-        dropped = inside or self.regathers(value) or value in self.rank.given
-        return super().result(value) if dropped else self.first.result(value)
+        return inside or self.regathers(value) or value in self.rank.given

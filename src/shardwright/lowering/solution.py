@@ -24,6 +24,7 @@ class Solution:
     staging: Staging | None = None
     rows: dict[Node, Cut] = field(default_factory=dict)
     positions: dict[Node, int] | None = None  # for a piece of one, each node's place in the whole graph
+    lean: bool = False  # blocks keep only their products' results, and backward makes what lies between them again
 
     @property
     def mesh(self) -> Mesh:
@@ -39,7 +40,15 @@ class Solution:
         return value.node.module if value.node and PARTIAL in self.layout(value) else user
 
     def recomputes(self, node: Node) -> bool:
-        return bool(self.recomputed) and node.op is not parameter and block_of(node.module) in self.recomputed
+        if not self.replays(node):
+            return False
+        return block_of(node.module) in self.recomputed or self.strategies[node].rule.is_cheap
+
+    def replays(self, node: Node) -> bool:
+        """Whether its operands are fetched again for backward."""
+        if not (self.recomputed or self.lean) or node.op is parameter or node not in self.strategies:
+            return False
+        return (block := block_of(node.module)) in self.recomputed or (self.lean and bool(block))
 
     @functools.cached_property
     def layer_bytes(self) -> int:

@@ -18,6 +18,7 @@ class Staging:
     delays: bool = False  # weights' gradients wait, to fill the bubble
     keeps: bool = False  # where backward can't run in the call: all micro-batches' activations, or else none
     unsplit: str = ""  # why the rows can't be cut
+    lean: bool = False  # as a Solution may be
 
     @property
     def schedule(self) -> str:

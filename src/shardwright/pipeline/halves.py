@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.graph.ir import Node, Value, users
+from shardwright.graph.ir import Node, Op, Value, users
 from shardwright.lowering.program import BackwardPhase, Program
 from shardwright.lowering.tasks import Task
 
@@ -38,7 +38,7 @@ def halves(program: Program, phase: BackwardPhase, types: dict[Value, torch.dtyp
     late = {node for task in delayed for node in task.nodes}
     nodes, readers = phase.routine.nodes, users(phase.routine.nodes)
     makers = {result: node for node in nodes for result in node.results}
-    becomes, gradients, sums, early = {node: [node] for node in nodes}, {}, {}, []
+    becomes, gradients, sums, early = {node: [node] for node in nodes}, {}, {}, Half()
     for leaf, gradient in zip(phase.leaves, phase.routine.outputs, strict=True):
         if leaf not in types:
             gradients[leaf] = gradient
@@ -65,5 +65,5 @@ def _keeps(node: Node) -> bool:
     )
 
 
-def _call(function: object, *args: object) -> Node:
-    return Node(function, args, {}, [Value((0,), torch.uint8)])  # type: ignore[arg-type]
+def _call(function: Op, *args: object) -> Node:
+    return Node(function, args, {}, [Value((0,), torch.uint8)])

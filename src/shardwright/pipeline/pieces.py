@@ -5,22 +5,23 @@ reduces their gradients. A *chunk* runs for each micro-batch. The *tail* runs on
 layout from piece to piece, so a rank only ever talks to the ranks at its own place in other stages.
 """
 
-import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+import torch
 
 from shardwright.cost.time import Prices
 from shardwright.graph.ir import Node, Value, users
 from shardwright.graph.model import Graph, as_stored, fork, parameter
-from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Split
+from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Placement, Split
 from shardwright.lowering.program import Outputs
 from shardwright.lowering.rank import Jobs, Rank
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import part_of
 from shardwright.pipeline.turns import Turns
 from shardwright.rules.registry import rules_for
-from shardwright.rules.strategy import Strategy, choices_of
+from shardwright.rules.strategy import Groups, Strategy, choices_of
 
 Link = tuple[int, int]  # the places where a value is made and read: a chunk's number, or the tail's
 
@@ -29,6 +30,14 @@ class Piece(NamedTuple):
     solution: Solution
     sources: list[Value]  # the whole graph's, in the order of the piece's own sources and outputs
     results: list[Value]
+
+
+class Visit(NamedTuple):
+    """A weight that another stage than its home reads, as a tied one is."""
+
+    weight: Value
+    home: int
+    reader: int
 
 
 class Pieces:
@@ -54,7 +63,7 @@ class Pieces:
 
     def maker(self, value: Value, reader: int) -> int:
         """What follows from weights alone is made wherever it is read, but for the tail, which has no weights."""
-        return self._places.get(value.node, min(reader, self.tail - 1))  # type: ignore[arg-type]
+        return self._places[value.node] if value.node in self._places else min(reader, self.tail - 1)
 
     def home(self, value: Value) -> int | None:
         """The stage that stores a source, unless all do."""
@@ -65,10 +74,9 @@ class Pieces:
         read = (value for _, sources in self.contents[stage :: self.staging.stages] for value in sources)
         return [value for value in dict.fromkeys(read) if value.node and value.node.op is parameter]
 
-    def borrowed(self) -> list[tuple[Value, int, int]]:
-        """Each weight that another stage than its home reads, as a tied one is, with both."""
+    def visits(self) -> list[Visit]:
         pairs = ((value, stage) for stage in range(self.staging.stages) for value in self.leaves(stage))
-        return [(value, home, stage) for value, stage in pairs if (home := self.home(value)) not in (None, stage)]  # type: ignore[misc]
+        return [Visit(v, home, stage) for v, stage in pairs if (home := self.home(v)) is not None and home != stage]
 
     def layout(self, value: Value) -> Layout:
         """In which a chunk is given a value."""
@@ -77,7 +85,7 @@ class Pieces:
             return own
         (user,) = self._users[value]
         used = self.strategies[user].operands[user.operands.index(value)]
-        turn = PARTIAL_GRAD if value.requires_grad and self.mesh.shape[0] > 1 else REPLICATED
+        turn: Placement = PARTIAL_GRAD if value.requires_grad and self.mesh.shape[0] > 1 else REPLICATED
         if value not in self.weights:
             return used[0] if isinstance(used[0], Split) else turn, *own[1:]
         if self._regather:  # only the sum over replicas waits for the end of the step
@@ -94,6 +102,11 @@ class Pieces:
     def as_used(self, value: Value) -> Value:
         """A weight as its prologue leaves it."""
         return as_stored(value) if self._regather else value
+
+    def sums(self, chunk: Piece) -> dict[Value, torch.dtype]:
+        """For each weight among a chunk's own sources, the type that its gradients are added up in."""
+        pairs = zip(chunk.solution.graph.sources(), chunk.sources, strict=True)
+        return {own: as_stored(value).dtype for own, value in pairs if value in self.weights}
 
     def prologue(self, stage: int) -> Piece:
         read = dict.fromkeys(value for each in range(self.staging.stages) for value in self.leaves(each))
@@ -126,16 +139,16 @@ class Pieces:
         ends = [(value, self.turns.layout(value) if value.node in self.strategies else None) for value in results]
         return self._piece(nodes, sources, ends, lambda v: ((REPLICATED, *self.joining(v)[1:]), v, v))
 
-    def gradient_masks(self, jobs: Jobs, rank: int, groups: object = None) -> dict[Node, list[bool]]:
+    def gradient_masks(self, jobs: Jobs, rank: int, groups: Groups | None = None) -> dict[Node, list[bool]]:
         """Which operands each node passes a gradient to."""
-        whole = Rank(Solution(self.graph, self.prices, self.strategies), rank, groups, jobs)  # type: ignore[arg-type]
+        whole = Rank(Solution(self.graph, self.prices, self.strategies), rank, groups, jobs)
         return {
             node: [gradient is not None for gradient in whole.job(node, strategy).usual.gradients]
             for node, strategy in self.strategies.items()
             if node.op is not parameter and any(result.requires_grad for result in node.results)
         }
 
-    def reached(self, outputs: Outputs, masks: Mapping[Node, list[bool]]) -> dict[Value, set[int]]:
+    def reached(self, outputs: Outputs, masks: dict[Node, list[bool]]) -> dict[Value, set[int]]:
         """For each value that gets a gradient from these outputs, the places that it gets one from."""
         reached = {self.graph.outputs[index]: {self.tail} for index in outputs}
         for node in reversed(masks):
@@ -153,7 +166,7 @@ class Pieces:
             if node in self.turns.tail:
                 places[node] = self.tail
             elif node.op is not parameter and node.result not in weights:
-                before = (places.get(operand.node, 0) for operand in node.operands)  # type: ignore[arg-type]
+                before = (places[operand.node] for operand in node.operands if operand.node in places)
                 places[node] = max([chunk_of.get(part_of(node.module), 0), *before])
         return places
 
@@ -215,7 +228,6 @@ class Pieces:
             if node in self.strategies:
                 strategies[graph.nodes[-1]] = self.strategies[node]
         graph.outputs = [through_fork(copies[v], layout, v.node.module if v.node else "") for v, layout in ends]
-        solution = dataclasses.replace(
-            Solution(graph, self.prices, strategies, self._regather, self._whole.recomputed), positions=positions
-        )
+        savings = self._regather, self._whole.recomputed
+        solution = Solution(graph, self.prices, strategies, *savings, positions=positions, lean=self.staging.lean)
         return Piece(solution, [wholes[value] for value in graph.sources()], [value for value, _ in ends])

@@ -29,7 +29,8 @@ class Turns:
         ends = {value.node for value in (*graph.outputs, *graph.updates.values())}
         ends -= {output.node for output in graph.outputs if graph.stays_split(output)}
         for node, strategy in solution.strategies.items():
-            choice = solution.rows.get(node, PARTIAL_GRAD) if count > 1 and node.op is not parameter else REPLICATED
+            is_cut = count > 1 and node.op is not parameter
+            choice: Choice = (solution.rows.get(node) or PARTIAL_GRAD) if is_cut else REPLICATED
             lifted = None if node in ends else self._lift(node, strategy, choice)
             if lifted is None or not all(map(self._is_at_hand, node.operands, lifted.operands)):
                 self.tail[node], lifted = None, self._lift(node, strategy, REPLICATED)

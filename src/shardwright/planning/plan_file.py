@@ -14,7 +14,7 @@ from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
 from shardwright.errors import ShardwrightError
 from shardwright.graph.blocks import Block
 from shardwright.graph.model import block_of
-from shardwright.layout.layout import REPLICATED, Held, Split, canonical, holder
+from shardwright.layout.layout import REPLICATED, Held, Layout, Split, canonical, holder
 from shardwright.layout.mesh import Mesh, axis_index
 from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.lowering.staging import Staging
@@ -125,7 +125,7 @@ def _staging(document: dict[str, Any], mesh: Mesh) -> Staging | None:
     _require(all(home < stages > 1 for home in homes.values()), "a parameter is on a stage that it doesn't have")
     _require(_typed(entry["micro_batches"], int) > 0, "it has no micro-batch")
     flags = _typed(entry["delays"], bool), _typed(entry["keeps"], bool), _typed(entry["unsplit"], str)
-    return Staging(entry["axis"], stages, chunks, homes, entry["micro_batches"], *flags)
+    return Staging(entry["axis"], stages, chunks, homes, entry["micro_batches"], *flags, _typed(entry["lean"], bool))
 
 
 def from_json(document: dict[str, Any]) -> Summary:
@@ -145,7 +145,9 @@ def from_json(document: dict[str, Any]) -> Summary:
 
     def placed(name: str, entry: dict[str, Any]) -> Placed:
         shape = tuple(_typed(extent, int) for extent in entry["shape"])
-        layout = by_axis(entry, lambda split: Split(**{key: _typed(n, int) for key, n in split.items()}), REPLICATED)
+        layout: Layout = by_axis(
+            entry, lambda split: Split(**{key: _typed(n, int) for key, n in split.items()}), REPLICATED
+        )
         fits = all(
             p.dim < len(shape) and p.outer * p.size > 0 and shape[p.dim] % (p.outer * p.size) == 0 and ranks > 1
             for p, ranks in zip(layout, mesh.shape, strict=True)

@@ -23,6 +23,7 @@ def headline(summary: Summary) -> list[str]:
     seconds, memory, collectives = figures.seconds, figures.memory, figures.collectives
     reserve = summary.request.cluster.device.memory - summary.request.limit
     savings = ["weights are gathered again for backward"] * summary.regather
+    savings += ["keeps only the products' results"] * bool(summary.staging and summary.staging.lean)
     savings += [f"recomputes {counted(len(summary.recomputed), 'block')}"] * bool(summary.recomputed)
     return [
         f"Plan for {summary.mesh}. Predicted for the busiest rank:",
@@ -96,10 +97,8 @@ def _layouts(title: str, tensors: dict[str, Placed], mesh: Mesh) -> list[str]:
 def _stages(summary: Summary) -> list[str]:
     if not (staging := summary.staging):
         return []
-    every, rows = (
-        [name or THE_MODEL for chunk in staging.chunks for name in chunk],
-        [("stage", "busy", "peak", "modules")],
-    )
+    every = [name or THE_MODEL for chunk in staging.chunks for name in chunk]
+    rows = [("stage", "busy", "peak", "modules")]
     for stage, (seconds, peak) in enumerate(summary.stage_figures):
         names = ", ".join(condensed([name or THE_MODEL for name in staging.modules(stage)], every))
         rows.append((str(stage), duration(seconds), size(peak), elided(names, WIDTH - 32)))

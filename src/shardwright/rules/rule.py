@@ -100,6 +100,11 @@ class Rule:
         return bool(self.flops or self.looks_up)
 
     @property
+    def is_cheap(self) -> bool:
+        """To run again. An eager implementation may wait for the host, or for other ranks."""
+        return not self.heavy and not self.eager
+
+    @property
     def sends_panels(self) -> bool:
         """Such a rule gives one name to factors that have nothing else in common."""
         return not PIPELINES.isdisjoint(self.roles.values())

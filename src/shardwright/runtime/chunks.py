@@ -48,8 +48,8 @@ class Chunk(Executable):
             first, second, gradients, sums, _ = halves(self.program, phase, self.sums, self.delays)
             first, second = (with_remade(half, self._recipes) for half in (first, second))
             given, held = [*self.saved, *phase.routine.inputs[len(phase.saved) :], *sums.values()], _reads(second)
-            routines = Routine(given, first, [*gradients.values(), *held]), Routine(held, second, [])
-            return Backward(*(self._function(r, outputs) for r in routines), list(sums), list(gradients))  # type: ignore[call-arg, arg-type]
+            begin = self._function(Routine(given, first, [*gradients.values(), *held]), outputs)
+            return Backward(begin, self._function(Routine(held, second, []), outputs), list(sums), list(gradients))
 
 
 def _reads(nodes: list[Node]) -> list[Value]:

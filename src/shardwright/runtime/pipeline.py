@@ -81,9 +81,7 @@ class Pipeline:
             return Program(piece.solution, turn * mesh.size + rank, within, jobs[turn], aliases)
 
         def chunk(piece: Piece, turn: int) -> Chunk:
-            pairs = zip(piece.solution.graph.sources(), piece.sources, strict=True)
-            sums = {own: as_stored(value).dtype for own, value in pairs if value in pieces.weights}
-            return Chunk(lowered(piece, turn), device, fuser, symbols, sums=sums, delays=staging.delays)
+            return Chunk(lowered(piece, turn), device, fuser, symbols, sums=pieces.sums(piece), delays=staging.delays)
 
         self.chunks = {index: pieces.chunk(index) for index in range(self.stage, pieces.tail, staging.stages)}
         self._prologue, self._tail = pieces.prologue(self.stage), pieces.tail_piece()
@@ -95,7 +93,7 @@ class Pipeline:
         self._loss = None if loss is None else (loss,)
         self._runs_ahead = [self._loss]  # which the copies for other sizes share
         self._reached = functools.cache(lambda outputs: pieces.reached(outputs, masks))
-        self._borrowed = pieces.borrowed()
+        self._visits = pieces.visits()
         self._links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
         self._itinerary = functools.cache(lambda passes: itinerary(staging, self.stage, passes, self._links))
 
@@ -135,8 +133,7 @@ class Pipeline:
         given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
         given |= {value: given[value].clone() for value in graph.updated()}
         given |= self._run("prologue", self._prologue, seed, given)[0]
-        loans = [(value, given[value], pieces.as_used(value).dtype, *ends) for value, *ends in self._borrowed]
-        given |= dict(self._exchange(loans))
+        given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._visits]))
 
         rounds, (ahead,) = Rounds(self, seed, given), self._runs_ahead
         keeps = bool(self.differentiable) and (pieces.staging.keeps or len(self._like) == 1)
@@ -241,13 +238,13 @@ class Pipeline:
         }
         return self._differentiate("tail", self._tail, saved, given) | given
 
-    def _exchange(self, loans: list[tuple[Value, Any, torch.dtype, int, int]]) -> list[tuple[Value, Tensor]]:
+    def _exchange(self, parcels: list[tuple[Value, Any, torch.dtype, int, int]]) -> list[tuple[Value, Tensor]]:
         """Each has a weight, the sender's tensor and its type, and the stages that it goes from and to."""
         arriving = [
             (value, target, collectives.send(self.line, x, target))
             if source == self.stage
             else (value, target, collectives.receive(self.line, self.new(value, None, dtype), source))
-            for value, x, dtype, source, target in loans
+            for value, x, dtype, source, target in parcels
             if self.stage in (source, target)
         ]
         done = [(value, target, transfer.wait()) for value, target, transfer in arriving]
@@ -256,12 +253,12 @@ class Pipeline:
     def _deliver(self, rounds: Rounds, reached: dict[Value, set[int]], owed: Owed) -> dict[Value, Tensor]:
         """From the stages' sums to each source's gradient, as it is stored."""
         pieces, leaves = self.pieces, [value for value in self.sources if value in reached]
-        loans = [
+        returning = [
             (value, rounds.total(value) if reader == self.stage else None, as_stored(value).dtype, reader, home)
-            for value, home, reader in self._borrowed
+            for value, home, reader in self._visits
             if value in reached
         ]
-        for value, term in self._exchange(loans):
+        for value, term in self._exchange(returning):
             rounds.total(value).add_(term)
         sums = {value: rounds.total(value) for value in leaves if pieces.home(value) in (None, self.stage)}
         rounds.sums.clear()

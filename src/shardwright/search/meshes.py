@@ -9,7 +9,8 @@ from shardwright.layout.mesh import Mesh
 from shardwright.search.request import MAX_AXES, Request
 
 MOST_STAGES = 16
-Narrowed = tuple[dict[str, tuple[str, ...]], Mesh]  # a recipe, and its mesh
+Recipe = dict[str, tuple[str, ...]]
+Narrowed = tuple[Recipe, Mesh]
 
 
 def candidate_meshes(request: Request, rows: int) -> list[Mesh]:
@@ -65,8 +66,8 @@ def pipelines(request: Request, rows: int, blocks: int, has_experts: bool) -> It
         inner = math.gcd(ranks // stages, host)
         axes = {"pp": stages, "x": ranks // stages // inner, "y": inner}
         mesh = Mesh(**{name: size for name, size in axes.items() if size > 1})
-        outer = {"fsdp": ("x",)} if "x" in mesh.names else {}
-        within = {"tensor": ("y",)} if outer and "y" in mesh.names else {}
+        outer: Recipe = {"fsdp": ("x",)} if "x" in mesh.names else {}
+        within: Recipe = {"tensor": ("y",)} if outer and "y" in mesh.names else {}
         if has_experts and mesh.names[1:]:
             outer, within = {"fsdp": mesh.names[1:]}, {"expert": mesh.names[-1:]}
         yield {"pipeline": ("pp",), **outer, **within}, mesh

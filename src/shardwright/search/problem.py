@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.cost.time import BUCKET_LATENCIES, Prices
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import as_stored, parameter
-from shardwright.layout.layout import Layout, is_chunked, largest_share
+from shardwright.layout.layout import PARTIAL, Layout, is_chunked, largest_share
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.layout.reshard import backward_path, forward_path
 from shardwright.rules.strategy import Share, Strategy, unconnected_groups
@@ -41,6 +41,9 @@ class Cost(enum.IntEnum):
     BLOCK_BYTES = 8  # activations that recomputation drops
     BOUNDARY_BYTES = 9  # those that it keeps in their place
     OTHER_BYTES = 10
+    LEAN_REPLAY = 11  # running again only what lies between the blocks' products
+    LEAN_BYTES = 12  # what is kept then
+    CROWDING = 13  # compute, times the square of the ranks that it has for each of the batch's rows
 
 
 class Problem:
@@ -48,6 +51,7 @@ class Problem:
         self.folding, self.survey, self.request, self.mesh = folding, folding.survey, request, mesh
         self.prices, self.menus = Prices(request.cluster, mesh), Menus(self.survey, request, mesh)
         self._groups = unconnected_groups(mesh, coordinates(mesh, 0))
+        self._rows = self.survey.graph.rows()
         self._reshard = functools.cache(self._price_reshard)
         self._options = [self.menus.strategies(kind) for kind in self.survey.kinds]
         self.tables: list[Table] = []
@@ -85,7 +89,10 @@ class Problem:
         if isinstance(key, Edge):
             return self._edge_table(key)
         node = self.survey.examples[self.survey.kinds[key.kind].shape]
-        return self.node_table(node, key.kept, self._options[key.kind])
+        table = self.node_table(node, key.kept, strategies := self._options[key.kind])
+        replicas = np.array([self.survey.replicas(key.kind, strategy, self.mesh) for strategy in strategies])
+        table[Cost.CROWDING] = table[Cost.COMPUTE] * (replicas / max(self._rows, 1)) ** 2
+        return table
 
     def node_table(self, node: Node, saved: Kept, strategies: list[Strategy]) -> Table:
         table, mesh = np.zeros((len(Cost), len(strategies))), self.mesh
@@ -97,6 +104,10 @@ class Problem:
             if saved.in_block:
                 column[Cost.REPLAY] = work.forward + work.exchanging / 2
                 column[Cost.BOUNDARY_BYTES] = saved.leaving_bytes * shares[-1]
+                if strategy.rule.is_cheap:
+                    column[Cost.LEAN_REPLAY] = column[Cost.REPLAY]
+                elif strategy.rule.eager:
+                    column[Cost.LEAN_BYTES] = column[Cost.BLOCK_BYTES]
             if node.op is parameter:
                 value = node.result
                 column[Cost.STATE_BYTES] = (
@@ -132,6 +143,12 @@ class Problem:
             table[Cost.GATHERED_BYTES] = gathered * value.bytes
         elif in_block:
             table[Cost.REPLAY] = exposed[0]
+            rule = self.survey.rules[source.shape][0]
+            if rule.is_cheap:
+                table[Cost.LEAN_REPLAY] = exposed[0]
+            elif not rule.eager:  # a product's result is kept as it is made, or once it is summed
+                shares = [[largest_share(b if PARTIAL in a else a, self.mesh) for b in afters] for a in befores]
+                table[Cost.LEAN_BYTES] = value.bytes * np.array(shares)
         if source.role == "parameter" and not source.pin:
             table[Cost.EXPOSED] += FORBIDDEN * barred
         return table

@@ -66,7 +66,7 @@ class Request:
 
     def stages_axis(self) -> str | None:
         if self.precedent:
-            return self.precedent.staging and self.precedent.staging.axis
+            return self.precedent.staging.axis if self.precedent.staging else None
         return self.recipe.get("pipeline", (None,))[0]
 
     def team_axes(self, mesh: Mesh) -> tuple[int, ...]:

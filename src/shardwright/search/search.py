@@ -74,7 +74,8 @@ def search(prepared: Prepared, request: Request) -> Outcome:
     if not prepared.graph.plain and _staging_might_pay(best, request):
         rows, survey = prepared.graph.rows(), problems[0].survey
         pairs = pipelines(request, rows, len(blocks), survey.has_experts) if is_open and not request.mesh else ()
-        in_turns = [best.estimate.problem] * (not request.is_staged and _is_short_of_memory(best, request))
+        is_tight = not request.is_staged and _is_short_of_memory(best, request)
+        in_turns = [trial.estimate.problem for trial, _ in contenders if is_tight]
         staged = [*(narrowed(*pair) for pair in pairs), *(Staged(problem, blocks) for problem in in_turns)]
         aim = best.seconds * WORTH_STAGING if best.peak <= request.limit else math.inf
         hopeful = [space for space in staged if aim == math.inf or space.might_beat(aim, request.limit)]

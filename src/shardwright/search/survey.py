@@ -4,6 +4,7 @@ A reshape shows that a dimension has factors, such as heads. Spreading splits th
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -78,6 +79,7 @@ class Survey:
         kinds: dict[Kind, int] = {}
         self.kind_of = [kinds.setdefault(self._kind(node, precedent), len(kinds)) for node in prepared.planned]
         self.kinds = list(kinds)
+        self._row_cut = functools.cache(self._find_row_cut)
 
     def shape_of(self, node: Node) -> int:
         return self._shapes[node]
@@ -100,11 +102,17 @@ class Survey:
 
     def row_cuts(self, strategies: Mapping[Node, Strategy]) -> dict[Node, Cut]:
         """For the nodes that treat the batch's rows one by one, the cut that parts them."""
-        kinds, cuts = dict(zip(self.prepared.planned, self.kind_of, strict=True)), functools.cache(self._row_cut)
-        found = ((node, cuts(kinds[node], strategy.rule)) for node, strategy in strategies.items())
+        kinds = dict(zip(self.prepared.planned, self.kind_of, strict=True))
+        found = ((node, self._row_cut(kinds[node], strategy.rule)) for node, strategy in strategies.items())
         return {node: cut for node, cut in found if cut and node.op is not parameter}
 
-    def _row_cut(self, kind: int, rule: Rule) -> Cut | None:
+    def replicas(self, kind: int, strategy: Strategy, mesh: Mesh) -> int:
+        """The ranks that a strategy deals the batch's rows to."""
+        rows = self._row_cut(kind, strategy.rule)
+        cuts = ((ranks, c) for ranks, c in zip(mesh.shape, strategy.choices, strict=True) if isinstance(c, Cut))
+        return math.prod(ranks for ranks, c in cuts if rows and (c.name, c.outer) == (rows.name, rows.outer))
+
+    def _find_row_cut(self, kind: int, rule: Rule) -> Cut | None:
         whole = rule.contiguous | rule.combined | {name for name, role in rule.roles.items() if role in PIPELINES}
         options = (o for o in self.options(self.kinds[kind]) if o.rule.name == rule.name and "batch" in o.tags)
         cuts = [option.cut for option in options if option.cut.name not in whole]

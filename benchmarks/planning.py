@@ -22,6 +22,7 @@ SPEED = [
     ("llama3/405b", 2048, 2048, {}, 5, 3),
     ("experts/qwen3-30b-a3b", 4, 32, {}, 5, 3),
     ("experts/mixtral-8x7b", 8, 64, {}, 5, 3),
+    ("experts/deepseek-v3", 32, 256, {}, 10, 3),
 ]
 
 
@@ -62,7 +63,7 @@ def speed():
 
 def published():
     """Sources: pytorch/torchtitan, benchmarks/llama3_h100_202412_torchtitan.md; NVIDIA/Megatron-LM, README;
-    NVIDIA-NeMo/Automodel, docs/performance-summary.mdx."""
+    NVIDIA-NeMo/Automodel, docs/performance-summary.mdx; The Llama 3 Herd of Models, table 4."""
     model, cluster = on_meta("llama3/8b"), sw.Cluster.preset("h100-96gb")
     options = {"cluster": cluster, "precision": "bf16", "recipe": {"fsdp": "dp"}}
     # The run's recomputation is given by the memory that it took.
@@ -81,10 +82,23 @@ def published():
     options |= {"cluster": sw.Cluster.preset("h100"), "recipe": {"fsdp": "ep", "expert": "ep"}}
     experts = sw.plan(model, kwargs=tokens(model, 32, 4096), **options)
 
+    model, mesh = on_meta("llama3/405b"), sw.Mesh(dp=64, pp=16, tp=8)
+    options |= {"cluster": sw.Cluster.preset("h100", hosts=1024), "mesh": mesh, "recompute": "none"}
+    options["recipe"] = {"fsdp": "dp", "pipeline": "pp", "tensor": "tp"}
+    herd = sw.plan(model, kwargs=tokens(model, 2048, 8192), **options)
+    weights = model.num_parameters(exclude_embeddings=True)
+    herd_flops = 6 * 2048 * 8192 * (weights + 126 * 16384 * 8192) / mesh.size
+
     runs = [
         ("Llama 3.1 8B, FSDP on 8 H100s, eager, tokens/s/GPU", 5762, 2 * 8192 / titan.step_seconds, 0.15),
         ("GPT 7.1B, tensor 2 x data 48, TFLOP/s/GPU", 466, flops / 96 / megatron.step_seconds / 1e12, 0.15),
         ("Qwen3-30B-A3B, FSDP and experts on 8 H100s, tokens/s/GPU", 12040, 4 * 4096 / experts.step_seconds, 0.25),
+        (
+            "Llama 3 405B, tensor 8 x pipeline 16 x FSDP 64, TFLOP/s/GPU",
+            430,
+            herd_flops / herd.step_seconds / 1e12,
+            0.2,
+        ),
     ]
     print("\n| run | published | predicted | error |\n| --- | --- | --- | --- |")
     for name, figure, predicted, _ in runs:

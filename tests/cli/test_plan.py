@@ -34,6 +34,13 @@ def test_a_folder_becomes_a_plan_file_a_page_and_json(shardwright):
 
 
 @slow
+def test_stages_and_micro_batches_are_options_and_facts(shardwright):
+    _, out, _ = shardwright("plan nets:mlp --cluster pair.toml --recipe pipeline=pp --micro-batches 2 --json")
+    facts = json.loads(out)
+    assert (facts["stages"][0][0], facts["stages"][1][-1], facts["micro_batches"]) == ("0", "2", 2)
+
+
+@slow
 def test_the_options_reach_the_plan(shardwright):
     options = "--mesh dp=2,rest=2,tp=4 --recipe fsdp=dp+rest,tensor=tp --memory 70GB --recompute full"
     status, out, _ = shardwright(f"plan nets:mlp --cluster H100 --hosts 2 {options} --json")

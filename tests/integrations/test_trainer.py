@@ -42,7 +42,7 @@ def plain_trainer(folder, collate=unmasked, rows=ROWS[:20], model=None, optimize
 
 
 @own_accelerate_state()
-def train_evaluate_and_save(folder):
+def train_evaluate_and_save(folder, style):
     import transformers
 
     results = []
@@ -52,7 +52,7 @@ def train_evaluate_and_save(folder):
         more = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "weight_decay": 0.1}
         trainer = plain_trainer(folder / name, Masking(), **best, **more)
         if name == "attached":
-            assert sw.attach(trainer, **options("fsdp")) is trainer and type(trainer).__name__ == "Trainer"
+            assert sw.attach(trainer, **options(style)) is trainer and type(trainer).__name__ == "Trainer"
         trainer.train()
         trainer.save_model()
         dist.barrier()
@@ -61,11 +61,12 @@ def train_evaluate_and_save(folder):
         results.append((logged(trainer), trainer.predict(ROWS[20:]).predictions, saved, moments))
     assert_close(*results)
     assert_close(saved, weights(transformers.AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)))
-    assert trainer.model.lm_head.weight.to_local().numel() < trainer.model.lm_head.weight.numel()
+    assert sum(p.to_local().numel() for p in trainer.model.parameters()) < trainer.model.num_parameters()
 
 
-def test_it_logs_predicts_and_saves_as_under_ddp(ranks, tmp_path):
-    ranks(2).run(train_evaluate_and_save, tmp_path)
+@pytest.mark.parametrize("style", ["fsdp", "pipeline"])
+def test_it_logs_predicts_and_saves_as_under_ddp(ranks, tmp_path, style):
+    ranks(2).run(train_evaluate_and_save, tmp_path, style)
 
 
 class Noisy(torch.utils.data.Dataset):

@@ -182,13 +182,15 @@ class Stages:
         sums = sum(self._bytes(v, pieces.layout(v), as_stored(v)) for v in used if v in self._reached)
         visiting = sum(self._bytes(v, pieces.layout(v), pieces.as_used(v)) for v in used if v not in shards)
         joined = [v for v, maker in pieces.joined.items() if maker % stages == stage or v not in graph.outputs]
-        peak, held = self._tail.peaks["backward"], dict[tuple[int, int], int]()
-        for passes in self.rounds:
+        peak, held = 0, dict[tuple[int, int], int]()
+        for number, passes in enumerate(self.rounds):
+            outputs = self._tail.leaves["forward"] * number  # which the caller holds through a later round
             for kind, chunk, turn in order(self._staging, stage, passes):
                 held.pop((chunk, turn), None)
-                peak = max(peak, sum(held.values()) + self._chunks[chunk].peaks[kind])
+                peak = max(peak, sum(held.values()) + self._chunks[chunk].peaks[kind] + outputs)
                 if kind != "weights" and (passes != FORWARD or BACKWARD in self.rounds):
                     held[chunk, turn] = self._chunks[chunk].leaves[kind]
+            peak = max(peak, sum(held.values()) + max(self._tail.peaks.values()))
         return {
             "parameters": sum(shards.values()),
             "optimizer state": 2 * trained,

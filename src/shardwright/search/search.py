@@ -72,15 +72,12 @@ def search(prepared: Prepared, request: Request) -> Outcome:
             contenders = _leading(contenders, request.limit)
     best = ranked((trial for trial, _ in contenders), request.limit)[0]
     if not prepared.graph.plain and _staging_might_pay(best, request):
-        rows, survey = prepared.graph.rows(), problems[0].survey
-        pairs = pipelines(request, rows, len(blocks), survey.has_experts) if is_open and not request.mesh else ()
-        is_tight = not request.is_staged and _is_short_of_memory(best, request)
-        in_turns = [trial.estimate.problem for trial, _ in contenders if is_tight]
-        staged = [*(narrowed(*pair) for pair in pairs), *(Staged(problem, blocks) for problem in in_turns)]
-        aim = best.seconds * WORTH_STAGING if best.peak <= request.limit else math.inf
-        hopeful = [space for space in staged if aim == math.inf or space.might_beat(aim, request.limit)]
-        if hopeful and (trial := within_limit(hopeful, request.limit)).seconds < aim:
-            contenders = _leading([*contenders, (trial, hopeful)], request.limit)
+        if not request.is_staged and _is_short_of_memory(best, request):
+            in_turns: list[Tradeoffs] = [Staged(trial.estimate.problem, blocks) for trial, _ in contenders]
+            contenders = _challenged(contenders, in_turns, request.limit)
+        if is_open and not request.mesh:
+            pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].survey.has_experts)
+            contenders = _challenged(contenders, [narrowed(*pair) for pair in pairs], request.limit, WORTH_STAGING)
     winner = _settled(contenders, request.limit)
     if winner.peak > request.limit:
         raise too_large(winner, request)
@@ -124,6 +121,18 @@ def _products(trial: Trial) -> list[Strategy]:
 def _warn_if_over(peak: int, limit: int) -> None:
     if peak > limit:
         log.warning(OVER_LIMIT, f"{peak:,}", f"{limit:,}")
+
+
+def _challenged(
+    contenders: list[Contender], spaces: list[Tradeoffs], limit: int, share: float = 1.0
+) -> list[Contender]:
+    """With the best of the spaces, if it takes less than that share of the leader's time."""
+    best = ranked((trial for trial, _ in contenders), limit)[0]
+    aim = best.seconds * share if best.peak <= limit else math.inf
+    hopeful = [space for space in spaces if aim == math.inf or space.might_beat(aim, limit)]
+    if hopeful and (trial := within_limit(hopeful, limit)).seconds < aim:
+        return _leading([*contenders, (trial, hopeful)], limit)
+    return contenders
 
 
 def _leading(contenders: list[Contender], limit: int) -> list[Contender]:

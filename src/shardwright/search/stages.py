@@ -130,7 +130,8 @@ class Staged(Tradeoffs):
             return [wanted]
         each = -(-self._rows // replicas)
         wanted_counts = (n for n in range(1, min(each, MOST_MICRO_BATCHES) + 1) if not each % n or n.bit_count() == 1)
-        return [1] if unsplit else sorted({possible_count(self._rows, count) for count in wanted_counts})
+        counts = {possible_count(self._rows, count) for count in wanted_counts if count > 1 or self._stages > 1}
+        return [1] if unsplit or not counts else sorted(counts)
 
     def _schedules(self, replicas: int) -> Iterator[tuple[int, bool, bool]]:
         earlier, (_, is_ahead) = self._earlier, self._tail

@@ -118,6 +118,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is made only if either is written to. Memory that others may point into can't be shared so."""
+    return torch._lazy_clone(tensor.detach()) if tensor.untyped_storage().resizable() else tensor.detach().clone()
+
+
 def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
@@ -203,7 +208,8 @@ def strided_shard(dim: int, outer: int) -> Any:
 
 
 def scale_all(tensors: list[torch.Tensor], factor: Any) -> None:
-    if tensors:
+    """A factor of 1 costs nothing, where it can be read without waiting for a device."""
+    if tensors and not (factor.is_cpu and factor.tolist() == 1):
         torch._foreach_mul_(tensors, factor)
 
 

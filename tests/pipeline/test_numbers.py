@@ -148,14 +148,14 @@ def with_batch_norm():
     plain, model = small.pair(**PIPELINE)
     compare(plain, model, small.batch())
     assert_same(dict(model.named_buffers()), dict(plain.named_buffers()))
-    with pytest.raises(sw.ShardwrightError, match="in norm needs all of the batch's rows"):
+    with pytest.raises(sw.ShardwrightError, match="in norm needs all of the inputs' first dimension"):
         small.parallel(small.net(), micro_batches=2, **PIPELINE)
     return model.plan.micro_batches, " ".join(model.plan.explain().split())
 
 
 def test_batch_norm_gets_stages_and_no_micro_batches(ranks):
     count, text = ranks(2).run(with_batch_norm)[0]
-    assert count == 1 and "in norm needs all of the batch's rows at once" in text
+    assert count == 1 and "in norm needs all of the inputs' first dimension at once" in text
 
 
 def other_calls():
@@ -179,6 +179,34 @@ def other_calls():
 
 def test_calls_without_a_backward_with_two_and_of_submodules(ranks):
     ranks(2).run(other_calls)
+
+
+def refilled():
+    plain, inputs = deep(), {"ids": batch()["ids"], "shift": torch.ones(8, 5, 8).double()}
+    model = staged(plain, inputs, {"keeps": False}, micro_batches=2, **PIPELINE)
+    for each in (model, plain):
+        loss = each(**inputs)["logits"].sin().sum()
+        inputs["shift"].numpy()[:] = 5
+        loss.backward()
+        inputs["shift"].fill_(1)
+    assert_same(gradients(model), gradients(plain))
+
+
+def test_an_input_may_be_refilled_before_backward(ranks):
+    ranks(2).run(refilled)
+
+
+def without_rows():
+    plain = deep()
+    model, ids = staged(plain, micro_batches=2, batch="local", **PIPELINE), batch()["ids"]
+    logits = model(ids[: 8 * dist.get_rank()])["logits"]
+    (2 * logits.sum()).backward()
+    plain(ids)["logits"].sum().backward()
+    assert_same(gradients(model), gradients(plain))
+
+
+def test_a_rank_may_have_no_rows(ranks):
+    ranks(2).run(without_rows)
 
 
 def with_dropout():

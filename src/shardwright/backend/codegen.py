@@ -1,24 +1,51 @@
-"""From a routine to a torch.fx module, whose generated code frees each tensor after its last use."""
+"""From a routine to code that frees each tensor after its last use."""
 
 import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from shardwright.graph.ir import Routine, Value, op_name
+from shardwright.graph.ir import Node, Routine, Value, op_name, values_in
 
 
-def to_fx(routine: Routine, device: torch.device, *, boxed: bool = False) -> fx.GraphModule:
-    """If `boxed`, it takes one list and empties it, so that no caller keeps the inputs alive."""
+def to_function(routine: Routine, device: torch.device) -> Callable[[list[Any]], Any]:
+    """It takes one list and empties it, so that no caller keeps the inputs alive."""
+    names, scope = dict[Value, str](), dict[str, Any]()
+    last_reads: dict[Value, Node | None] = {value: node for node in routine.nodes for value in node.operands}
+    last_reads |= dict.fromkeys(routine.outputs)
+
+    def spelled(argument: Any) -> str:
+        if type(argument) is Value:
+            return names[argument]
+        if type(argument) is tuple and values_in(argument):
+            return f"[{', '.join(map(spelled, argument))}]"
+        scope[name := f"c{id(argument)}"] = device if type(argument) is torch.device else argument
+        return name
+
+    def bind(values: Sequence[Value], source: str, packed: bool) -> Iterator[str]:
+        for index, value in enumerate(values):
+            if value in last_reads:
+                yield f"{names.setdefault(value, f'v{len(names)}')} = {source}{f'[{index}]' * packed}"
+
+    lines = [*bind(routine.inputs, "inputs", True), "inputs.clear()"]
+    for node in routine.nodes:
+        arguments = [*map(spelled, node.args), *(f"{key}={spelled(arg)}" for key, arg in node.kwargs.items())]
+        dead = [names[value] for value in dict.fromkeys(node.operands) if last_reads[value] is node]
+        lines += [f"made = {spelled(node.op)}({', '.join(arguments)})", *bind(node.results, "made", node.packed)]
+        lines.append(f"del {', '.join(['made', *dead])}")
+    source = "\n    ".join(["def run(inputs):", *lines, f"return [{', '.join(map(spelled, routine.outputs))}]"])
+    exec(compile(source, "<a rank's program>", "exec"), scope)
+    return scope["run"]
+
+
+def to_fx(routine: Routine, device: torch.device) -> fx.GraphModule:
+    """For Inductor and for people."""
     graph, names = fx.Graph(), dict[Value, fx.Node]()
-    if boxed:
-        box = graph.placeholder("inputs")
-        names.update({value: graph.call_method("pop", (box,)) for value in reversed(routine.inputs)})
-    else:
-        for position, value in enumerate(routine.inputs):
-            names[value] = graph.placeholder(f"x{position}")
-            names[value].name = names[value].target = identifier(value.name, position)
+    for position, value in enumerate(routine.inputs):
+        names[value] = graph.placeholder(f"x{position}")
+        names[value].name = names[value].target = identifier(value.name, position)
     used = {*routine.outputs, *(operand for node in routine.nodes for operand in node.operands)}
     for node in routine.nodes:
         args, kwargs = node.arguments(names.__getitem__)

@@ -1,7 +1,7 @@
 """A rank's backward: each node's traced gradient, and each reshard reversed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from shardwright.layout.reshard import Step, backward_path, path
 from shardwright.lowering.buckets import Buckets
 from shardwright.lowering.forward import Forward, Replay
 from shardwright.lowering.local import zeros
+from shardwright.lowering.padding import over_rows
 from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
 from shardwright.rules.strategy import Strategy
 
@@ -27,8 +28,9 @@ class Replicas(NamedTuple):
 
 
 class Backward:
-    def __init__(self, forward: Forward, seeds: dict[Value, Value]) -> None:
-        """`seeds` has this rank's gradient for each output that got one."""
+    def __init__(self, forward: Forward, seeds: dict[Value, Value], rows: dict[Node, Value]) -> None:
+        """`seeds` has this rank's gradient for each output that got one, and `rows` those that a product works on."""
+        self._rows = rows
         self.forward, self.rank, self.solution = forward, forward.rank, forward.solution
         self.tasks: list[Task] = []
         self.gradients: dict[Value, Local] = {}  # of parameters and inputs
@@ -50,23 +52,29 @@ class Backward:
 
     def _differentiate(self, node: Node, strategy: Strategy) -> None:
         again, job = self.solution.recomputes(node), self.rank.job(node, strategy)
-        values, needs = {}, []
+        values: dict[Value, Any] = {}
+        needs = []
+        if rows := self._rows.get(node):
+            job, values[rows] = job._replace(code=over_rows(job.code, node, rows)), rows
         if job.usual.kept:
             # Whatever reads its results has been differentiated, and has run all of it again if need be.
             run = self._replay.run(node, strategy, for_saved=True) if again else self.forward.run(node, strategy)
-            values, needs = dict(run.values), [run.task]
+            values, needs = values | run.values, [run.task]
         for index in job.usual.reads:
             operand = node.operands[index]
             source = self._replay if self.solution.replays(node) or self._replay.regathers(operand) else self.forward
             part = source.fetch(operand, strategy.operands[index], node.module)
             values[job.code.operands[index]] = part.value
             needs += after(part)
-        fillers = []
+        # Others' backward may clip, so it gets the gradient of a rank's own loss, and not its share of the mean.
+        fillers, ranks = [], self.rank.callers if strategy.rule.opaque else 1
         for result, seed in zip(node.results, job.code.seeds, strict=True):
             if seed and result in self._terms:
-                total = self._total(result, node.module)
+                total = self._scaled(self._total(result, node.module), ranks, node.module)
                 values[seed] = total.value
                 needs += after(total)
+            elif seed and strategy.rule.eager:
+                values[seed] = None
             elif seed:
                 fillers.append(zeros(seed))
 
@@ -91,9 +99,15 @@ class Backward:
             self.tasks += parts
             task, needs = parts[-1], [part for part in parts if part.role == role]
             for index, gradient in zip(stage, gradients, strict=True):
-                self._contribute(
-                    node.operands[index], strategy.operands[index], Local(values[gradient], task), node.module
-                )
+                term = self._scaled(Local(values[gradient], task), 1 / ranks, node.module)
+                self._contribute(node.operands[index], strategy.operands[index], term, node.module)
+
+    def _scaled(self, term: Local, factor: float, module: str) -> Local:
+        if factor == 1:
+            return term
+        node = Node(aten.mul.Tensor, (term.value, factor), {}, [Value.like(term.value)], module)
+        self.tasks.append(Task("light", [node], after(term), module, self.solution.prices.passes(0)))
+        return Local(node.result, self.tasks[-1])
 
     def _contribute(self, value: Value, used_as: Layout, term: Local, module: str) -> None:
         if value.node and value.node.op is parameter:  # which has one user, so that this term is all

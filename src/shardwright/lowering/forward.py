@@ -9,6 +9,7 @@ from shardwright.graph.ir import Node, Value, inline, needed
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
+from shardwright.lowering.padding import Padding, live_rows
 from shardwright.lowering.rank import Job, Rank
 from shardwright.lowering.tasks import Local, Task, after, in_stages
 from shardwright.rules.registry import is_random, rules_for
@@ -43,6 +44,16 @@ class Forward:
                 moved = self.rank.transfers.emit(wholes, parts, paths, cause, self.tasks, for_weights)
                 self._parts.update(zip(uses, moved, strict=True))
         return self._parts[use]
+
+    def live_rows(self) -> dict[Node, Value]:
+        """For the products whose backward may leave rows out, those that it keeps."""
+        uses, found = Padding(self.solution).products, dict[tuple[Value, Layout], Value]()
+        for use in dict.fromkeys(uses.values()):
+            flags = self.fetch(*use, "")
+            node = Node(live_rows, (flags.value,), {}, [Value(flags.value.shape, torch.int64)])
+            self.tasks.append(Task("light", [node], after(flags), ""))
+            found[use] = node.result
+        return {node: found[use] for node, use in uses.items()}
 
     def layouts(self, value: Value) -> list[Layout]:
         """Those in which the value has been fetched."""

@@ -174,8 +174,8 @@ def _at_sizes(share: Share, numbers: Numbers) -> Share:
     return replace(share, node=node, strategy=strategy)
 
 
-def differentiate(tape: Tape, *grads: Tensor) -> Sequence[Tensor]:
-    pairs = [(result, grad) for result, grad in zip(tape.results, grads, strict=True) if result]
+def differentiate(tape: Tape, *grads: Tensor | None) -> Sequence[Tensor]:
+    pairs = [(result, grad) for result, grad in zip(tape.results, grads, strict=True) if result and grad is not None]
     if not pairs:
         return [zeros() for _, zeros in tape.operands]
     results, seeds = zip(*pairs, strict=True)

@@ -8,6 +8,7 @@ import torch
 from shardwright import torch_private
 from shardwright.graph.ir import Node, Value, is_view, wait
 from shardwright.lowering.instructions import Eager, Seeded, Start, differentiate
+from shardwright.rules.rule import Rule
 
 aten = torch.ops.aten
 
@@ -16,11 +17,16 @@ def is_eager(node: Node) -> bool:
     return isinstance(node.op.op if isinstance(node.op, Seeded) else node.op, Eager)
 
 
+def _rule_of(node: Node) -> Rule:
+    eager = node.op.op if isinstance(node.op, Seeded) else node.op
+    assert isinstance(eager, Eager)
+    return eager.share.strategy.rule
+
+
 def _on_tape(node: Node) -> list[Value]:
     """What an eager node's implementation says it saves, and the tape, whose size is all that it saves besides."""
-    eager, given = (node.op.op, node.operands[1:]) if isinstance(node.op, Seeded) else (node.op, node.operands)
-    assert isinstance(eager, Eager)
-    saves, (*results, tape) = eager.share.strategy.rule.saves, node.results
+    given = node.operands[isinstance(node.op, Seeded) :]
+    saves, (*results, tape) = _rule_of(node).saves, node.results
     operands = [value for index, value in enumerate(given) if saves.operand(index)]
     return [tape, *operands, *(value for index, value in enumerate(results) if saves.result(index))]
 
@@ -41,8 +47,10 @@ class Ownership:
 
     def is_exclusive(self, value: Value) -> bool:
         node = value.node
-        if node not in self._nodes or self._uses[value] != 1 or is_eager(node) or node.op is differentiate:
+        if node not in self._nodes or self._uses[value] != 1 or is_eager(node):
             return False
+        if node.op is differentiate:
+            return (taped := node.operands[0].node) is not None and _rule_of(taped).owns_gradients
         if is_view(node):
             return node.op is not aten.expand.default and not node.packed and self.is_exclusive(node.operands[0])
         return True
@@ -55,7 +63,8 @@ def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int]
     born: list[list[Value]] = []
     for position, node in enumerate(nodes):
         read = [root for operand in node.operands for root in roots.get(operand, ())]
-        fresh = [] if shares_memory(node) else list(node.results)
+        deferred = _rule_of(node).deferred if is_eager(node) else ()
+        fresh = [] if shares_memory(node) else [x for index, x in enumerate(node.results) if index not in deferred]
         if node.op is wait and not fresh:  # the buffers that were sent are let go
             roots.update(dict.fromkeys(node.results, roots[node.operands[0]][:1]))
         elif shares_memory(node):

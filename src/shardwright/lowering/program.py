@@ -50,6 +50,7 @@ class Program:
         self._aliases = aliases
         self._forward = Forward(self.rank, [])
         with _deep_recursion():
+            self._rows = self._forward.live_rows()
             for node, strategy in solution.strategies.items():
                 if node.op is not parameter:
                     self._forward.run(node, strategy)
@@ -74,11 +75,12 @@ class Program:
         if outputs not in self.backwards:
             seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
             with _deep_recursion(), no_garbage_collection():
-                backward = Backward(self._forward, seeds)
+                backward = Backward(self._forward, seeds, self._rows if all(map(is_loss, seeds)) else {})
             tasks = schedule(backward.tasks, self._in_flight, self.solution.graph.is_local)
             nodes = [node for task in tasks for node in task.nodes]
             made = {*seeds.values(), *(result for node in nodes for result in node.results)}
-            saved = list(dict.fromkeys(v for node in nodes for v in node.operands if v not in made))
+            read = [*(v for node in nodes for v in node.operands), *self._rows.values()]  # for any fewer outputs too
+            saved = list(dict.fromkeys(value for value in read if value not in made))
             gradients = [gradient.value for gradient in backward.gradients.values()]
             ownership = _reduce_in_place(nodes, gradients)
             # Optimizers and clipping write into gradients, so no two may share memory.

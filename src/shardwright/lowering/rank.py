@@ -49,6 +49,7 @@ class Rank:
         self.transfers = Transfers(solution.prices, self.here, self._groups)
         self.weights = self.graph.weights()
         self.has_turns = self.mesh.names[0] == TURNS
+        self.callers = self.mesh.size // self.mesh.shape[0] ** self.has_turns if self.graph.is_local else 1
         self.positions = solution.positions or {node: position for position, node in enumerate(self.graph.nodes)}
         self.seed = Value((0,), torch.uint8, name="seed")
         self.given = {

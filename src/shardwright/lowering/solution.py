@@ -1,15 +1,26 @@
 """What the search decides and the lowering carries out."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shardwright.cost.time import Prices
 from shardwright.graph.ir import Node, Value
-from shardwright.graph.model import Graph, block_of, parameter
+from shardwright.graph.model import Graph, block_of, fork, parameter
 from shardwright.layout.layout import PARTIAL, Layout, replicated
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.staging import Staging
 from shardwright.rules.strategy import Cut, Strategy
+
+
+def held_for(value: Value, strategies: Mapping[Node, Strategy]) -> tuple[Value, Layout] | None:
+    """If an output is deferred, the activation that it would be made from."""
+    while value.node and value.node.op is fork:
+        value = value.node.operands[0]
+    if not (node := value.node) or node not in strategies:
+        return None
+    is_deferred = node.results.index(value) in strategies[node].rule.deferred
+    return (node.operands[0], strategies[node].operands[0]) if is_deferred else None
 
 
 @dataclass(frozen=True, eq=False)

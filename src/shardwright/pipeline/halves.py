@@ -1,5 +1,6 @@
 """A chunk's backward, which adds its weights' gradients to the step's sums, and may leave those for later."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -21,12 +22,23 @@ class Halves(NamedTuple):
     delayed: set[Task]
 
 
-def add_to(total: Tensor, term: Tensor) -> None:
-    total.add_(term.reshape(total.shape))
+@dataclass
+class Sum:
+    """Of a weight's gradients. Its first term is written, which spares filling it with zeros."""
+
+    tensor: Tensor
+    is_empty: bool = True
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, transposed: bool) -> None:
-    total.addmm_(right.t(), left.t()) if transposed else total.addmm_(left, right)
+def add_to(total: Sum, term: Tensor) -> None:
+    (total.tensor.copy_ if total.is_empty else total.tensor.add_)(term.reshape(total.tensor.shape))
+    total.is_empty = False
+
+
+def add_product(total: Sum, left: Tensor, right: Tensor, transposed: bool) -> None:
+    left, right = (right.t(), left.t()) if transposed else (left, right)
+    torch.addmm(total.tensor, left, right, beta=int(not total.is_empty), out=total.tensor)
+    total.is_empty = False
 
 
 def halves(program: Program, phase: BackwardPhase, types: dict[Value, torch.dtype], delays: bool) -> Halves:

@@ -11,7 +11,7 @@ from shardwright.layout.mesh import coordinates
 from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
-from shardwright.lowering.solution import Solution
+from shardwright.lowering.solution import Solution, held_for
 from shardwright.pipeline.bills import Bill, bill
 from shardwright.pipeline.pieces import Pieces
 from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Kind, Passes, Slot, order, timed
@@ -126,7 +126,8 @@ class Stages:
         ]
 
     def _joined_bytes(self, value: Value) -> int:
-        return self._bytes(value, (REPLICATED, *self.pieces.joining(value)[1:]))
+        value, layout = held_for(value, self.pieces.strategies) or (value, self.pieces.joining(value))
+        return self._bytes(value, (REPLICATED, *layout[1:]))
 
     def _sending(self, action: Action) -> float:
         return sum(collective.seconds for collective in self._sends[action[:2]])

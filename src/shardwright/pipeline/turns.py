@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import torch
 
 from shardwright.graph.ir import Node, Value, needed, op_name, signature
-from shardwright.graph.model import is_loss, parameter
+from shardwright.graph.model import fork, is_loss, parameter
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, data_layout
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.lowering.local import local_code
@@ -31,7 +31,8 @@ class Turns:
         for node, strategy in solution.strategies.items():
             is_cut = count > 1 and node.op is not parameter
             choice: Choice = (solution.rows.get(node) or PARTIAL_GRAD) if is_cut else REPLICATED
-            lifted = None if node in ends else self._lift(node, strategy, choice)
+            needs_sum = choice == PARTIAL_GRAD and _may_clip(node, strategy)
+            lifted = None if node in ends or needs_sum else self._lift(node, strategy, choice)
             if lifted is None or not all(map(self._is_at_hand, node.operands, lifted.operands)):
                 self.tail[node], lifted = None, self._lift(node, strategy, REPLICATED)
             assert lifted
@@ -47,17 +48,19 @@ class Turns:
         products = [n for n in self.tail if self.strategies[n].rule.heavy and not weights.isdisjoint(n.operands)]
         if not products:
             return ""
-        first = needed(list(self.tail), products[0].results)[0]
-        return f"{op_name(first.op)} in {first.module or 'the model'} needs all of the batch's rows at once"
+        first = next(node for node in needed(list(self.tail), products[0].results) if node.op is not fork)
+        need = "the whole batch's gradient" if first.result in weights else "all of the inputs' first dimension"
+        return f"{op_name(first.op)} in {first.module or 'the model'} needs {need} at once"
 
     def linear_loss(self) -> int | None:
         """The output whose backward can begin before the tail has run, as it doesn't read what micro-batches give.
 
-        Float16 needs the loss's scale first, or its gradients underflow.
+        Float16 needs the loss's scale first, or its gradients underflow, and so does a backward that may clip.
         """
         outputs = self.graph.outputs
         index = next((i for i, output in enumerate(outputs) if is_loss(output) and output.requires_grad), None)
-        if index is None or self.mesh.shape[0] == 1 or any(n.result.dtype == torch.float16 for n in self.strategies):
+        needs_scale = any(n.result.dtype == torch.float16 or _may_clip(n, s) for n, s in self.strategies.items())
+        if index is None or self.mesh.shape[0] == 1 or needs_scale:
             return None
         here = coordinates(self.mesh, 0)
         for node in needed(list(self.tail), [outputs[index]]):
@@ -77,6 +80,11 @@ class Turns:
         if (key := as_key((signature(node), strategy.rule.name, choice, strategy.choices))) not in self._lifted:
             self._lifted[key] = _lifted(node, strategy, choice, self.mesh)
         return self._lifted[key]
+
+
+def _may_clip(node: Node, strategy: Strategy) -> bool:
+    """Others' backward need not be linear."""
+    return strategy.rule.opaque and any(result.requires_grad for result in node.results)
 
 
 def _lifted(node: Node, strategy: Strategy, choice: Choice, mesh: Mesh) -> Strategy | None:

@@ -1,18 +1,21 @@
 """Losses, as a loss for each element and then a sum or a mean over the whole batch."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwright.comm.pending import all_reduce_traffic
+from shardwright.comm.pending import Traffic, all_reduce_traffic
 from shardwright.graph.ir import Node, Op, parameters
 from shardwright.graph.tracer import leaf
 from shardwright.ops import statistics
 from shardwright.ops.cross_entropy import split_cross_entropy
+from shardwright.ops.head import STATISTICS, Head, Step, chunk_lengths
+from shardwright.rules.products import rows
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Exchanges, Rule, Saves, dim_names, elementwise, from_labels
+from shardwright.rules.rule import Exchanges, Rule, Saves, dim_names, elementwise, from_labels, labelled
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -65,7 +68,7 @@ def cross_entropy(logits: Tensor, target: Tensor, ignored: int) -> Tensor:
 
 @rule(cross_entropy)
 def cross_entropy_rule(node: Node) -> Rule:
-    logits, rows = node.operands[0], dim_names(node.result.ndim)
+    logits, leading = node.operands[0], dim_names(node.result.ndim)
 
     def local(share: Share, local_logits: Tensor, target: Tensor, ignored: int) -> Tensor:
         classes = share.indices("classes", logits.shape[-1])
@@ -80,12 +83,60 @@ def cross_entropy_rule(node: Node) -> Rule:
         return math.prod(share.result_shapes[0]) * (3 * node.result.dtype.itemsize + torch.int64.itemsize + 2)
 
     classes = frozenset({"classes"})
-    factors = from_labels(node, [[*rows, "classes"], rows], rows)
+    factors = from_labels(node, [[*leading, "classes"], leading], leading)
     return factors.but(
         roles={"classes": "classes"},
         local=local,
         eager=True,
         saves=Saves([0], (), saved_bytes),
+        contiguous=classes,
+        combined=classes,
+        exchanges=exchanges,
+    )
+
+
+def head_loss(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignored: int, steps: tuple[Step, ...]
+) -> tuple[Tensor, Tensor]:
+    """The sum of the rows' cross-entropies, and the logits that it is taken from."""
+    raise AssertionError("the rule has its own local function")
+
+
+@rule(head_loss)
+def head_loss_rule(node: Node) -> Rule:
+    (x, weight, *biases, target), (total, logits) = node.operands, node.results
+    leading, classes = rows(target.ndim), frozenset({"n"})
+
+    def local(share: Share, x: Tensor, part: Tensor, bias: Any, target: Tensor, ignored: int, steps: Any) -> Any:
+        mine = share.indices("n", weight.shape[0])
+        return Head(steps, logits.dtype, ignored, mine, weight.shape[0], share.group("n"))(x, part, bias, target)
+
+    def lengths(share: Share) -> list[int]:
+        return chunk_lengths(math.prod(share.operand_shapes[-1]), x.shape[-1])
+
+    def exchanges(share: Share) -> Exchanges:
+        group = share.group("n")
+        row_bytes = STATISTICS * total.dtype.itemsize * (group.size - 1)
+        return [Traffic("all_gather", group, length * row_bytes) for length in lengths(share)], []
+
+    def working_bytes(share: Share) -> int:
+        """A chunk, once more for each step, and a wider sum than the weight's gradient is."""
+        (own, width), chunks = share.operand_shapes[1], lengths(share)
+        is_wider = weight.requires_grad and weight.dtype != total.dtype and len(chunks) > 1
+        chunk = max(chunks, default=0) * own * logits.dtype.itemsize * (1 + len(node["steps"]))
+        return chunk + is_wider * own * width * total.dtype.itemsize
+
+    labels: list[Sequence[str | None]] = [[*leading, None], ["n", None], *[("n",)] * len(biases), leading]
+    return Rule(
+        list(map(labelled, node.operands, labels)),
+        [(), labelled(logits, [*leading, "n"])],
+        flops=2 * math.prod(x.shape) * weight.shape[0],
+        roles={"n": "classes"},
+        local=local,
+        eager=True,
+        saves=Saves(None, (), working_bytes),
+        deferred=[1],
+        owns_gradients=True,
         contiguous=classes,
         combined=classes,
         exchanges=exchanges,

@@ -73,6 +73,8 @@ class Rule:
     saves: Saves = Saves()  # noqa: RUF009
     # In place of `local`, where sizes depend on data. It is given the local operands and the result's gradient.
     passes: Callable[["Share", Sequence[Value], Value], Passes] | None = None
+    deferred: Collection[int] = ()  # the results that are made only if they are read, and take no memory until then
+    owns_gradients: bool = False  # an eager implementation's are new tensors, which it doesn't keep
     remaking: float = 1.0  # the share of its forward that yields what it saves, which is all that is recomputed
     assumes: str = ""  # of the data, in its costs
     is_fallback: bool = False  # stands in for a rule that the operator lacks

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwright.backend.remaking import with_remade
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.program import Outputs
-from shardwright.pipeline.halves import halves
+from shardwright.pipeline.halves import Sum, halves
 from shardwright.runtime.executable import Executable, Function
 
 
@@ -29,7 +29,7 @@ class Chunk(Executable):
         self.sums, self.delays, self._halves = sums, delays, dict[Outputs, Backward]()
 
     def begin_backward(
-        self, saved: dict[Value, Any], grads: Sequence[Tensor | None], total: Callable[[Value], Tensor]
+        self, saved: dict[Value, Any], grads: Sequence[Tensor | None], total: Callable[[Value], Sum]
     ) -> tuple[dict[Value, Tensor], Callable[[], object]]:
         """The gradients of its inputs, and the rest of the work. `total` gives the sum that a weight's is added to."""
         outputs = self.reached(grads)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.backend.biases import with_fused_biases
-from shardwright.backend.codegen import to_fx
+from shardwright.backend.codegen import to_function
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
@@ -119,7 +119,7 @@ class Executable:
 
         @functools.cache
         def generated(is_profiled: bool) -> Function:
-            return to_fx(with_module_names(routine) if is_profiled else routine, device, boxed=True).forward
+            return to_function(with_module_names(routine) if is_profiled else routine, device)
 
         def run(inputs: list[Any]) -> Any:
             with torch.autocast(device.type, enabled=False):  # the graph has its casts

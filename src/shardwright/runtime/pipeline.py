@@ -131,7 +131,8 @@ class Pipeline:
     def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
         given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
-        given |= {value: given[value].clone() for value in graph.updated()}
+        # A second run reads inputs and buffers again, which their owners may change meanwhile.
+        given |= {value: torch_private.snapshot(given[value]) for value in graph.callers_tensors()}
         given |= self._run("prologue", self._prologue, seed, given)[0]
         given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._visits]))
 
@@ -159,7 +160,7 @@ class Pipeline:
             if value in pieces.joined
         }
         progress = Progress(seed, given, saved, rounds if ahead or keeps else None, ahead)
-        read = {value for _, sources in pieces.contents for value in sources} - set(graph.updated())
+        read = {value for _, sources in pieces.contents for value in sources if value in pieces.weights}
         watched = [
             *(x for value, x in callers.items() if value in read),
             *(x for x in saved.values() if isinstance(x, Tensor)),
@@ -173,7 +174,7 @@ class Pipeline:
         rounds, progress.rounds, reached = progress.rounds, None, self._reached(outputs)
         self._runs_ahead[0] = self._loss if outputs == self._loss else None
         if rounds and progress.ahead == outputs:
-            torch_private.scale_all(list(rounds.sums.values()), grads[outputs[0]])
+            torch_private.scale_all([total.tensor for total in rounds.sums.values()], grads[outputs[0]])
         else:
             is_kept = rounds is not None and not progress.ahead
             rounds = rounds if rounds and is_kept else Rounds(self, progress.seed, progress.given)
@@ -212,6 +213,10 @@ class Pipeline:
         lengths = {positions[split]: len(indices) for split, indices in mine.items() if split != layout[0]}
         own, dim = mine[layout[0]], positions[layout[0]]
         return together.view([lengths.get(d, size) for d, size in enumerate(view)]).narrow(dim, own.start, len(own))
+
+    def put(self, value: Value, together: Tensor, x: Tensor, turn: int) -> None:
+        rows = self.rows(value, self.pieces.joining(value), together, turn)
+        rows.copy_(x.reshape(rows.shape))
 
     def _shared(self) -> list[Value]:
         return [value for value in self._tail.sources if value in self.pieces.joined]

@@ -13,7 +13,9 @@ from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored
 from shardwright.layout.layout import PARTIAL, Split
 from shardwright.lowering.instructions import Seed
-from shardwright.pipeline.timetable import FORWARD, Action, Message, Passes
+from shardwright.ops.deferred import Deferred
+from shardwright.pipeline.halves import Sum
+from shardwright.pipeline.timetable import Action, Message, Passes
 
 if TYPE_CHECKING:
     from shardwright.runtime.pipeline import Pipeline
@@ -26,7 +28,7 @@ class Rounds:
         """`given` has the graph's sources, with the weights as chunks use them."""
         self._pipeline, self._pieces, self._seed, self._given = pipeline, pipeline.pieces, seed, given
         self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
-        self.sums: dict[Value, Tensor] = {}  # of the weights' and the inputs' gradients
+        self.sums: dict[Value, Sum] = {}  # of the weights' and the inputs' gradients
         self._terms: dict[Value, list[Tensor]] = {}
         self._saved: dict[tuple[int, int], dict[Value, Any]] = {}
         self._delayed: dict[tuple[int, int], Callable[[], object]] = {}
@@ -50,18 +52,21 @@ class Rounds:
                 self._delayed.pop(item[1:], lambda: None)()
         for send in sending:
             send.wait()
-        if passes[:1] == FORWARD:
-            self.joined |= {
-                value: torch.stack(self._terms.pop(value)).sum(0, dtype=value.dtype) for value in list(self._terms)
-            }
+        self.joined |= {value: self._together(value, self._terms.pop(value)) for value in list(self._terms)}
 
     def aim(self, reached: Mapping[Value, set[int]], seeds: Mapping[Value, Tensor]) -> None:
         """Before a backward. `seeds` has the gradients of what is joined for the tail."""
         self._reached, self._seeds = reached, seeds
 
     def total(self, value: Value) -> Tensor:
+        found = self._sum(value)
+        if found.is_empty:
+            found.tensor, found.is_empty = found.tensor.zero_(), False
+        return found.tensor
+
+    def _sum(self, value: Value) -> Sum:
         if value not in self.sums:
-            self.sums[value] = self._pipeline.new(value, None, as_stored(value).dtype).zero_()
+            self.sums[value] = Sum(self._pipeline.new(value, None, as_stored(value).dtype))
         return self.sums[value]
 
     def _contents(self, message: Message) -> list[Value]:
@@ -114,13 +119,27 @@ class Rounds:
 
     def _join(self, value: Value, x: Tensor, turn: int) -> None:
         layout = self._pieces.joining(value)
-        if layout[0] == PARTIAL:
+        if layout[0] == PARTIAL or (isinstance(x, Deferred) and isinstance(layout[0], Split)):
             self._terms.setdefault(value, []).append(x)
-        elif not turn or isinstance(layout[0], Split):
+        elif isinstance(layout[0], Split):
             if not turn:
                 self.joined[value] = self._pipeline.new(value, None, layout=layout)
-            rows = self._pipeline.rows(value, layout, self.joined[value], turn)
-            rows.copy_(x.reshape(rows.shape))
+            self._pipeline.put(value, self.joined[value], x, turn)
+        elif not turn:  # a chunk's result may show a source's memory
+            self.joined[value] = x if isinstance(x, Deferred) else x.clone(memory_format=torch.contiguous_format)
+
+    def _together(self, value: Value, terms: list[Tensor]) -> Tensor:
+        pipeline, layout = self._pipeline, self._pieces.joining(value)
+        if layout[0] == PARTIAL:
+            return torch.stack(terms).sum(0, dtype=value.dtype)
+
+        def make() -> Tensor:
+            whole = pipeline.new(value, None, layout=layout)
+            for turn, x in enumerate(terms):
+                pipeline.put(value, whole, x, turn)
+            return whole
+
+        return Deferred(pipeline.shape(value, layout, None), value.dtype, pipeline.device, make)
 
     def _seed_of(self, value: Value, turn: int) -> Tensor | None:
         if (grad := self._seeds.get(value)) is None:
@@ -139,7 +158,7 @@ class Rounds:
         grads = [terms.pop(value, None) for value in piece.results[: len(piece.results) - len(joined)]]
         grads += [self._seed_of(value, turn) for value in joined]
         wholes = dict(zip(program.sources, piece.sources, strict=True))
-        found, rest = program.begin_backward(self._saved.pop((chunk, turn)), grads, lambda v: self.total(wholes[v]))
+        found, rest = program.begin_backward(self._saved.pop((chunk, turn)), grads, lambda v: self._sum(wholes[v]))
         gradients = {wholes[value]: grad for value, grad in found.items()}
         self._hand_on(action, gradients)
         for value in gradients.keys() & self._given.keys():

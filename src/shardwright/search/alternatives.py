@@ -65,6 +65,7 @@ class Alternatives(list[Alternative]):
 def alternatives(outcome: Outcome, module: str) -> Alternatives:
     problem, solution = outcome.problem, outcome.program.solution
     node, mesh = _main_operator(outcome, module), problem.mesh
+    made = max(node.results, key=lambda value: value.bytes)
     kinds = dict(
         zip(
             problem.survey.prepared.planned,
@@ -86,16 +87,19 @@ def alternatives(outcome: Outcome, module: str) -> Alternatives:
         layout
         for user, strategy in solution.strategies.items()
         for operand, layout in zip(user.operands, strategy.operands, strict=True)
-        if operand is node.result
+        if operand is made
     ]
     found = []
     for strategy, costs in zip(strategies, own.T, strict=True):
-        operands, result = list(zip(node.operands, strategy.operands, strict=True)), strategy.results[0]
+        operands, result = (
+            list(zip(node.operands, strategy.operands, strict=True)),
+            strategy.results[node.results.index(made)],
+        )
         summed = tuple(REPLICATED if placement == PARTIAL else placement for placement in result)
-        sums = seconds(node.result, result, summed) + sum(seconds(v, data_layout(x), x) for v, x in operands)
-        moves = sum(seconds(node.result, result, x) for x in wanted)
+        sums = seconds(made, result, summed) + sum(seconds(v, data_layout(x), x) for v, x in operands)
+        moves = sum(seconds(made, result, x) for x in wanted)
         moves += sum(seconds(value, solution.layout(value), layout) for value, layout in operands)
-        tensors = [*operands, (node.result, result)]
+        tensors = [*operands, (made, result)]
         found.append(
             Alternative(
                 _name(tensors, strategy),

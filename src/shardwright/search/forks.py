@@ -3,9 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Value, op_name
 from shardwright.graph.model import Graph, fork, parameter
+from shardwright.rules.losses import cross_entropy, head_loss
 from shardwright.rules.registry import is_random
+from shardwright.search.heads import fuse_heads
 from shardwright.search.pins import Pinned, resolve_pins
 from shardwright.search.request import Request
 
@@ -19,9 +21,18 @@ class Prepared(NamedTuple):
     following: set[Node]  # planned only because they depend on a pinned input
 
 
+def _may_fuse(request: Request) -> bool:
+    """A grid splits the head's contraction too, and a plan that has its loss apart is followed."""
+    labels = request.precedent.decisions if request.precedent else ()
+    is_apart = any(f": {op_name(cross_entropy)}" in label for label in labels)
+    return "2.5d" not in request.recipe and (not is_apart or any(op_name(head_loss) in label for label in labels))
+
+
 def prepare(graph: Graph, request: Request) -> Prepared:
     """Changes the graph in place."""
     pins = resolve_pins(graph, request)
+    if _may_fuse(request):
+        fuse_heads(graph, pins)
     leaves = [Node(parameter, (), {}, [value]) for value in graph.inputs.values() if value.requires_grad]
     graph.nodes[:0] = leaves
     sources = {result for node in graph.nodes if node.op is parameter or is_random(node) for result in node.results}

@@ -28,7 +28,8 @@ def wanted_splits(survey: Survey) -> dict[Kind, Wanted]:
 
 def _logits(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
     """Follow the classes of a loss back to the weight that makes them."""
-    frontier = [(node, 0, Cut(name)) for node in survey.graph.nodes if (name := _classes(survey, node))]
+    named = ((node, name) for node in survey.graph.nodes if (name := _classes(survey, node)))
+    frontier = [(node, 0 if name in survey.rules_of(node)[-1].places[0] else -1, Cut(name)) for node, name in named]
     seen: set[Node] = set()
     while frontier:
         node, tensor, cut = frontier.pop()
@@ -61,7 +62,7 @@ def _pairs(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
         reader, *others = readers.get(node.result) or {None}
         if reader and not others and node not in rows:
             row, beyond = sides[reader]
-            if 2 * reader.operands[row.tensor].shape[row.dim] >= reader.result.shape[beyond.dim]:
+            if 2 * reader.operands[row.tensor].shape[row.dim] >= reader.results[-1].shape[beyond.dim]:
                 rows.add(reader)
                 yield from ((node, column), (reader, row))
 

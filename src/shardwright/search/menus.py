@@ -57,7 +57,9 @@ class Menus:
     def _candidates(self, kind: Kind, node: Node) -> list[Candidate]:
         idle: list[Choice] = [REPLICATED]
         # Passing partial gradients on pays only where they meet, or on the way to a parameter's bucket.
-        if node.result.requires_grad and (kind.role == "fork" or (kind.role == "operator" and kind.weights[-1])):
+        # Others' backward may clip, and so needs the sum.
+        is_linear = kind.role == "operator" and kind.weights[-1] and not self.survey.rules[kind.shape][0].opaque
+        if node.result.requires_grad and (kind.role == "fork" or is_linear):
             idle.append(PARTIAL_GRAD)
         found = [
             Candidate(kind, rule, choice, frozenset()) for rule in self.survey.rules[kind.shape] for choice in idle

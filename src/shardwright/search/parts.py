@@ -10,6 +10,7 @@ import numpy as np
 from shardwright.graph.ir import Node
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.layout import largest_share
+from shardwright.lowering.solution import held_for
 from shardwright.lowering.staging import part_of
 from shardwright.search.elimination import Table
 from shardwright.search.problem import Cost, Problem
@@ -58,7 +59,8 @@ class Parts:
             costs[self._numbers[node]] += columns[variable]
             operators[self._numbers[node]] += node.op not in (parameter, fork) and columns[variable][Cost.COMPUTE] > 0
         for node in survey.prepared.beside_loss & strategies.keys():
-            outputs[self._numbers[node]] += node.result.bytes * largest_share(strategies[node].results[0], problem.mesh)
+            value, layout = held_for(node.result, strategies) or (node.result, strategies[node].results[0])
+            outputs[self._numbers[node]] += value.bytes * largest_share(layout, problem.mesh)
         for kind in Cost:  # what the edges add goes with the weights, or the work, or the blocks
             by = costs[:, Cost.COMPUTE if kind in WITH_THE_WORK else Cost.STATE_BYTES]
             by = costs[:, Cost.BLOCK_BYTES] if kind == Cost.LEAN_BYTES else by

@@ -50,7 +50,7 @@ class Offer(NamedTuple):
 
 class Staged(Tradeoffs):
     def __init__(self, problem: Problem, blocks: list[str]) -> None:
-        request, self._rows = problem.request, problem.survey.graph.rows()
+        request, self._rows = problem.request, max(1, problem.survey.graph.rows())
         self._axis, self._parts = request.stages_axis(), Parts(problem.survey)
         self._earlier = request.precedent.staging if request.precedent else None
         self._stages = problem.mesh.shape[problem.mesh.names.index(self._axis)] if self._axis else 1
@@ -108,8 +108,10 @@ class Staged(Tradeoffs):
     def _tail(self) -> tuple[str, bool]:
         """Why the rows can't be cut, and whether backward can run in the call."""
         problem, graph = self.problem, self.problem.survey.graph
-        if graph.plain or self._rows < 2:
-            return "it runs as plain Python" if graph.plain else "the batch has one row", False
+        for module, reason in graph.plain.items():
+            return f"{module or 'the model'} runs as plain Python, because {reason}", False
+        if self._rows < 2:
+            return "the batch has one row", False
         strategies = problem.strategies(next(iter(self._found)))
         turns = Turns(Solution(graph, problem.prices, strategies, rows=problem.survey.row_cuts(strategies)), 2)
         return turns.why_unsplit(), turns.linear_loss() is not None

@@ -1,0 +1,90 @@
+"""A tensor that is computed when it is first read."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+
+aten = torch.ops.aten
+VIEW = aten.view.default  # autograd takes one of the same shape to find a tensor's node
+
+
+class Deferred(Tensor):
+    """To its holder it is the tensor itself. `make` must need no other rank, and nothing that may yet change."""
+
+    __torch_function__ = torch_private.no_torch_function
+    _make: Callable[[], Tensor]
+
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, make: Callable[[], Tensor]
+    ) -> "Deferred":
+        self = torch_private.wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self._make = _Once(make, device)
+        return self
+
+    __init__ = object.__init__
+
+    @functools.cached_property
+    def contents(self) -> Tensor:
+        with torch.inference_mode(False):
+            return self._make().detach()
+
+    @classmethod
+    @torch_private.outside_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x = args[0] if args else None
+        is_unread = isinstance(x, cls) and "contents" not in vars(x)
+        if x is not None and is_unread and (op is aten.detach.default or (op is VIEW and x.shape == tuple(args[1]))):
+            return cls(x.shape, x.dtype, x.device, x._make)
+        args, kwargs = torch_private.tree_map_only(cls, lambda each: each.contents, (args, kwargs or {}))
+        result = op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags and isinstance(x, cls):
+            torch_private.restride(x, result)
+        return result
+
+    # What reads memory without an operator.
+
+    def tolist(self) -> Any:
+        return self.contents.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._plain().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.contents.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.contents.untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._plain().__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.contents.clone().requires_grad_(self.requires_grad))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def _plain(self) -> Tensor:
+        return self.contents.detach().requires_grad_(self.requires_grad)
+
+
+class _Once:
+    """Aliases share the result, and what it is made from is let go."""
+
+    def __init__(self, make: Callable[[], Tensor], device: torch.device) -> None:
+        self._made: Tensor | Callable[[], Tensor] = make
+        self._device = device
+
+    def __call__(self) -> Tensor:
+        if not isinstance(self._made, Tensor):
+            with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+                self._made = self._made()
+        return self._made

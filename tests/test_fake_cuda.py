@@ -20,6 +20,7 @@ from shardwright.cost import probes
 from shardwright.graph.ir import DEVICE
 from shardwright.ops import fused, kernels
 from shardwright.ops.bands import Band
+from shardwright.ops.rms_norm import rms_norm_backward
 from tests.ops.timeline import Calls, aten
 
 GPU = torch.device("cuda", 0)
@@ -165,3 +166,10 @@ def test_pytorch_says_whether_flash_can_take_bands(calls, monkeypatch, is_possib
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda question: is_possible)
     q = torch.empty(2, 4, 7, 8, dtype=torch.bfloat16, device=GPU)
     assert fused.takes_bands(q, q, 0.1) == is_possible
+
+
+def test_an_rms_norm_takes_the_fused_kernels(calls):
+    x, weight = torch.empty(2, 3, 8, device=GPU), torch.empty(8, device=GPU)
+    gradients = rms_norm_backward(x, x, [8], torch.empty(2, 3, 1, device=GPU), weight, True)
+    assert [g.shape for g in gradients] == [x.shape, weight.shape]
+    assert calls[-1][0] is torch_private.fused_rms_norm_backward.overloadpacket

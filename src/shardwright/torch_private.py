@@ -178,6 +178,8 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 grouped_mm = torch._grouped_mm
+fused_rms_norm = torch.ops.aten._fused_rms_norm.default
+fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
 
 
 def attention_backend(

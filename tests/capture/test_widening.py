@@ -6,12 +6,12 @@ from torch import nn
 import shardwright as sw
 from tests.support.compare import assert_simulated_matches
 
-CLASSES = 50
+CLASSES, WIDTH = 14, 8  # too few for the head to be fused with its loss
 
 
 class Head(nn.Linear):
     def __init__(self, loss):
-        super().__init__(8, CLASSES, bias=False, dtype=torch.bfloat16)
+        super().__init__(WIDTH, CLASSES, bias=False, dtype=torch.bfloat16)
         self.loss = loss
 
     def forward(self, x, target):
@@ -34,7 +34,7 @@ def shifted(logits, target):
 )
 def test_the_loss_reads_narrow_logits_unless_something_else_reads_the_wide_ones(loss, is_dropped):
     torch.manual_seed(0)
-    inputs = torch.randn(3, 5, 8, dtype=torch.bfloat16), torch.randint(CLASSES, (3, 5))
+    inputs = torch.randn(3, 5, WIDTH, dtype=torch.bfloat16), torch.randint(CLASSES, (3, 5))
     # The tolerance is far below bf16's rounding, so the loss must still be computed in float32.
     solution = assert_simulated_matches(Head(loss), inputs, mesh=sw.Mesh(x=1), tolerance=1e-5)
     types = {value.dtype for node in solution.graph.nodes for value in node.results if CLASSES in value.shape}

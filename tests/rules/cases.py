@@ -215,7 +215,15 @@ INDEXING = {
     ),
     "slice assignment": (lambda x, v: assigned(x, (1, slice(1, 3)), v), real(2, 5, 4), real(4)),
 }
+
+
+class Head(nn.Linear):
+    def forward(self, x, target):
+        return F.cross_entropy((logits := super().forward(x)).flatten(0, 1), target.flatten(), ignore_index=1), logits
+
+
 LOSSES = {
+    "head": (Head(3, 7, dtype=torch.float64), real(2, 5, 3), ids(7, 2, 5)),
     "cross entropy": loss(F.cross_entropy, real(5, 4), ids(4, 5), ignore_index=(1,), label_smoothing=(0.0, 0.1)),
     "weighted cross entropy": loss(
         F.cross_entropy, real(2, 5, 4), ids(5, 2, 4), unit(5).detach(), ignore_index=(2,), label_smoothing=(0.0, 0.1)

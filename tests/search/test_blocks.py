@@ -97,7 +97,7 @@ def test_a_folded_graph_predicts_the_whole_ones_time_and_peak(always_folding, st
 
 def test_a_plan_fits_even_if_the_folded_graph_misjudges_its_peak(always_folding, monkeypatch):
     (model, batch), unfolded = built(Stack, SMALL._replace(length=64), depth=10), limit.unfolded
-    options = {"mesh": sw.Mesh(x=2), "recipe": {"data": "x"}}
+    options = {"mesh": sw.Mesh(x=2), "recipe": {"data": "x"}, "micro_batches": 1}
     memory = int(0.7 * planned(model, batch, **options).peak_bytes)
     monkeypatch.setattr(limit, "unfolded", lambda *args: (unfolded(*args)[0], int(0.8 * unfolded(*args)[1])))
     plan = planned(model, batch, memory=memory, **options)

@@ -60,7 +60,7 @@ def test_tensor_at_a_real_size(name, kv_heads):
     plan = sw.plan(model, kwargs=batch, cluster=CLUSTERS["h100"], **TENSOR)
     assert_megatron(model, plan, LLAMA, 32000)
     if kv_heads == 32 or (name, kv_heads) == ("llama", 8):  # and so the sequence is split in the norms between
-        sent = [c.bytes for c in plan.collectives if c.phase == "forward" and c.kind != "all_reduce"]
+        sent = [c.bytes for c in plan.collectives if c.phase == "forward" and c.bytes > 1 << 20]  # no statistics
         assert sum(sent) == 6 * (2 * 4096 * 4096 * 2) * 3 // 4  # three scatters and three gathers, whole or in panels
         assert (2, 1024, 4096) in shapes_in(plan)
 

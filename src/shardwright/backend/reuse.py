@@ -13,6 +13,7 @@ IN_PLACE = {
     aten.div.Tensor: aten.div_.Tensor,
     aten.mul.Scalar: aten.mul_.Scalar,
     aten.div.Scalar: aten.div_.Scalar,
+    aten.addcmul.default: aten.addcmul_.default,
     aten.neg.default: aten.neg_.default,
     aten.relu.default: aten.relu_.default,
     aten.tanh.default: aten.tanh_.default,

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright import torch_private
 from shardwright.comm.pending import all_reduce_traffic
-from shardwright.graph.ir import Node
+from shardwright.graph.ir import Node, Value
 from shardwright.graph.tracer import leaf
 from shardwright.ops import statistics
+from shardwright.ops.rms_norm import rms_norm_backward
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Exchanges, Rule, Saves, dim_names, elementwise, from_labels, labelled, named
+from shardwright.rules.rule import Exchanges, Passes, Rule, Saves, dim_names, elementwise, from_labels, labelled, named
 from shardwright.rules.strategy import Share
+from shardwright.symbols import symbolic_in
 
 aten = torch.ops.aten
 
@@ -58,7 +61,22 @@ def layer_norm(node: Node) -> list[Rule]:
         normal, _, _ = statistics.standardise(x, dims, count, group, eps, centred)
         return _affine(normal, weight, rest[0] if centred and rest else None).to(x.dtype)
 
-    return _with_split_statistics(elementwise(node), dims, split, (2, 2) if centred else (1, 1))
+    def fused(share: Share, operands: Sequence[Value], grad: Value) -> Passes:
+        """Traced without a GPU, it would fall into its parts."""
+        (own, weight, *_), shape = (*operands, None), node["normalized_shape"]
+        scale = Value((*own.shape[: dims.start], *[1] * len(dims)), statistics.precise(x.dtype))
+        trains = any(value.requires_grad for value in node.operands[1:])
+        made, gradients = [Value.like(own), scale], list(map(Value.like, operands[: 1 + trains]))
+        forward = Node(torch_private.fused_rms_norm, (own, shape, weight, eps), {}, made, packed=True)
+        backward = Node(rms_norm_backward, (grad, own, shape, scale, weight, trains), {}, gradients, packed=True)
+        return Passes([forward, backward], forward.result, [*gradients], ())
+
+    whole, with_exchanges = _with_split_statistics(elementwise(node), dims, split, (2, 2) if centred else (1, 1))
+    is_fusable = not centred and x.dtype.is_floating_point and all(value.dtype == x.dtype for value in node.operands)
+    return [
+        whole.but(passes=fused) if is_fusable and not symbolic_in(node["normalized_shape"]) else whole,
+        with_exchanges,
+    ]
 
 
 @rule(aten.log_softmax.int, aten._log_softmax)

@@ -15,6 +15,7 @@ from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
+from shardwright.backend.shortcuts import with_shortcuts
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
@@ -113,9 +114,10 @@ class Executable:
     def _function(self, routine: Routine, outputs: Outputs) -> Function:
         routine = self._lookups.general(routine) if self._symbols.variables else routine
         fuser, device = self._fuser, self.device
-        if device.type == "cuda" and not fuser:
-            routine = with_fused_biases(routine)
-        routine = fuser.fuse(routine, self.program.light_seconds(outputs)) if fuser else reuse_buffers(routine)
+        if fuser:
+            routine = fuser.fuse(routine, self.program.light_seconds(outputs))
+        else:
+            routine = reuse_buffers(with_shortcuts(with_fused_biases(routine) if device.type == "cuda" else routine))
 
         @functools.cache
         def generated(is_profiled: bool) -> Function:

@@ -138,9 +138,14 @@ class Replay(Forward):
         return self.solution.regather and value in self.rank.weights
 
     def fetch(self, value: Value, layout: Layout, module: str) -> Local:
-        planned = value.node in self.solution.strategies
-        is_kept = not planned or (PARTIAL in self.solution.layout(value) and not self._is_dropped(value))
-        return self.first.fetch(value, layout, module) if is_kept else super().fetch(value, layout, module)
+        return (self.first.fetch if self._is_kept(value, layout) else super().fetch)(value, layout, module)
+
+    def _is_kept(self, value: Value, layout: Layout) -> bool:
+        if value.node not in self.solution.strategies:
+            return True
+        if value in self.rank.weights and not self.solution.regather:
+            return any(step.communicates for step in forward_path(self.solution.layout(value), layout))
+        return PARTIAL in self.solution.layout(value) and not self._is_dropped(value)
 
     def result(self, value: Value) -> Local:
         return super().result(value) if self._is_dropped(value) else self.first.result(value)

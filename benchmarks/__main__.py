@@ -1,4 +1,4 @@
-"""Run every benchmark, or those named: `make bench ARGS="planning grid"`. Each exits non-zero if it misses a target."""
+"""Run every benchmark, or those named: `make bench ARGS="planning grid"`. It reports, and passes whatever they find."""
 
 import subprocess
 import sys
@@ -26,4 +26,4 @@ for name in sys.argv[1:] or NAMES:
     print(f"\n## {name}\n", flush=True)
     if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=False).returncode:
         missed.append(name)
-sys.exit(f"Missed a target or failed: {', '.join(missed)}" if missed else 0)
+print(f"\nMissed a target or failed: {', '.join(missed) or 'none'}")

@@ -23,7 +23,7 @@ BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2":
 
 def measure(name, rounds):
     def variant(entrant, compiled=False):
-        return prepare(entrant, WORKLOADS[name], WORKLOADS[name].make(), compiled)
+        return prepare(entrant, WORKLOADS[name], compiled)
 
     def fastest(steps):
         times = [{label: step()[0] for label, step in steps.items()} for _ in range(2 + rounds)]

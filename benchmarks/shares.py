@@ -26,7 +26,7 @@ PARTS = {
 
 
 def measure(name, compiled, steps):
-    step = prepare("shardwright", WORKLOADS[name], WORKLOADS[name].make(), compiled)
+    step = prepare("shardwright", WORKLOADS[name], compiled)
     step()
     profiles = []
     for _ in range(steps):  # the first generates code, and the profiler's records make the heap grow for a while

@@ -22,8 +22,8 @@ CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")  # the last hol
 
 def first_step(name, entrant, compiled):
     torch.manual_seed(0)
-    job, start = WORKLOADS[name].make(), time.perf_counter()
-    prepare(entrant, WORKLOADS[name], job, compiled)()
+    start = time.perf_counter()
+    prepare(entrant, WORKLOADS[name], compiled)()
     return time.perf_counter() - start
 
 
@@ -38,7 +38,7 @@ def main():
     args = parse_with_workloads(parser, default=["few-tokens", "smollm2"])
     for name in args.workloads:
         for mode in args.modes:
-            for entrant in entrants(WORKLOADS[name])[1:]:
+            for entrant in entrants(WORKLOADS[name], mode)[1:]:
                 cold, cached = cold_and_cached(name, entrant, mode == "compiled")
                 print(f"{name:12} {entrant:12} {mode:9} {cold:6.1f} s, and {cached:5.1f} s cached", flush=True)
 

@@ -26,6 +26,7 @@ class Workload(NamedTuple):
     rows: int
     split: Callable[[nn.Module, Any], None] | None  # tensor parallelism over two ranks, where the heads divide
     tolerance: float = 2e-3  # of the loss
+    is_language: bool = True
 
 
 def language(sizes, rows, length, dtype=torch.float32):
@@ -35,6 +36,15 @@ def language(sizes, rows, length, dtype=torch.float32):
 
     workload = Workload(make, rows, None if sizes["kv_heads"] % 2 else split_llama)
     return workload if dtype == torch.float32 else workload._replace(tolerance=0.1)
+
+
+def chat():
+    """Padded rows, of which only the second halves have labels."""
+    model = llama(**SMALL | {"vocabulary": 32768})
+    ids, ends = tokens(model, 8, 256)["input_ids"], torch.tensor([256, 96, 180, 128, 72, 240, 150, 200])[:, None]
+    is_real, is_question = torch.arange(256) < ends, torch.arange(256) < ends // 2
+    labels = ids.masked_fill(is_question | ~is_real, -100)
+    return Job(model, {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}, model.model.layers)
 
 
 def experts():
@@ -96,8 +106,10 @@ WORKLOADS = {
     "many-tokens": language(SMALL, 8, 256),
     "long": language(SMALL, 1, 4096),
     "smollm2": language(SMOLLM2, 2, 256),
+    "chat": Workload(chat, 8, split_llama),
+    "deep": language(SMALL | {"layers": 16, "vocabulary": 4096}, 16, 64),
     "moe": Workload(experts, 4, None),
-    "video": Workload(video, 1, split_wan),
+    "video": Workload(video, 1, split_wan, is_language=False),
     "bf16": language(SMALL, 2, 128, torch.bfloat16),  # a CPU without bf16 instructions takes seconds even for this
 }
 

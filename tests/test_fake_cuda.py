@@ -18,10 +18,13 @@ from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.cost import probes
 from shardwright.graph.ir import DEVICE
+from shardwright.layout.mesh import Mesh
+from shardwright.lowering.program import Program
 from shardwright.ops import fused, kernels
 from shardwright.ops.bands import Band
 from shardwright.ops.rms_norm import rms_norm_backward
 from tests.ops.timeline import Calls, aten
+from tests.support.compare import solution_for
 
 GPU = torch.device("cuda", 0)
 
@@ -168,7 +171,13 @@ def test_pytorch_says_whether_flash_can_take_bands(calls, monkeypatch, is_possib
     assert fused.takes_bands(q, q, 0.1) == is_possible
 
 
-def test_an_rms_norm_takes_the_fused_kernels(calls):
+def test_an_rms_norm_is_lowered_to_the_fused_operators():
+    solution = solution_for(torch.nn.RMSNorm(8), (torch.ones(2, 3, 8),), mesh=Mesh(x=1))
+    routines = (program := Program(solution, 0)).forward((0,)), program.backward((0,)).routine
+    assert [routine.nodes[0].op for routine in routines] == [torch_private.fused_rms_norm, rms_norm_backward]
+
+
+def test_an_rms_norms_gradient_takes_the_fused_kernel(calls):
     x, weight = torch.empty(2, 3, 8, device=GPU), torch.empty(8, device=GPU)
     gradients = rms_norm_backward(x, x, [8], torch.empty(2, 3, 1, device=GPU), weight, True)
     assert [g.shape for g in gradients] == [x.shape, weight.shape]

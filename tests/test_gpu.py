@@ -22,7 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available()
 
 
 def train_one_step(name, precision, compile):
-    plain, batch = CASES[name].build().float(), CASES[name].batch(1, 4, 24)
+    plain, batch = CASES[name].build(vocab_size=257).float(), CASES[name].batch(1, 4, 24)  # so that the head is fused
+    plain.model.norm = torch.nn.RMSNorm(plain.config.hidden_size)
     model = sw.parallelize(copy.deepcopy(plain), kwargs=batch, precision=precision, compile=compile)
     assert torch.distributed.get_backend() == "nccl"
     losses = [m(**batch).loss for m in (model, plain)]

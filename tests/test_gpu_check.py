@@ -12,7 +12,7 @@ def test_a_rehearsal_fills_every_table(ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "launch", lambda function, size, *args, **_: ranks(size).run(function, *args))
     report.main(["--rehearse", "--report", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
-    for expected in ("| ring | bf16 |", "| fsdp | float32 |", "| DDP |", "| FSDP2 |", "forecast GiB", "| window |"):
+    for expected in ("| ring | bf16 |", "| pipeline | float32 |", "| DDP |", "| FSDP2 |", "forecast GiB", "| window |"):
         assert expected in text
     assert "| parity |" not in text
 

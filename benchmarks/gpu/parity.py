@@ -27,8 +27,8 @@ def parity(cases):
         rounded, model = copy.deepcopy(plain).bfloat16(), copy.deepcopy(plain)
         expected = loss_and_gradients(plain, batch)
         limit = BF16 * largest_error(loss_and_gradients(rounded, batch), expected) if precision else FLOAT32
-        recipe = {style: "ranks"} if style else None
-        model = sw.parallelize(model, kwargs=batch, recipe=recipe, precision=precision, compile=job.compile)
+        options = {"recipe": {style: "ranks"} if style else None, "micro_batches": 2 if style == "pipeline" else None}
+        model = sw.parallelize(model, kwargs=batch, **options, precision=precision, compile=job.compile)
         error = torch.tensor(largest_error(loss_and_gradients(model, batch), expected), device=device())
         dist.all_reduce(error.nan_to_num_(torch.inf), dist.ReduceOp.MAX)
         cells = {"batch": str(job), "plan": style or "searched", "precision": precision or "float32"}

@@ -37,8 +37,8 @@ def parts(devices, form):
     from benchmarks.gpu.parity import parity
     from benchmarks.gpu.speed import speed
 
-    # Hidden size, MLP, layers, heads, key heads and vocabulary. The primes make shards unequal.
-    small, large = (512, 1031, 2, 8, 2, 1009), (2048, 5632, 8, 16, 4, 32000)
+    # Hidden size, MLP, layers, heads, key heads and vocabulary. The primes make shards unequal, and heads are fused.
+    small, large = (512, 1031, 2, 8, 2, 1033), (2048, 5632, 8, 16, 4, 32000)
     padded, packed = Job(small, 2, 301, "padded"), Job(small, 1, 4500, "packed")
     timed = [Job(large, 4, 2048), Job(large, 4, 2048, "padded"), Job(large, 1, 8192, "packed")]
     alone = list(itertools.product([padded, packed], [None], PRECISIONS))
@@ -49,9 +49,11 @@ def parts(devices, form):
         alone += itertools.product([compiled], [None], PRECISIONS)
         split = [*itertools.product([padded, packed], (None, *STYLES), PRECISIONS), (compiled, "tensor", "bf16")]
         timed, repeats = [*timed, Job(large, 1, 512), Job(large, 1, 32768), timed[0]._replace(compile=True)], 8
+    staged = Job((*small[:2], max(2, devices), *small[3:]), 2, 301, "padded")
+    split += [(staged, "pipeline", precision) for precision in PRECISIONS]
     if form == "tiny":
-        padded, packed = (Job((32, 47, 1, 4, 2, 53), 1, 12, mask) for mask in ("padded", "packed"))
-        alone, split, timed = [], [(packed, "ring", "bf16"), (padded, "fsdp", None)], [padded]
+        padded, packed = (Job((32, 47, 1, 4, 2, 67), 1, 12, mask) for mask in ("padded", "packed"))
+        alone, split, timed = [], [(packed, "ring", "bf16"), (padded, "pipeline", None)], [padded]
         lengths, heads, repeats = (12,), 4, 1
     ranks = max(devices, 2)
     every = [

@@ -185,6 +185,24 @@ def test_one_rank_may_use_its_logits_as_any_tensor(ranks):
     ranks(2).run(as_any_tensor)
 
 
+def hooked(options, finish):
+    plain = Language(finish)
+    model, seen = parallel(copy.deepcopy(plain), batch(), **options), []
+    for each in (model, plain):
+        (logits := each(**batch())["logits"]).retain_grad()
+        flat(logits, batch()["labels"]).backward()
+        seen.append(whole(logits.grad))
+    assert_same(*seen)
+    (output := model(**batch()))["logits"].retain_grad()
+    with pytest.raises(sw.ShardwrightError, match="would miss the gradient that reaches it inside"):
+        output["loss"].backward()
+
+
+@pytest.mark.parametrize(("options", "finish"), [(TENSOR, plainly), (FSDP | {"batch": "local"}, by_row)])
+def test_a_hook_on_the_logits_sees_all_their_gradient_or_is_refused(ranks, options, finish):
+    ranks(2).run(hooked, options, finish)
+
+
 def sends():
     model = parallel(Language(), batch(length=300), **TENSOR)
     with recording() as sent:

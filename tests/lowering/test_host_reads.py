@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
+from tests.lowering.test_padding import Padded, batch
 from tests.support.compare import assert_solution_matches, compute_bound, run_simulated, run_whole, solution_for
 
 
@@ -26,9 +27,11 @@ class Stack(nn.ModuleList):
 @pytest.mark.parametrize(
     ("style", "recompute"), [("data", "none"), ("tensor", "full"), ("ulysses", "full"), ("ring", "full")]
 )
-def test_a_step_reads_its_mask_once_whatever_its_depth(monkeypatch, style, recompute):
+@pytest.mark.parametrize("has_loss", [False, True])
+def test_a_step_reads_its_masks_and_labels_once_whatever_its_depth(monkeypatch, style, recompute, has_loss):
     model, keys = Stack(Layer(8, 8) for _ in range(3)).double(), torch.arange(12).view(2, 1, 1, 6) % 3 > 0
     args = torch.randn(2, 6, 8, dtype=torch.float64), keys, torch.arange(12).view(2, 6) // 3
+    model, args = (Padded(), tuple(batch().values())) if has_loss else (model, args)
     solution = solution_for(model, args, mesh=sw.Mesh(x=2), recipe={style: "x"}, recompute=recompute)
     grads = run_whole(model, args, {})[1]
     reads = []
@@ -37,7 +40,7 @@ def test_a_step_reads_its_mask_once_whatever_its_depth(monkeypatch, style, recom
         return lambda x: reads.append(read) or read(x)
 
     with monkeypatch.context() as patch:
-        for name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__"):
+        for name in ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__float__"):
             patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
         run_simulated(solution, model, args, {}, grads)
     assert len(reads) == 2  # one for each rank

@@ -1,11 +1,21 @@
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import shardwright as sw
 from shardwright.backend.reuse import IN_PLACE, reuse_buffers
+from shardwright.lowering.prediction import collectives_of
 from shardwright.lowering.program import Program
-from tests.support.compare import assert_simulated_matches, compute_bound, run_simulated, run_whole, solution_for
+from tests.support.compare import (
+    assert_simulated_matches,
+    assert_solution_matches,
+    compute_bound,
+    run_simulated,
+    run_whole,
+    solution_for,
+)
 
 
 class Block(nn.Module):
@@ -76,3 +86,11 @@ def test_a_buffer_is_reused_only_when_nothing_else_reads_it():
     reused = [node for node in reuse_buffers(program.forward(program.usual)).nodes if node.op in IN_PLACE.values()]
     assert len(reused) == 2  # the bias, and the doubling
     assert torch.equal(inputs[0], original)
+
+
+def test_recomputing_gathers_no_weight_again_that_the_plan_keeps():
+    model, x = stack(2, 16), torch.randn(4, 3, 16, dtype=torch.float64)
+    options = {"mesh": sw.Mesh(x=2), "recipe": {"fsdp": "x"}, "recompute": "full"}
+    solution = dataclasses.replace(solution_for(model, (x,), **options), regather=False)
+    assert {c.kind for c in collectives_of(Program(solution, 0)) if c.phase == "backward"} == {"reduce_scatter"}
+    assert_solution_matches(solution, model, (x,))

@@ -46,14 +46,21 @@ class Forward:
         return self._parts[use]
 
     def live_rows(self) -> dict[Node, Value]:
-        """For the products whose backward may leave rows out, those that it keeps."""
-        uses, found = Padding(self.solution).products, dict[tuple[Value, Layout], Value]()
-        for use in dict.fromkeys(uses.values()):
-            flags = self.fetch(*use, "")
-            node = Node(live_rows, (flags.value,), {}, [Value(flags.value.shape, torch.int64)])
-            self.tasks.append(Task("light", [node], after(flags), ""))
-            found[use] = node.result
-        return {node: found[use] for node, use in uses.items()}
+        """For the products whose backward may leave rows out, those that it keeps.
+
+        It comes first in a step, when the host has no work queued, with all else that the host will want to read.
+        """
+        uses, planned = Padding(self.solution).products, self.solution.strategies
+        flags = {use: self.fetch(*use, "") for use in uses.values()}
+        read = ((node.operands[i], s.operands[i]) for node, s in planned.items() for i in s.rule.read_on_host)
+        others = [self.fetch(value, layout, "") for value, layout in read if value.node not in planned]
+        rows = {use: Value(part.value.shape, torch.int64) for use, part in flags.items()}
+        results = list(rows.values()) or [Value((0,), torch.uint8)]  # every node has one
+        if flags or others:
+            operands = (tuple(part.value for part in parts) for parts in (flags.values(), others))
+            reading = Node(live_rows, operands, {}, results, packed=True)
+            self.tasks.append(Task("light", [reading], after(*flags.values(), *others), ""))
+        return {node: rows[use] for node, use in uses.items()}
 
     def layouts(self, value: Value) -> list[Layout]:
         """Those in which the value has been fetched."""

@@ -5,6 +5,7 @@ Forward computes them all the same, as the logits at those places may yet be rea
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from shardwright.graph.model import is_loss
 from shardwright.layout.layout import REPLICATED, Layout, Shape, Split
 from shardwright.lowering.local import LocalCode
 from shardwright.lowering.solution import Solution
+from shardwright.ops.host import on_host, places
 from shardwright.rules.attention import attention
 from shardwright.rules.losses import head_loss
 from shardwright.rules.registry import rules_for
@@ -97,10 +99,10 @@ def _either(one: Live | None, other: Live | None) -> Live | None:
     return one._replace(masks=one.masks | other.masks) if one and other and one[:2] == other[:2] else None
 
 
-def live_rows(flags: Tensor) -> Tensor | None:
-    """Or nothing, for all. The host waits for it, so it comes first in a step."""
-    rows = flags.flatten().nonzero()[:, 0]
-    return rows if len(rows) < MOST_LIVE * flags.numel() else None
+def live_rows(flags: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor | None]:
+    """For each of the flags, or nothing if nearly all are set. The `others` share its one wait for the device."""
+    copies = zip(on_host(*flags, *others), flags, strict=False)
+    return [places(copy, x.device) if copy.sum() < MOST_LIVE * copy.size else None for copy, x in copies]
 
 
 def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:

@@ -19,6 +19,7 @@ from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.ops.cross_entropy import exp_, pieces, place_of
 from shardwright.ops.deferred import Deferred
+from shardwright.ops.host import on_host, places
 from shardwright.ops.statistics import largest, precise
 
 LEAST_ROWS = 512  # in a chunk, so that its arithmetic outweighs reading the weight again
@@ -87,13 +88,13 @@ class _Sweep:
     def __init__(self, head: Head, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
         self._head, self._weight, self._bias = head, weight, bias
         self._x, self._target = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1, 1)
+        self._counted = places(on_host(target)[0] != head.ignored, x.device)
         self.total = x.new_zeros((), dtype=precise(head.dtype))
 
     def chunks(self, products: Tensor | None, trains: bool) -> Iterator[Chunk]:
         head, lengths = self._head, chunk_lengths(*self._x.shape)
-        counted = (self._target != head.ignored).nonzero()[:, 0]
         for end, length in zip(itertools.accumulate(lengths), lengths, strict=True):
-            rows = counted[end - length : end]
+            rows = self._counted[end - length : end]
             if products is None:
                 chunk = F.linear(self._x.index_select(0, rows), self._weight, self._bias)
             else:
@@ -175,8 +176,10 @@ class _HeadLoss(torch.autograd.Function):
         sums, chunks = _Sums(ctx.needs_input_grad[:3]), iter(list[Chunk]())
         if of_total is not None:  # which uses the work up, so that a second backward does it again
             sums, made = ctx.work or (sums, _Sweep(head, x, weight, bias, target).chunks(None, True))
-            ctx.work, chunks = None, ((rows, chunk.mul_(of_total)) for rows, chunk in made)
-            torch_private.scale_all(list(sums.terms.values()), of_total)
+            factor = of_total.reshape(1)  # a GPU would round one without dimensions to the terms' type
+            ctx.work, chunks = None, ((rows, chunk.mul_(factor)) for rows, chunk in made)
+            for term in sums.terms.values():
+                term.mul_(factor)
         if of_logits is not None:
             if head.steps:
                 products = F.linear(x, weight, bias) if ctx.products is None else ctx.products

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.ops.bands import Band, Comparison, cut, find_band
+from shardwright.ops.host import on_host
 
 _OPPOSITE = {"le": "gt", "lt": "ge", "ge": "lt", "gt": "le", "eq": "ne", "ne": "eq"}
 
@@ -103,21 +104,15 @@ _copies: dict[Hashable, tuple[list[Comparison], list[weakref.ref[Tensor]]]] = {}
 def _host_copies(
     keys: Tensor | None, rows: Sequence[Tensor], cols: Sequence[Tensor], relations: Sequence[str]
 ) -> list[Comparison]:
-    """A copy waits for the device, so it is made in one piece, and kept while the tensors live.
-
-    A step hands the same objects to all its layers, in forward and in a recomputation, and new ones in its next call.
-    """
+    """The same objects while the tensors live, so that all layers share what follows from them."""
     tensors = [side for pair in zip(rows, cols, strict=True) for side in pair] + ([] if keys is None else [keys])
     if not tensors:
         return []
     key = tuple(relations), tuple((id(x), torch_private.version(x)) for x in tensors)
     if key not in _copies:
-        dtype = torch.float64 if any(x.is_floating_point() for x in tensors) else torch.int64
-        flat = torch.cat([x.detach().flatten().to(dtype) for x in tensors]).cpu().numpy()
-        pieces = np.split(flat, np.cumsum([x.numel() for x in tensors[:-1]], dtype=int))
-        sides = [piece.reshape(x.flatten(1).shape) for piece, x in zip(pieces, tensors, strict=True)]
+        sides = [copy.reshape(x.flatten(1).shape) for copy, x in zip(on_host(*tensors), tensors, strict=True)]
         if keys is not None:
-            relations, sides = [*relations, "eq"], [*sides[:-1], np.ones((1, 1), flat.dtype), sides[-1]]
+            relations, sides = [*relations, "eq"], [*sides[:-1], np.ones((1, 1), sides[-1].dtype), sides[-1]]
         copies = [Comparison(*term) for term in zip(relations, sides[::2], sides[1::2], strict=True)]
         _copies[key] = copies, [weakref.ref(x, lambda _: _copies.pop(key, None)) for x in tensors]
     return _copies[key][0]

@@ -162,6 +162,7 @@ def _implementation(node: Node, single_heads: bool, around_ring: bool) -> Rule:
         local=local,
         eager=True,
         saves=Saves(saved, [0] * (not reorders_queries), saved_bytes),
+        read_on_host=[3 + index for index, term in enumerate(terms) if term is not node["bias"]],
         contiguous=frozenset({"queries", *required}),
         exchanges=exchanges if around_ring else None,
         pipelined=True,

@@ -136,6 +136,7 @@ def head_loss_rule(node: Node) -> Rule:
         eager=True,
         saves=Saves(None, (), working_bytes),
         deferred=[1],
+        read_on_host=[len(node.operands) - 1],
         owns_gradients=True,
         contiguous=classes,
         combined=classes,

@@ -74,6 +74,7 @@ class Rule:
     # In place of `local`, where sizes depend on data. It is given the local operands and the result's gradient.
     passes: Callable[["Share", Sequence[Value], Value], Passes] | None = None
     deferred: Collection[int] = ()  # the results that are made only if they are read, and take no memory until then
+    read_on_host: Collection[int] = ()  # the operands that it takes `on_host`, which a step does as it begins
     owns_gradients: bool = False  # an eager implementation's are new tensors, which it doesn't keep
     remaking: float = 1.0  # the share of its forward that yields what it saves, which is all that is recomputed
     assumes: str = ""  # of the data, in its costs

@@ -1,6 +1,7 @@
 """A program tied to a model's tensors at one size, and joined to autograd as a single node."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
+from shardwright.graph.model import fork
 from shardwright.layout.layout import canonical
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
+from shardwright.lowering.solution import held_for
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.control import digest
 from shardwright.runtime.programs import Built
@@ -20,6 +23,8 @@ from shardwright.symbols import Number, with_numbers
 if TYPE_CHECKING:
     from shardwright.runtime.captures import Known
     from shardwright.runtime.model import ShardedModel
+
+Handed = list[tuple[int, weakref.ref[Tensor]]]  # the outputs that the caller got, with their places
 
 
 class Binding:
@@ -33,6 +38,7 @@ class Binding:
         self.sharded, self._capture, self._numbers = sharded, capture, capture.numbers(values)
         own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
         self._slots = {value: capture.slots[mine] for value, mine in own.items() if mine in capture.slots}
+        self.handed: Handed = []  # of the latest call
         self._team = set(sharded.team.everyone.axes)
         self._names = {value: mine.name for value, mine in own.items()}
         self._shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
@@ -75,6 +81,7 @@ class Binding:
             # A write to a DTensor doesn't count as one to its shard.
             if output is not part and (node := cast(Any, part.grad_fn)):
                 node.versions.append((output.detach(), torch_private.version(output)))
+        self.handed += [(index, weakref.ref(x)) for index, x in enumerate(outputs) if x.requires_grad]
         for slot, value in self._capture.settings:
             slot.table[slot.key] = with_numbers(value, self._numbers)
         assert self._capture.returned
@@ -93,6 +100,24 @@ class Binding:
     def forward(self, seed: Seed, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         with self.sharded.running(self.activity):
             return self.executable.forward(seed, self._shardings, tensors)
+
+    def check_hooks(self, handed: Handed, grads: Sequence[Tensor | None]) -> None:
+        """To autograd the outputs are siblings, so what flows from one to another passes no hook."""
+        graph, strategies = self.executable.graph, self.executable.solution.strategies
+        for index, x in ((index, reference()) for index, reference in handed):
+            if x is None or not (x.retains_grad or torch_private.has_backward_hooks(x)):
+                continue
+            source = graph.outputs[index]
+            while source.node and source.node.op is fork:
+                source = source.node.operands[0]
+            later = graph.dependents(
+                set(source.node.results) if source.node and held_for(source, strategies) else {source}
+            )
+            if any(other != index and graph.outputs[other] in later for other in self.executable.reached(grads)):
+                raise ShardwrightError(
+                    f"The output of the shape {list(x.shape)} has a hook or retain_grad, which would miss the gradient "
+                    "that reaches it inside the model. Compute the loss outside, from that output alone."
+                )
 
     def check_backward(self, call: int, grads: Sequence[Tensor | None]) -> None:
         facts: dict[str, Any] = {
@@ -122,6 +147,7 @@ class Binding:
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, binding: Binding, seed: Seed, *tensors: Tensor) -> Any:
+        ctx.handed = binding.handed = []
         ctx.call = binding.world.control.meetings
         results, ctx.saved, watched = binding.forward(seed, tensors)
         ctx.binding, ctx.versions = binding, [(tensor, torch_private.version(tensor)) for tensor in watched]
@@ -135,6 +161,7 @@ class _Run(torch.autograd.Function):
         binding, control = ctx.binding, ctx.binding.world.control
         with control.preparing(BACKWARD):
             _check_can_run(ctx.versions)
+            binding.check_hooks(ctx.handed, grads)
         binding.check_backward(ctx.call, grads)
         retains = torch_private.backward_retains_graph()
         ctx.versions = ctx.versions if retains else None

@@ -34,7 +34,7 @@ class Executable:
         self, program: Program, device: torch.device, fuser: Fuser | None = None, symbols: Symbols | None = None
     ) -> None:
         """With `symbols`, it is made while reasoning with them, and called `at` some values."""
-        self.program, self.graph, self.device = program, program.solution.graph, device
+        self.program, self.solution, self.graph, self.device = program, program.solution, program.solution.graph, device
         self._fuser, self._symbols, self._lookups = fuser, symbols or Symbols(), Lookups()
         self._evaluator, self._values = self._symbols.evaluator(), self._symbols.examples
         self.numbers, self._sizes = self._evaluator(self._values), list[Sizes]()

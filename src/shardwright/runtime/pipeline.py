@@ -132,7 +132,8 @@ class Pipeline:
         graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
         given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
         # A second run reads inputs and buffers again, which their owners may change meanwhile.
-        given |= {value: torch_private.snapshot(given[value]) for value in graph.callers_tensors()}
+        given |= {value: torch_private.snapshot(given[value]) for value in graph.buffers.values()}
+        given |= {value: given[value].clone() for value in graph.inputs.values()}
         given |= self._run("prologue", self._prologue, seed, given)[0]
         given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._visits]))
 

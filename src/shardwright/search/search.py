@@ -73,8 +73,10 @@ def search(prepared: Prepared, request: Request) -> Outcome:
     best = ranked((trial for trial, _ in contenders), request.limit)[0]
     if not prepared.graph.plain and _staging_might_pay(best, request):
         if not request.is_staged and _is_short_of_memory(best, request):
-            in_turns: list[Tradeoffs] = [Staged(trial.estimate.problem, blocks) for trial, _ in contenders]
-            contenders = _challenged(contenders, in_turns, request.limit)
+            in_turns = (Staged(trial.estimate.problem, blocks) for trial, _ in contenders)
+            contenders = _challenged(
+                contenders, [space for space in in_turns if space.has_rows_to_cut()], request.limit
+            )
         if is_open and not request.mesh:
             pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].survey.has_experts)
             contenders = _challenged(contenders, [narrowed(*pair) for pair in pairs], request.limit, WORTH_STAGING)

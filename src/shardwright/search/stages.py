@@ -70,6 +70,9 @@ class Staged(Tradeoffs):
         graph = self.problem.survey.graph
         return (False,) if graph.is_local else (True,) if graph.plain else (False, True)
 
+    def has_rows_to_cut(self) -> bool:
+        return any(self._counts(self._priced(chosen).replicas)[-1] > 1 for chosen in self._found)
+
     def explore(self, limit: float) -> None:
         """The solver weighs one micro-batch, which can't show when the limit is met. So try a few prices of memory."""
         seconds, memory = self._corner(self.regathers[0], self.recomputed[0], 0.0)

@@ -10,15 +10,18 @@ from torch import nn
 import shardwright as sw
 from shardwright.backend.inductor import Fuser
 from shardwright.cost.cluster import Device, Link
-from shardwright.graph.ir import wait
+from shardwright.graph.ir import Routine, wait
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
+from shardwright.ops.rms_norm import rms_norm_backward
+from shardwright.torch_private import fused_rms_norm
 from tests.lowering.blocks import Block
 from tests.support.compare import solution_for
 
 pytestmark = pytest.mark.slow
 aten = torch.ops.aten
 PRODUCTS = aten.mm.default, aten.linear.default, aten.bmm.default, aten.matmul.default
+NORMS = fused_rms_norm, rms_norm_backward
 
 
 @functools.cache
@@ -85,7 +88,8 @@ def test_the_order_survives_the_cut_into_compiled_pieces(monkeypatch):
     for routine in phases(program("ulysses", "across", 1e9)):
         fused = Fuser(torch.device("cpu")).fuse(routine, {}).nodes
         pieces = [getattr(node.op, "nodes", [node]) for node in fused]
-        powers = [piece for piece in pieces for node in piece if node.op is torch.ops.aten.pow.Tensor_Scalar]
-        assert powers and all(len(piece) > 1 for piece in powers)  # the norms are compiled; lone products are not
+        assert any(node.op in NORMS for node in routine.nodes)
+        eager = {node.op for node in fused if not isinstance(node.op, Routine)}
+        assert eager.isdisjoint(NORMS) and not eager.isdisjoint(PRODUCTS)
         assert not any(node.op is wait for piece in pieces if len(piece) > 1 for node in piece)
         assert events([node for piece in pieces for node in piece], "all_to_all") == events(routine.nodes, "all_to_all")

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 Result = TypeVar("Result")
 
-TIMEOUT_SECONDS = 180.0
+TIMEOUT_SECONDS = 300.0  # room for compiling with empty caches beside other tests
 GRACE_SECONDS = 3.0  # once a rank has failed, the others may be waiting for it forever
 
 _context = multiprocessing.get_context("forkserver")

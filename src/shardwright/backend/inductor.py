@@ -80,7 +80,7 @@ def _worth_compiling(pieces: list[Routine], seconds: Mapping[Value, float]) -> l
     for kind, piece in zip(kinds, pieces, strict=True):
         totals[kind] += sum(seconds.get(node.result, 0.0) for node in piece.nodes)
     least = LEAST_SHARE * sum(seconds.values())
-    return [len(kind) > 1 and totals[kind] >= least for kind in kinds]
+    return [(len(kind) > 1 or any(map(torch_private.is_composite, kind))) and totals[kind] >= least for kind in kinds]
 
 
 def _key(piece: Routine) -> Hashable:

@@ -95,7 +95,7 @@ class Backward:
             role: Role = "heavy" if strategy.rule.heavy else "light"
             task = Task(role, inline(nodes, values, node.module), needs, node.module, seconds, stage is late)
             task.traffic = list(job.exchanges[1]) * (stage is stages[0])
-            parts = in_stages(task, job.usual.departures, job.work.exchanging / 4)
+            parts = in_stages(task, job.usual.departures, job.work.exchanging)
             self.tasks += parts
             task, needs = parts[-1], [part for part in parts if part.role == role]
             for index, gradient in zip(stage, gradients, strict=True):

@@ -89,7 +89,7 @@ class Forward:
             seconds = share * (job.work.forward + job.work.exchanging / (2 if job.work.backward else 1))
             task = Task("heavy" if strategy.rule.heavy else "light", nodes, after(*operands), node.module, seconds)
             task.traffic = list(job.exchanges[0][: -1 if share < 1 else None])  # the last brings the results
-            self.tasks += in_stages(task, job.usual.departures, job.work.exchanging / 4)
+            self.tasks += in_stages(task, job.usual.departures, job.work.exchanging)
             self._runs[key] = Run(job, values, self.tasks[-1])
         return self._runs[key]
 

@@ -36,11 +36,12 @@ def after(*locals_: Local | None) -> list[Task]:
     return [local.task for local in locals_ if local and local.task]
 
 
-def in_stages(task: Task, departures: Collection[Op], flight: float) -> list[Task]:
+def in_stages(task: Task, departures: Collection[Op], exchanging: float) -> list[Task]:
     """Operands are sent away, worked on, and the results sent back. As separate tasks, others can run in between."""
     ends = [index + 1 for index, node in enumerate(task.nodes) if node.op in departures]
     if not ends:
         return [task]
+    flight = exchanging / 4  # there and back, in each pass
     sending = Task("light", task.nodes[: ends[0]], task.needs, task.module)
     stop = ends[1] if ends[1:] else len(task.nodes)
     working = replace(task, nodes=task.nodes[ends[0] : stop], needs=[sending], follows_by=flight)

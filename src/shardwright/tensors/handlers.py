@@ -15,11 +15,10 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in, written_in
 from shardwright.tensors.operators import Action
 from shardwright.tensors.sharded import (
     HANDLERS,
-    Args,
-    Kwargs,
     ShardedTensor,
     View,
     are_ours,
@@ -27,12 +26,9 @@ from shardwright.tensors.sharded import (
     as_replica,
     as_whole,
     holds_part,
-    mapped,
     meet_for,
     store_part,
     summed,
-    tensors_in,
-    written_in,
 )
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -19,6 +19,7 @@ from shardwright.ranks.agreement import compare_gradient
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.ranks.world import control_of
 from shardwright.tensors import lending
+from shardwright.tensors.arguments import Args, Kwargs, tensors_in, written_in
 from shardwright.tensors.operators import Action, describe
 
 if TYPE_CHECKING:
@@ -30,8 +31,6 @@ else:
 
 aten = torch.ops.aten
 BRIEF_SECONDS, PICKLING_SECONDS = 1, 60  # how long a rank waits for the others to do the same
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
 HANDLERS: dict[Action, Callable[[Any, Args, Kwargs, Args], Any]] = {}  # filled by handlers.py
 
 
@@ -389,34 +388,6 @@ def _as_dtensor(x: ShardedTensor) -> DTensor:
     if x._view or x.sharding.view != x.sharding.shape or x.sharding.holder:
         return DTensor.from_local(whole_tensor(x), x.device_mesh, _replicas(x))
     return DTensor.from_local(x.to_local(), x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
-
-
-# Arguments.
-
-
-def tensors_in(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
-    for arg in (*args, *kwargs.values()):
-        if isinstance(arg, Tensor):
-            yield arg
-        elif type(arg) in (list, tuple):
-            yield from tensors_in(arg, {})
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    return type(value)([mapped(function, x) for x in value]) if type(value) in (list, tuple) else value
-
-
-def written_in(written: Args, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    found: list[Tensor] = []
-    for at in written:
-        value = kwargs.get(at) if isinstance(at, str) else args[at]
-        if type(value) is not list:
-            found += [] if value is None else [value]
-        else:
-            found += [x for inner in value for x in inner] if value and type(value[0]) is list else value
-    return found
 
 
 def are_ours(tensors: Sequence[Tensor]) -> bool:

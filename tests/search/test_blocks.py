@@ -1,7 +1,9 @@
 """Repeated blocks are searched once, and graphs that don't fold are searched within a budget."""
 
 import io
+import math
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -110,8 +112,9 @@ def test_following_a_plan_decides_what_the_search_would_and_warns_of_the_limit(a
     memory = planned(model, batch, MESH, recipe={"fsdp": "dp"}).peak_bytes
     plan = planned(model, batch, MESH, recipe={"fsdp": "dp"}, memory=memory)
     prepared, request = prepared_for(model, {"x": batch["x"].repeat(4, 1, 1)}, plan=plan)
-    followed = follow(prepared, request)
-    assert "over the limit" in caplog.text
+    followed, room = follow(prepared, request)
+    assert room < 1 and not caplog.text
+    assert follow(prepared, replace(request, recompute="none"))[1] == math.inf and "over the limit" in caplog.text
     searched = search(prepared, request).program.solution
     assert [s.choices for s in followed.strategies.values()] == [s.choices for s in searched.strategies.values()]
 

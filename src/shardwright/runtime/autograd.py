@@ -34,7 +34,7 @@ class Binding:
         """The program may have been built for another capture, whose sources stand in the same order."""
         self.world, self.activity, capture = sharded.world, activity, known.capture
         self._after_call, self._orders = known.note_buffers, dict[Outputs | None, int]()
-        self.origin, self.executable = built.origin, built.executable.at(values)
+        self.origin, self.fits, self.executable = built.origin, built.fits, built.executable.at(values)
         self.sharded, self._capture, self._numbers = sharded, capture, capture.numbers(values)
         own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
         self._slots = {value: capture.slots[mine] for value, mine in own.items() if mine in capture.slots}

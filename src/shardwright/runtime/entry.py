@@ -59,7 +59,10 @@ class EntryPoint:
         if sharded.local:
             return sharded.local(self, call)
         sharded.plain.write_back()
-        if binding := self.binding_for(call):
+        if (binding := self.binding_for(call)) and not binding.fits:
+            sharded.programs.recompute_all()
+            binding = self.binding_for(call)
+        if binding:
             parts = binding.run(sharded.seed_for(self.path, binding.executable.is_random), call.tensors)
             return binding.result(parts, call.tensors)
         if sharded.plain.is_running:
@@ -107,9 +110,10 @@ class EntryPoint:
 
     def _find_binding(self, known: Known, call: Call) -> Binding | None:
         values = known.capture.variables.values(call)
-        if values not in known.bindings and (found := self.sharded.programs.serving(known.form, values)):
-            self._bind(known, values, found[0])
-        return known.bindings.get(values)
+        if (binding := known.bindings.get(values)) and self.sharded.programs.is_current(binding.origin):
+            return binding
+        found = self.sharded.programs.serving(known.form, values)
+        return self._bind(known, values, found[0]) if found else None
 
     def _bind(self, known: Known, values: tuple[Any, ...], built: Built) -> Binding:
         known.keep(values, Binding(self.sharded, self.activity, known, built, values))

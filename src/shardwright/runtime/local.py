@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardwright.runtime.model import ShardedModel
 
 SAME_CALLS = "Call the same models in the same order on every rank"
+TOO_LARGE = 2**48  # above the digest of any order
 
 
 class LocalCalls:
@@ -33,22 +34,30 @@ class LocalCalls:
         self._versions = self._buffer_versions()
 
     def __call__(self, entry: "EntryPoint", call: Call) -> Any:
-        sharded, plain = self._sharded, self._sharded.plain
+        plain = self._sharded.plain
         if plain.is_running or self._gatherer.is_in_backward:
             return plain.run(call)
         if not entry.path:
             self._share_buffers(entry.activity)
         if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
             return plain.run(call)  # which needs no other rank, so that one may evaluate alone
+        return self._run(entry, call)
+
+    def _run(self, entry: "EntryPoint", call: Call) -> Any:
+        sharded, plain = self._sharded, self._sharded.plain
         with self._world.control.preparing(entry.activity):
             calls = self._calls_of_team(entry, call)
             bindings = [entry.binding_for(each) for each in calls]
         found = [binding for binding in bindings if binding]
         is_captured = len(found) == self._team.size
-        order = hash(tuple(binding.order_of_weights for binding in found)) % 2**48 if is_captured else 0
+        order = hash(tuple(binding.order_of_weights for binding in found)) % TOO_LARGE if is_captured else 0
+        order = order if all(binding.fits for binding in found) else TOO_LARGE
         orders = self._world.control.meet(
             entry.activity, {"the model that they call": self._world.number}, SAME_CALLS, number=order
         )
+        if orders.most == TOO_LARGE:  # all must recompute alike, or they would pass weights in different orders
+            sharded.programs.recompute_all()
+            return self._run(entry, call)
         if not orders.least == orders.most != 0:
             self._has_run_plain = True
             with sharded.running(entry.activity):

@@ -1,8 +1,11 @@
 """The programs that run a model's captures. Captures with equal graphs, as of equal layers, share them."""
 
 import logging
+import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardwright.backend.inductor import Fuser
@@ -26,12 +29,17 @@ from shardwright.symbols import Number, Symbols, with_numbers
 log = logging.getLogger("shardwright")
 KEPT = 64  # graphs, and programs for each
 STRIKES = 3  # programs in a row that serve one size alone, after which a graph is lowered without its symbols
+RECOMPUTING = (
+    "A batch is predicted not to fit in memory under the plan, so every block is recomputed from now on. Plan for the "
+    "largest batch to recompute only what it needs."
+)
 
 
 class Built(NamedTuple):
     origin: int  # numbers the programs that the ranks have built together
     executable: Executable | Pipeline
     serves: Callable[[Sequence[Number]], bool]
+    fits: bool = True  # or else the model must recompute more before it runs
 
 
 class Programs:
@@ -41,7 +49,7 @@ class Programs:
         self._world, self._summary, self._groups, self._fuser = world, summary, groups, fuser
         self._shelves: dict[Hashable, list[Built]] = {}
         self._strikes = Counter[Hashable]()
-        self._origin = 0
+        self._origin = self._dropped = 0
 
     def form(self, capture: Capture) -> tuple[Hashable, int]:
         """What decides a capture's programs, and a digest of it for other ranks to compare."""
@@ -62,6 +70,16 @@ class Programs:
         """The newest first. Asks no other rank."""
         return [built for built in reversed(self._shelves.get(form, [])) if built.serves(values)]
 
+    def is_current(self, origin: int) -> bool:
+        return origin > self._dropped
+
+    def recompute_all(self) -> None:
+        """With all the model's ranks, and for good, as the next large batch would need a program again."""
+        self._summary = replace(self._summary, request=replace(self._summary.request, recompute="full"))
+        self._shelves, self._dropped = {}, self._origin
+        if self._rank == 0:
+            log.warning(RECOMPUTING)
+
     def agree_on(self, capture: Capture, form: Hashable, values: Sequence[Number]) -> Built:
         """With all ranks. A rank's conditions are its own, as its shards are."""
         found = self.serving(form, values)
@@ -69,16 +87,18 @@ class Programs:
         if built := next((built for built in found if built.origin in shared), None):
             return built
         graph = capture.graph.with_numbers(capture.numbers(values))
-        return self.build(capture, form, values, follow_together(self._world, graph, self._summary))
+        return self.build(capture, form, values, *follow_together(self._world, graph, self._summary))
 
     @no_garbage_collection()
-    def build(self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution) -> Built:
-        """With all ranks."""
+    def build(
+        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution, room: float = math.inf
+    ) -> Built:
+        """With all ranks. It serves inputs of up to `room` times the size of these."""
         self._origin += 1
-        built = self._for_all_sizes(capture, form, values, solution) if values else None
+        built = self._for_all_sizes(capture, form, values, solution, room) if values and room >= 1 else None
         if built is None:
             executable = self._world.together(lambda: self._executable(solution))
-            built = Built(self._origin, executable, lambda others: repr(others) == repr(values))
+            built = Built(self._origin, executable, lambda others: repr(others) == repr(values), room >= 1)
         shelf = self._shelves[form] = self._shelves.pop(form, [])[1 - KEPT :]
         shelf.append(built)
         if len(self._shelves) > KEPT:
@@ -86,7 +106,7 @@ class Programs:
         return built
 
     def _for_all_sizes(
-        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution
+        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution, room: float
     ) -> Built | None:
         if max(self._world.gather(self._strikes[form])) >= STRIKES:
             return None
@@ -101,7 +121,8 @@ class Programs:
             fault = f"{type(error).__name__}: {error}".splitlines()[0]
         if not (fault := max(self._world.gather(fault))):
             del self._strikes[form]
-            return Built(self._origin, executable, symbols.test())
+            holds, has_room = symbols.test(), _no_larger(capture, values, room)
+            return Built(self._origin, executable, lambda others: holds(others) and has_room(others))
         self._strikes[form] += 1
         if self._strikes[form] == STRIKES and self._world.is_first:
             log.warning("Each new size needs a new program, so pad batches to a few. The cause: %s", fault)
@@ -114,6 +135,13 @@ class Programs:
         if solution.staging:
             return Pipeline(solution, self._rank, self._groups, self._world.device, self._fuser, symbols)
         return Executable(Program(solution, self._rank, self._groups), self._world.device, self._fuser, symbols)
+
+
+def _no_larger(capture: Capture, values: Sequence[Number], room: float) -> Callable[[Sequence[Number]], bool]:
+    """Whether no input has grown by more than that factor."""
+    shapes, numbers = tuple(value.shape for value in capture.graph.inputs.values()), capture.numbers
+    most = [room * max(math.prod(shape), 1) for shape in with_numbers(shapes, numbers(values))]
+    return lambda others: all(map(operator.le, map(math.prod, with_numbers(shapes, numbers(others))), most))
 
 
 class Form:

@@ -49,11 +49,17 @@ def solve_together(world: World, graph: Graph, request: Request) -> Solved:
     return Solved(summary, _received(sent, prepared, request), prepared)
 
 
-def follow_together(world: World, graph: Graph, summary: Summary) -> Solution:
-    """For another call, mode or entry point under a plan that is settled."""
+def follow_together(world: World, graph: Graph, summary: Summary) -> tuple[Solution, float]:
+    """For another call, mode or entry point under a plan that is settled. With its room, as `follow` gives it."""
     request = summary.as_precedent()
     prepared = _prepare_together(world, graph, request)
-    return _received(world.from_first(lambda: _sent(follow(prepared, request))), prepared, request)
+
+    def decide() -> tuple[Sent, float]:
+        solution, room = follow(prepared, request)
+        return _sent(solution), room
+
+    sent, room = world.from_first(decide)
+    return _received(sent, prepared, request), room
 
 
 def _prepare_together(world: World, graph: Graph, request: Request) -> Prepared:

@@ -22,7 +22,7 @@ from shardwright.search.request import Request
 from shardwright.search.saved import Saved
 from shardwright.search.stages import Staged
 from shardwright.search.survey import Survey
-from shardwright.search.tradeoffs import Tradeoffs
+from shardwright.search.tradeoffs import SLACK, Tradeoffs
 
 __all__ = ["Outcome", "build_problems", "follow", "search"]
 
@@ -32,6 +32,9 @@ RECIPE_VARIABLES = 100_000  # over all the recipes that are tried, which bounds 
 FINALISTS = 3
 RETRIES = 2
 FAR_BELOW = 8  # an estimate so many times below the limit needs no schedule to show that it fits
+GROWTH = (
+    2  # times its saved activations, by which a peak is taken to grow with the batch, as it has their gradients too
+)
 WORTH_STAGING = 0.95  # of the best plan without, as a pipeline is the more sensitive to uneven and small batches
 TIE = 0.002  # of a step's time
 Contender = tuple[Trial, list[Tradeoffs]]  # with the spaces that it is the best of
@@ -88,13 +91,23 @@ def search(prepared: Prepared, request: Request) -> Outcome:
 
 
 @no_garbage_collection()
-def follow(prepared: Prepared, request: Request) -> Solution:
-    """What `search` would decide under a precedent, without the exact figures, which take most of its time."""
+def follow(prepared: Prepared, request: Request) -> tuple[Solution, float]:
+    """What `search` would decide under a precedent, without the exact figures, which take most of its time.
+
+    With its room: how many times larger a batch may be without a new forecast. Below 1, more must be recomputed.
+    """
+    blocks = _blocks(prepared, request)
+    if request.precedent and request.recompute == "full":
+        request = replace(request, precedent=replace(request.precedent, recomputed=tuple(blocks)))
     (problem,) = build_problems(prepared, request)
-    estimate = _space(problem, _blocks(prepared, request)).fastest()
-    if estimate.bytes * FAR_BELOW > request.limit:
-        _warn_if_over(tried(estimate).peak, request.limit)
-    return solution_of(estimate)
+    space = _space(problem, blocks)
+    estimate = space.fastest()
+    peak = tried(estimate).peak if estimate.bytes * FAR_BELOW > request.limit else round(estimate.bytes)
+    may_save = request.recompute == "auto" and not set(blocks) <= set(estimate.recomputed)
+    if may_save and (growing := space.activation_bytes(estimate)):
+        return solution_of(estimate), 1 + (request.limit * SLACK - peak) / (GROWTH * growing)
+    _warn_if_over(peak, request.limit)
+    return solution_of(estimate), math.inf
 
 
 def _space(problem: Problem, blocks: list[str]) -> Tradeoffs:

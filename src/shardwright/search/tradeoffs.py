@@ -77,6 +77,12 @@ class Tradeoffs:
             totals[Cost.COMPUTE] + replay + totals[Cost.EXPOSED] * (1 - self.problem.request.cluster.link.overlap)
         )
 
+    def activation_bytes(self, estimate: Estimate) -> float:
+        """The part of its memory that grows with the batch."""
+        kinds = [Cost.BLOCK_BYTES, Cost.BOUNDARY_BYTES, Cost.OTHER_BYTES]
+        weights = self._memory_weights(estimate.regather, len(estimate.recomputed))
+        return float(weights[kinds] @ self._found[tuple(estimate.chosen)][kinds])
+
     def explore(self, limit: float) -> None:
         regather = self.regathers[-1]
         for recomputed in dict.fromkeys((self.recomputed[0], self.recomputed[-1])):

@@ -1,0 +1,68 @@
+"""A batch that outgrows the plan's memory makes the model recompute, and not run out."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import shardwright as sw
+from shardwright.runtime.autograd import Binding
+from shardwright.runtime.gathering import OnRequest
+from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
+from tests.support.compare import compute_bound, whole
+
+PIPELINE = {"recipe": {"pipeline": "pp"}, "micro_batches": 2}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(6, 48), nn.GELU(), nn.Linear(48, 6)) for _ in range(6)))
+
+    def forward(self, x):
+        return self.layers(x).square().mean()
+
+
+def rows(length):
+    return torch.randn(4, length, 6, generator=torch.Generator().manual_seed(length), dtype=torch.float64)
+
+
+def recomputed(lengths, options):
+    """For each step, how many blocks its program recomputes. The limit just holds a length of 64."""
+    plain, cluster = Net().double(), compute_bound(dist.get_world_size())
+    planning = {name: value for name, value in options.items() if name != "batch"}
+    memory = sw.plan(plain, (rows(64),), cluster=cluster, **planning).peak_bytes
+    model = parallel(copy.deepcopy(plain), {"x": rows(8)}, memory=memory, **options)
+    reference, counts = DistributedDataParallel(plain) if "batch" in options else plain, []
+    for length in lengths:
+        forward = mock.patch.object(Binding, "forward", autospec=True, side_effect=Binding.forward)
+        with forward as ran, mock.patch.object(OnRequest, "land", side_effect=AssertionError("plain Python")):
+            losses = [each(x=rows(length[dist.get_rank()])) for each in (model, reference)]
+            for loss in losses:
+                loss.backward()
+        assert_same(whole(losses[0]), losses[1])
+        assert_same(gradients(model), gradients(plain))
+        counts.append(len(ran.call_args.args[0].executable.solution.recomputed))
+    return counts
+
+
+@pytest.mark.parametrize("options", [FSDP, TENSOR, PIPELINE])
+def test_only_a_batch_that_does_not_fit_makes_it_recompute(ranks, options):
+    lengths = [(n, n) for n in (8, 12, 40, 64, 80, 12, 8)]
+    assert ranks(2).run(recomputed, lengths, options) == [[0, 0, 0, 0, 6, 6, 6]] * 2
+
+
+@pytest.mark.parametrize("options", [FSDP, TENSOR])
+def test_one_ranks_large_batch_makes_all_recompute(ranks, options):
+    lengths = [(8, 8), (12, 10), (16, 200), (20, 12)]
+    assert ranks(2).run(recomputed, lengths, options | {"batch": "local"}) == [[0, 0, 6, 6]] * 2
+
+
+def test_recompute_none_is_kept(ranks):
+    lengths = [(n, n) for n in (8, 12, 200)]
+    assert ranks(2).run(recomputed, lengths, FSDP | {"recompute": "none"})[0] == [0, 0, 0]

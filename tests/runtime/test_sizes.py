@@ -170,6 +170,25 @@ def test_a_function_that_loops_over_tiles_is_captured_again_only_for_another_res
     assert ranks(2).run(tiled, whole_tiles)[0].replace("p", ".") == done
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, in_place):
+        result = x if in_place else x.clone()
+        for start in range(0, x.shape[1], 8):
+            result[:, start : start + 8] *= 2
+        return result
+
+
+def without_gradients(in_place):
+    layer = Layer(lambda x: x * Doubled.apply(x.detach().sin(), in_place))
+    return work(layer.double(), of_lengths(9, 12, 14, 20, 13), **FSDP)
+
+
+@pytest.mark.parametrize(("in_place", "done"), [(False, ".c..."), (True, ".cccc")])
+def test_so_is_one_that_needs_no_gradient_unless_it_must_be_traced(ranks, in_place, done):
+    assert ranks(2).run(without_gradients, in_place)[0].replace("p", ".") == done
+
+
 class Random(nn.Module):
     def __init__(self, draw):
         super().__init__()

@@ -42,6 +42,7 @@ class Capture:
     guards: Guards
     variables: Variables
     symbols: Symbols
+    looping: set[type]  # the autograd functions that fixed a variable, and wouldn't as one operator
 
     def __post_init__(self) -> None:
         self.numbers, self._test = self.symbols.evaluator(), self.symbols.test()
@@ -95,6 +96,7 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
         tracing.guards(),
         variables,
         tracing.symbols,
+        tracing.functions.found_looping,
     )
 
 

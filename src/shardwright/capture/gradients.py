@@ -15,7 +15,7 @@ from shardwright.capture.call import PLAIN
 from shardwright.capture.recorder import Recorder
 from shardwright.graph.ir import Node, Op, Value
 from shardwright.layout.layout import Shape
-from shardwright.symbols import symbolic_in, with_numbers
+from shardwright.symbols import Symbols, symbolic_in, with_numbers
 
 OUTSIDE_OPERATORS = {
     **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook", "retain_grad"), "hooks into backward"),
@@ -50,15 +50,34 @@ class BesideOperators(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def apply_function(recorder: Recorder, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
-    """A call of an autograd.Function is one opaque operator, since its backward is not that of its forward."""
-    if cls is CheckpointFunction:  # what to recompute is the plan's choice
-        return args[0](*args[2:])
-    if cls.__module__.startswith("torch.nn.modules"):
-        raise recorder.refuse("it has a backward hook")
-    arguments = (*args, *kwargs.values())
-    if recorder.is_paused or not torch.is_grad_enabled() or not any(_needs_gradient(x) for x in arguments):
-        return apply(cls, *args, **kwargs)
+class Functions:
+    """A call of an autograd.Function is one opaque operator, since its backward is not that of its forward.
+
+    One that needs no gradient is traced like other code, unless it is known to loop over a size that varies.
+    """
+
+    def __init__(self, recorder: Recorder, symbols: Symbols, looping: frozenset[type]) -> None:
+        self._recorder, self._symbols, self._looping = recorder, symbols, looping
+        self.found_looping: set[type] = set()
+
+    def __call__(self, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+        if cls is CheckpointFunction:  # what to recompute is the plan's choice
+            return args[0](*args[2:])
+        if cls.__module__.startswith("torch.nn.modules"):
+            raise self._recorder.refuse("it has a backward hook")
+        if self._recorder.is_paused:
+            return apply(cls, *args, **kwargs)
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if trains or (cls in self._looping and symbolic_in(tuple(tuple(x.shape) for x in tensors))):
+            return _as_one_operator(self._recorder, apply, cls, args, kwargs)
+        fixed, result = self._symbols.fixed(), apply(cls, *args, **kwargs)
+        if self._symbols.fixed() != fixed and cls not in self._looping:
+            self.found_looping.add(cls)
+        return result
+
+
+def _as_one_operator(recorder: Recorder, apply: Any, cls: type, args: Any, kwargs: Any) -> Any:
     leaves, spec = torch_private.tree_flatten((args, kwargs))
     for leaf in leaves:
         if not isinstance(leaf, (Tensor, *PLAIN, type, torch.SymInt, torch.SymFloat)) and not _is_bare_function(leaf):
@@ -115,10 +134,6 @@ def _result_check(function: Op, like: list[Tensor]) -> Op:
             return False
 
     return gives
-
-
-def _needs_gradient(argument: Any) -> bool:
-    return isinstance(argument, Tensor) and argument.requires_grad
 
 
 def _is_bare_function(leaf: Any) -> bool:

@@ -16,7 +16,7 @@ from shardwright.capture import patches
 from shardwright.capture.call import PLAIN, Call, number_type
 from shardwright.capture.draws import without_random_decisions
 from shardwright.capture.functional import Functional
-from shardwright.capture.gradients import BesideOperators, apply_function
+from shardwright.capture.gradients import BesideOperators, Functions
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
@@ -73,6 +73,7 @@ class Target(NamedTuple):
     precision: str | None = None
     device: torch.device = torch.device("cpu")
     is_local: bool = False
+    looping: frozenset[type] = frozenset()  # the autograd functions that have needed a variable's value
 
 
 class Tracing:
@@ -81,6 +82,7 @@ class Tracing:
         self.symbols = Symbols(variables.values(call), len(variables.dims))
         self.recorder = Recorder(self.symbols.mode, self._outside, call.grad_enabled, target.device)
         self.recorder.module = target.path
+        self.functions = Functions(self.recorder, self.symbols, target.looping)
         self.graph, self.watch = (
             Graph(
                 constants=self.recorder.constants,
@@ -192,7 +194,7 @@ class Tracing:
             without_random_decisions(),
             Substituting(),
             recorder,
-            patches.running_model(watches, call_module, functools.partial(apply_function, recorder)),
+            patches.running_model(watches, call_module, self.functions),
         ):
             result = call.forward(*args, **kwargs)
         if self.symbols.variables and self.watch.asks_for_types:

@@ -91,6 +91,9 @@ class Captures:
         variables, struck = self._variables(call), list[Hashable]()
         while True:
             capture = self._world.together(lambda: capture_call(self._target, call, variables))  # noqa: B023
+            if any(self._world.gather(bool(capture.looping))):
+                self._target = self._target._replace(looping=self._target.looping | capture.looping)
+                continue
             names = variables.names()
             needed = range(len(names)) if capture.graph.plain else capture.symbols.fixed()
             if not (fixed := [names[index] for index in set().union(*self._world.gather(needed))]):

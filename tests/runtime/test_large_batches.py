@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwright as sw
 from shardwright.runtime.autograd import Binding
 from shardwright.runtime.gathering import OnRequest
+from shardwright.runtime.model import sharded_of
 from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
 from tests.support.compare import compute_bound, whole
 
@@ -66,3 +67,20 @@ def test_one_ranks_large_batch_makes_all_recompute(ranks, options):
 def test_recompute_none_is_kept(ranks):
     lengths = [(n, n) for n in (8, 12, 200)]
     assert ranks(2).run(recomputed, lengths, FSDP | {"recompute": "none"})[0] == [0, 0, 0]
+
+
+def in_the_middle_of_a_step(options):
+    plain = Net().double()
+    memory = sw.plan(plain, (rows(64),), cluster=compute_bound(2), **options).peak_bytes
+    model = parallel(copy.deepcopy(plain), {"x": rows(8)}, memory=memory, **options)
+    with model.no_sync():
+        model(x=rows(12)).backward()
+    (model(x=rows(10)) + model(x=rows(200))).backward()
+    sum(plain(rows(length)) for length in (12, 10, 200)).backward()
+    assert_same(gradients(model), gradients(plain))
+    return sharded_of(model).programs.is_current(1)
+
+
+@pytest.mark.parametrize("options", [{"recipe": {"data": "dp"}}, PIPELINE])
+def test_calls_that_came_before_keep_their_gradients(ranks, options):
+    assert ranks(2).run(in_the_middle_of_a_step, options) == [False, False]

@@ -153,6 +153,12 @@ def test_a_type_that_the_backends_lack_travels_too(ranks):
     ranks(2).run(check_short_integers)
 
 
+@pytest.mark.parametrize("alone", [0, 100])  # both tensors of the bucket, and only the first
+def test_large_tensors_of_a_bucket_travel_unpacked(monkeypatch, alone):
+    monkeypatch.setattr("shardwright.comm.buckets.SENT_ALONE", alone)
+    simulate(Mesh(x=4), lambda rank, group_of: check_buckets(group_of(("x",)), [0, 3, 1, 1]), native=False)
+
+
 def test_a_backends_failure_names_the_collective_and_the_module():
     class Broken(Group):
         def all_reduce(self, tensor, reduction):

@@ -1,8 +1,9 @@
+import pytest
 import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.backend.shortcuts import with_shortcuts
+from shardwright.backend.shortcuts import add_to_rows_, with_shortcuts
 from shardwright.graph.ir import is_view
 from shardwright.lowering.program import Program
 from tests.support.compare import assert_simulated_matches
@@ -24,3 +25,18 @@ def test_backward_makes_fewer_passes_for_the_same_gradients():
         for each in (routine, with_shortcuts(routine))
     )
     assert after <= before - 5
+
+
+class Tied(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids).tanh() @ self.weight.T
+
+
+@pytest.mark.parametrize("ranks_used", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}], ids=str)
+def test_a_tied_table_gets_no_second_gradient(ranks_used, options):
+    ids = torch.tensor([[3, 9, 9, 0], [3, 11, 9, 1]])
+    model = Tied(12, 4, **options).double()
+    program = Program(assert_simulated_matches(model, (ids,), mesh=sw.Mesh(x=ranks_used)), 0)
+    operators = {node.op for node in with_shortcuts(program.backward(program.usual).routine).nodes}
+    assert (add_to_rows_ in operators) == ("scale_grad_by_freq" not in options)

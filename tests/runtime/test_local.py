@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright.runtime import programs
 from shardwright.runtime.gathering import OnRequest
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
 from tests.support.models import CASES
@@ -83,6 +85,17 @@ def by_programs(options):
 @pytest.mark.parametrize(("size", "options"), [(2, {}), (3, FSDP), (2, TENSOR), (4, GRID)])
 def test_own_rows_own_loss_and_own_branches(ranks, size, options):
     ranks(size).run(by_programs, options)
+
+
+def programs_for_four_sizes():
+    ddp, model = twins(FSDP, example={"x": own_rows(0).requires_grad_()})
+    with mock.patch.object(programs, "Executable", wraps=programs.Executable) as lowering:
+        assert_steps_alike(ddp, model, lambda m, x: m(x=x)[0].square().mean(), steps=4)
+    return {"any size" if call.args[3] else "one size" for call in lowering.call_args_list}
+
+
+def test_a_size_that_differs_between_ranks_is_a_variable_from_the_first_call(ranks):
+    assert ranks(2).run(programs_for_four_sizes) == [{"any size"}] * 2
 
 
 class Centring(nn.Module):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from shardwright.graph.ir import Node, Op, Routine, Value, users
+from shardwright.lowering.liveness import Ownership
 
 aten = torch.ops.aten
 MULTIPLY, BY_NUMBER = aten.mul.Tensor, (aten.mul.Scalar, aten.div.Scalar)
@@ -12,6 +13,7 @@ NEAR = 16  # nodes, within which work may move to its reader without keeping its
 
 def with_shortcuts(routine: Routine) -> Routine:
     readers, outputs = users(routine.nodes), set(routine.outputs)
+    ownership = Ownership(routine.nodes, outputs)
     makers, nodes = dict[Value, tuple[Node, int]](), dict[Node, None]()
 
     def sole_source(value: object, *ops: Op) -> Node | None:
@@ -42,6 +44,10 @@ def with_shortcuts(routine: Routine) -> Routine:
             if product and len(product.operands) == 2 and _is_alike(product) and all(x.ndim for x in product.operands):
                 del nodes[product]
                 return [node.calling(aten.addcmul.default, (other, *product.args), {})]
+            rows = sole_source(term, aten.embedding_dense_backward.default)  # of a table that has other uses too
+            if rows and _only_adds(rows) and other.shape == term.shape and ownership.is_exclusive(other):
+                del nodes[rows]
+                return [node.calling(add_to_rows_, (other, *rows.args[:2], rows.args[3]), {})]
         return [node]
 
     for node in routine.nodes:
@@ -55,6 +61,19 @@ def _is_alike(node: Node) -> bool:
     return node.result.dtype.is_floating_point and all(x.dtype == node.result.dtype for x in node.operands)
 
 
+def _only_adds(lookup: Node) -> bool:
+    """In 16 bits, an embedding's own backward may sum more precisely."""
+    return not lookup["scale_grad_by_freq"] and lookup.result.dtype.itemsize >= 4
+
+
 def add_to_slice_(whole: Tensor, part: Tensor, dim: int, start: int, end: int, step: int) -> Tensor:
     aten.slice.Tensor(whole, dim, start, end, step).add_(part)
     return whole
+
+
+def add_to_rows_(table: Tensor, rows: Tensor, ids: Tensor, padding: int) -> Tensor:
+    rows = rows if padding < 0 else rows.masked_fill((ids == padding).unsqueeze(-1), 0)
+    # Replicas must agree, so each device gets the operator that sums in a fixed order there.
+    if table.is_cpu:
+        return table.index_add_(0, ids.flatten(), rows.reshape(-1, table.shape[1]))
+    return table.index_put_((ids,), rows, accumulate=True)

@@ -1,13 +1,16 @@
 """Collectives over several tensors at once, packed into one message per peer."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from shardwright.comm.group import WIDER, Group, Reduction, Waitable
 from shardwright.comm.pending import CollectiveKind, Pending, Traffic, all_reduce_traffic
-from shardwright.comm.routes import Route, select
+from shardwright.comm.routes import Boxes, Route, select
+
+SENT_ALONE = 256 << 10  # bytes
 
 
 def reduce_bucket(
@@ -43,15 +46,14 @@ def route_bucket(
 ) -> Pending[list[Tensor]]:
     """Start an all-gather, a reduce-scatter or an all-to-all. Shards may be ragged or empty."""
     me, everyone = group.index, range(group.size)
-    send_counts = [sum(route.sends.counts[peer] for route in routes) for peer in everyone]
-    receive_counts = [sum(route.receives.counts[peer] for route in routes) for peer in everyone]
+    send_counts = _counts(route.sends for route in routes)
     traffic = Traffic(kind, group, (sum(send_counts) - send_counts[me]) * tensors[0].element_size())
     shapes, dtype = [route.shape for route in routes], tensors[0].dtype
     if kind != "all_to_all" and group.size > 1 and not group.prefers_sends(tensors[0]):
         # The backend's own collectives need equal shards. Padding costs less than sends, which cross between hosts
         # once for each pair of ranks. Every rank sees the same sizes here.
         if kind == "all_gather":
-            width = max(receive_counts)
+            width = max(_counts(route.receives for route in routes))
             piece, whole = _outgoing(tensors, routes, [me], width), tensors[0].new_empty(width * group.size)
             return Pending(
                 traffic, lambda: group.all_gather(whole, piece), lambda: _assemble(whole, routes, width), module
@@ -65,22 +67,55 @@ def route_bucket(
             module,
         )
 
-    outgoing = _outgoing(tensors, routes, [me] if kind == "all_gather" else everyone)
-    pieces = [outgoing] * group.size if kind == "all_gather" else list(outgoing.split(send_counts))
+    # A send costs less than packing a large tensor. In an all-to-all, the ranks might differ on which are large.
+    wholes = [max(math.prod(route.shape), math.prod(route.sends.shape)) * dtype.itemsize for route in routes]
+    alone = [index for index, size in enumerate(wholes) if size >= SENT_ALONE and kind != "all_to_all"]
+    packed = [index for index in range(len(routes)) if index not in alone]
+    parts = [part for part in (*([index] for index in alone), packed) if part]
+    messages = [_Messages(kind, group, [tensors[i] for i in part], [routes[i] for i in part]) for part in parts]
 
-    def by_sends(slots: Sequence[Tensor]) -> Sequence[Waitable]:
-        others = [peer for peer in everyone if peer != me]
-        return group.exchange({peer: pieces[peer] for peer in others}, {peer: slots[peer] for peer in others})
+    def results() -> list[Tensor]:
+        arrived = dict(zip([*alone, *packed], (x for each in messages for x in each.results()), strict=True))
+        return [arrived[index] for index in range(len(routes))]
 
-    if kind == "reduce_scatter":
-        terms = [pieces[me] if peer == me else torch.empty_like(pieces[me]) for peer in everyone]
-        return Pending(traffic, lambda: by_sends(terms), lambda: _unpack(_sum(terms, me), shapes), module)
-
-    incoming = outgoing.new_empty(sum(receive_counts))
-    slots = incoming.split(receive_counts)
-    pending = Pending(traffic, lambda: by_sends(slots), lambda: _assemble(incoming, routes), module)
-    slots[me].copy_(pieces[me])
+    pending = Pending(traffic, lambda: [work for each in messages for work in each.send()], results, module)
+    for each in messages:
+        each.keep_own()
     return pending
+
+
+class _Messages:
+    """One to each peer, and one from each."""
+
+    def __init__(self, kind: CollectiveKind, group: Group, tensors: Sequence[Tensor], routes: Sequence[Route]) -> None:
+        self._group, self._routes, self._sums = group, routes, kind == "reduce_scatter"
+        me, everyone = group.index, range(group.size)
+        outgoing = _outgoing(tensors, routes, [me] if kind == "all_gather" else everyone)
+        sent, received = _counts(route.sends for route in routes), _counts(route.receives for route in routes)
+        self._pieces = [outgoing] * group.size if kind == "all_gather" else outgoing.split(sent)
+        if self._sums:
+            self._slots = [self._pieces[me] if peer == me else torch.empty_like(self._pieces[me]) for peer in everyone]
+        else:
+            self._incoming = outgoing.new_empty(sum(received))
+            self._slots = list(self._incoming.split(received))
+
+    def send(self) -> Sequence[Waitable]:
+        others = [peer for peer in range(self._group.size) if peer != self._group.index]
+        return self._group.exchange({i: self._pieces[i] for i in others}, {i: self._slots[i] for i in others})
+
+    def keep_own(self) -> None:
+        if not self._sums:
+            self._slots[self._group.index].copy_(self._pieces[self._group.index])
+
+    def results(self) -> list[Tensor]:
+        if self._sums:
+            return _unpack(_sum(self._slots, self._group.index), [route.shape for route in self._routes])
+        return _assemble(self._incoming, self._routes)
+
+
+def _counts(sides: Iterable[Boxes]) -> list[int]:
+    """The elements for each peer, or from each."""
+    return [sum(peer) for peer in zip(*(side.counts for side in sides), strict=True)]
 
 
 def _reducible(flat: Tensor) -> Tensor:
@@ -114,7 +149,7 @@ def _outgoing(tensors: Sequence[Tensor], routes: Sequence[Route], peers: Sequenc
 
 def _assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[Tensor]:
     """From messages that are laid out as `_outgoing` does it."""
-    counts = [sum(peer) for peer in zip(*(route.receives.counts for route in routes), strict=True)]
+    counts = _counts(route.receives for route in routes)
     total = sum(counts)
     is_unbroken = not width or all(count == min(width, max(0, total - i * width)) for i, count in enumerate(counts))
     if len(routes) == 1 and routes[0].receives.consecutive and is_unbroken:

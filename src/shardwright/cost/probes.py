@@ -16,7 +16,7 @@ from shardwright.cost.cluster import Device, Link
 
 Action = Callable[[], object]
 
-TRIALS = 5
+TRIALS = 3
 TRIAL_SECONDS = 0.02  # an action is repeated to fill this
 QUEUED = 20  # tiny messages, to time a GPU's latency
 SLOW_SECONDS = 0.08  # messages stop growing once one takes this long, which outlasts a rate limiter's burst

@@ -4,6 +4,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+MOST_AGED = 4_000_000  # objects between two full collections, which bounds what dropped programs leave behind
+_aged = 0
+
 
 @contextlib.contextmanager
 def no_garbage_collection() -> Iterator[None]:
@@ -13,4 +16,19 @@ def no_garbage_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            _age_survivors()
             gc.enable()
+
+
+def _age_survivors() -> None:
+    """Straight to the oldest generation. On the usual way there, so many would set off scans of the whole process."""
+    global _aged
+    made = gc.get_count()[0]
+    if made < gc.get_threshold()[0] or gc.get_freeze_count():  # what the user has frozen must stay so
+        return
+    _aged += made - gc.collect(0)
+    gc.freeze()
+    gc.unfreeze()
+    if _aged > MOST_AGED:
+        gc.collect()
+        _aged = 0

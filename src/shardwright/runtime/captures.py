@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,6 +82,10 @@ class Captures:
         capture.guards.renew()
         self._known, self._last = [*self._known[1 - KEPT :], known], (call.shapes, call.numbers)
         return known
+
+    def expect(self, dims: Iterable[tuple[int, int]]) -> None:
+        """These inputs' dimensions will vary, so a capture for one size of them would be wasted."""
+        self._varying = Variables(tuple(dims))
 
     def make(self, call: Call, origin: int) -> Known | None:
         """With all ranks. Gives nothing where capture has failed so often that it is not worth a try."""

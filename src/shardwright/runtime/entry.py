@@ -94,7 +94,10 @@ class EntryPoint:
         return binding
 
     def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
-        """The capture that the plan was made for."""
+        """With all ranks. The capture that the plan was made for."""
+        if self.sharded.local and (dims := _differing_dims(self.sharded.world, call)) and not capture.graph.plain:
+            self._captures(call).expect(dims)
+            return
         known = self._captures(call).add(call, capture, self.sharded.next_origin())
         if not capture.graph.plain:
             self._compare(known)
@@ -207,6 +210,14 @@ def _as_method(forward: Callable[..., Any]) -> Callable[..., Any]:
     vars(method).update(__signature__=signature.replace(parameters=[first, *signature.parameters.values()]))
     vars(method).update(forward=forward)  # for capture's watch, which looks into no closure of ours
     return method
+
+
+def _differing_dims(world: World, call: Call) -> list[tuple[int, int]]:
+    """Each input and dimension whose size isn't the same on all ranks."""
+    inputs = enumerate(zip(call.names, call.shapes, strict=True))
+    sizes = {(index, dim): (name, dim, size) for index, (name, shape) in inputs for dim, size in enumerate(shape)}
+    shared = set.intersection(*world.gather(set(sizes.values())))
+    return [place for place, size in sizes.items() if size not in shared]
 
 
 def whole_call(world: World, call: Call, per_rank: bool) -> Call:

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.backend.shortcuts import add_to_rows_, with_shortcuts
 from shardwright.graph.ir import is_view
 from shardwright.lowering.program import Program
+from shardwright.lowering.shortcuts import add_to_rows_, with_shortcuts
 from tests.support.compare import assert_simulated_matches
 
 

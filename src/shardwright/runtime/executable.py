@@ -15,12 +15,12 @@ from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
-from shardwright.backend.shortcuts import with_shortcuts
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
 from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
+from shardwright.lowering.shortcuts import with_shortcuts
 from shardwright.lowering.sizes import Lookups, Sizes
 from shardwright.lowering.tasks import transfers_of_weights
 from shardwright.symbols import Number, Symbols

@@ -27,13 +27,14 @@ class Stack(nn.ModuleList):
 @pytest.mark.parametrize(
     ("style", "recompute"), [("data", "none"), ("tensor", "full"), ("ulysses", "full"), ("ring", "full")]
 )
-@pytest.mark.parametrize("has_loss", [False, True])
-def test_a_step_reads_its_masks_and_labels_once_whatever_its_depth(monkeypatch, style, recompute, has_loss):
-    model, keys = Stack(Layer(8, 8) for _ in range(3)).double(), torch.arange(12).view(2, 1, 1, 6) % 3 > 0
+@pytest.mark.parametrize(("has_loss", "padding", "waits"), [(True, 4, 1), (False, 1, 1), (False, 4, 2)])
+def test_a_steps_waits_do_not_grow_with_its_depth(monkeypatch, style, recompute, has_loss, padding, waits):
+    model = Stack(Layer(8, 8) for _ in range(3)).double()
+    keys = torch.arange(12).view(2, 1, 1, 6) < 12 - padding
     args = torch.randn(2, 6, 8, dtype=torch.float64), keys, torch.arange(12).view(2, 6) // 3
     model, args = (Padded(), tuple(batch().values())) if has_loss else (model, args)
     solution = solution_for(model, args, mesh=sw.Mesh(x=2), recipe={style: "x"}, recompute=recompute)
-    grads = run_whole(model, args, {})[1]
+    grads = run_whole(model, args, {})[1][:1]
     reads = []
 
     def counted(read):
@@ -43,7 +44,7 @@ def test_a_step_reads_its_masks_and_labels_once_whatever_its_depth(monkeypatch, 
         for name in ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__float__"):
             patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
         run_simulated(solution, model, args, {}, grads)
-    assert len(reads) == 2  # one for each rank
+    assert len(reads) == 2 * waits
     assert_solution_matches(solution, model, args)
 
 

@@ -60,14 +60,20 @@ def batch(length=8, ends=(3, 8, 2, 5)):
     return {"ids": ids, "keys": keys, "labels": labels}
 
 
+LOSSES = {
+    "the model's": lambda output, labels: output["loss"],
+    "the script's": lambda output, labels: F.cross_entropy(output["logits"].flatten(0, 1), labels.flatten()),
+    "on every token": lambda output, labels: output["loss"] + output["logits"].sin().sum(),
+}
+
+
 def compare(mix, options):
     plain = Padded(mix)
     model = parallel(copy.deepcopy(plain), batch(), **options)
     for inputs in (batch(), batch(11), batch(13, (13,) * 4))[: 3 if mix == "nothing" else 1]:
-        for reads in (False, True):
+        for loss in LOSSES.values():
             for each in (model, plain):
-                output = each(**inputs)
-                (output["loss"] + (output["logits"].sin().sum() if reads else 0)).backward()
+                loss(each(**inputs), inputs["labels"]).backward()
             assert_same(gradients(model), gradients(plain))
 
 
@@ -89,20 +95,22 @@ def test_the_gradients_are_the_plain_ones_under_any_plan(ranks, size, options):
 @pytest.mark.parametrize("mix", MIXES)
 def test_what_mixes_tokens_gives_padding_a_gradient(ranks, mix):
     solution = solution_for(Padded(mix), (), batch(), mesh=sw.Mesh(x=1))
-    assert len(Padding(solution).products) == MIXES[mix][1]
+    assert len(Padding(solution, solution.graph.outputs[:1]).products) == MIXES[mix][1]
     ranks(1).run(compare, mix, {})
 
 
-def backward_flops():
-    model, found = parallel(Padded(), batch(), **FSDP), []
-    for ends in ((8,) * 4, (3, 3, 3, 3)):
-        loss = model(**batch(8, ends))["loss"]
+def backward_flops(loss, options):
+    model, found = parallel(Padded(), batch(), **FSDP | options), []
+    for inputs in (batch(8, (8,) * 4), batch(8, (3,) * 4)):
+        result = LOSSES[loss](model(**inputs), inputs["labels"])
         with Shapes() as shapes:
-            loss.backward()
+            result.backward()
         found.append(shapes.flops)
     return found
 
 
-def test_backward_pays_for_real_tokens_alone(ranks):
-    full, padded = ranks(1).run(backward_flops)[0]
-    assert padded < full * 13.5 / 32
+@pytest.mark.parametrize(("loss", "options"), [("the model's", {}), ("the script's", {"batch": "local"})])
+def test_backward_pays_for_real_tokens_alone(ranks, loss, options):
+    full, padded = ranks(2).run(backward_flops, loss, options)[0]
+    head = 4 * 32 * 37 * 8 * (loss == "the script's")  # which takes the logits' whole gradient
+    assert padded - head < (full - head) * 13.5 / 32

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright.graph.ir import Node, Op, Value, inline, needed
-from shardwright.graph.model import as_stored, parameter
-from shardwright.layout.layout import Layout, gradient_layout, largest_share
-from shardwright.layout.reshard import Step, backward_path, path
+from shardwright.graph.model import as_stored, is_loss, parameter
+from shardwright.layout.layout import Layout, data_layout, gradient_layout, largest_share, replicated
+from shardwright.layout.reshard import Step, backward_path, forward_path, path
 from shardwright.lowering.buckets import Buckets
-from shardwright.lowering.forward import Forward, Replay
+from shardwright.lowering.forward import Forward, Replay, Rows
 from shardwright.lowering.local import zeros
-from shardwright.lowering.padding import over_rows
+from shardwright.lowering.padding import Padding, over_rows, probed_rows
 from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
 from shardwright.rules.strategy import Strategy
+from shardwright.symbols import as_key
 
 aten = torch.ops.aten
 Leaving = tuple[Value, Local, Sequence[Step]]  # a parameter, its gradient so far, and the way to its storage
@@ -28,9 +29,10 @@ class Replicas(NamedTuple):
 
 
 class Backward:
-    def __init__(self, forward: Forward, seeds: dict[Value, Value], rows: dict[Node, Value]) -> None:
-        """`seeds` has this rank's gradient for each output that got one, and `rows` those that a product works on."""
-        self._rows = rows
+    def __init__(self, forward: Forward, seeds: dict[Value, Value], rows: Rows) -> None:
+        """`seeds` has this rank's gradient for each output that got one."""
+        known = rows.of_products if all(map(is_loss, seeds)) else {}
+        self._rows = {node: Local(value, None) for node, value in known.items()}  # that a product works on
         self.forward, self.rank, self.solution = forward, forward.rank, forward.solution
         self.tasks: list[Task] = []
         self.gradients: dict[Value, Local] = {}  # of parameters and inputs
@@ -43,23 +45,39 @@ class Backward:
         self._terms: dict[Value, dict[Layout, Local]] = {
             output: {gradient_layout(self.solution.layout(output)): Local(seed, None)} for output, seed in seeds.items()
         }
+        padding = Padding(self.solution, seeds, may_probe=bool(rows.real))
         for node, strategy in reversed(self.solution.strategies.items()):
+            if node.result is padding.probed and node.result in self._terms and (products := padding.after_probe()):
+                self._probe(node, products, *rows.real[as_key(node.result.shape[:2])])
             if not self._terms.keys().isdisjoint(node.results):
                 self._differentiate(node, strategy)
         for bucket in self._buckets.rest():
             self._reduce(bucket)
         self.tasks += self._last_waits
 
+    def _probe(self, node: Node, products: dict[Node, bool], real: Value, real_rows: Value) -> None:
+        """Finds the products' rows from this node's gradient."""
+        probed, module, layout = node.result, node.module, self.solution.layout(node.result)
+        total = self._total(probed, module)
+        self._terms[probed] = {gradient_layout(layout): total}
+        steps = forward_path(replicated(self.solution.mesh), data_layout(layout))
+        (own,) = self.rank.transfers.emit([real], [Local(real, None)], [steps], module, self.tasks)
+        counted, with_real = results = [Value(own.value.shape, torch.int64) for _ in range(2)]
+        finding = Node(probed_rows, (total.value, own.value, real_rows), {}, results, module, packed=True)
+        self.tasks.append(Task("light", [finding], after(total, own), module))
+        for product, needs_real in products.items():
+            self._rows[product] = Local(with_real if needs_real else counted, self.tasks[-1])
+
     def _differentiate(self, node: Node, strategy: Strategy) -> None:
         again, job = self.solution.recomputes(node), self.rank.job(node, strategy)
         values: dict[Value, Any] = {}
-        needs = []
-        if rows := self._rows.get(node):
-            job, values[rows] = job._replace(code=over_rows(job.code, node, rows)), rows
+        needs = after(rows := self._rows.get(node))
+        if rows:
+            job, values[rows.value] = job._replace(code=over_rows(job.code, node, rows.value)), rows.value
         if job.usual.kept:
             # Whatever reads its results has been differentiated, and has run all of it again if need be.
             run = self._replay.run(node, strategy, for_saved=True) if again else self.forward.run(node, strategy)
-            values, needs = values | run.values, [run.task]
+            values, needs = values | run.values, [*needs, run.task]
         for index in job.usual.reads:
             operand = node.operands[index]
             source = self._replay if self.solution.replays(node) or self._replay.regathers(operand) else self.forward

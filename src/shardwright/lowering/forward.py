@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from shardwright.graph.ir import Node, Value, inline, needed
+from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
@@ -20,6 +21,16 @@ class Run(NamedTuple):
     job: Job
     values: dict[Value, Value]  # from those of the job's code to those of the program
     task: Task
+
+
+class Rows(NamedTuple):
+    """What forward leaves for backward to tell padding by."""
+
+    of_products: dict[Node, Value]  # those that each keeps, if gradients come from losses alone
+    real: dict[Hashable, tuple[Value, Value]]  # for each shape of tokens, a flag for all, and the rows that have it
+
+    def values(self) -> list[Value]:
+        return [*self.of_products.values(), *(value for pair in self.real.values() for value in pair)]
 
 
 class Forward:
@@ -45,13 +56,17 @@ class Forward:
                 self._parts.update(zip(uses, moved, strict=True))
         return self._parts[use]
 
-    def live_rows(self) -> dict[Node, Value]:
-        """For the products whose backward may leave rows out, those that it keeps.
-
-        It comes first in a step, when the host has no work queued, with all else that the host will want to read.
-        """
-        uses, planned = Padding(self.solution).products, self.solution.strategies
-        flags = {use: self.fetch(*use, "") for use in uses.values()}
+    def live_rows(self) -> Rows:
+        """It comes first in a step, when the host has no work queued, with all else that the host will want to read."""
+        padding, planned = (
+            Padding(self.solution, filter(is_loss, self.solution.graph.outputs)),
+            self.solution.strategies,
+        )
+        uses = {n: (padding.flags(live, n.result.shape[:-1]), split) for n, (live, split) in padding.products.items()}
+        # A wait in each micro-batch's backward would stall a pipeline.
+        real = {} if self.rank.has_turns else padding.real_tokens()
+        wholes = {tokens: (value, replicated(self.solution.mesh)) for tokens, value in real.items()}
+        flags = {use: self.fetch(*use, "") for use in (*uses.values(), *wholes.values())}
         read = ((node.operands[i], s.operands[i]) for node, s in planned.items() for i in s.rule.read_on_host)
         others = [self.fetch(value, layout, "") for value, layout in read if value.node not in planned]
         rows = {use: Value(part.value.shape, torch.int64) for use, part in flags.items()}
@@ -60,7 +75,8 @@ class Forward:
             operands = (tuple(part.value for part in parts) for parts in (flags.values(), others))
             reading = Node(live_rows, operands, {}, results, packed=True)
             self.tasks.append(Task("light", [reading], after(*flags.values(), *others), ""))
-        return {node: rows[use] for node, use in uses.items()}
+        of_products = {node: rows[use] for node, use in uses.items()}
+        return Rows(of_products, {tokens: (flags[use].value, rows[use]) for tokens, use in wholes.items()})
 
     def layouts(self, value: Value) -> list[Layout]:
         """Those in which the value has been fetched."""

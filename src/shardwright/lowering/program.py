@@ -75,7 +75,7 @@ class Program:
         if outputs not in self.backwards:
             seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
             with _deep_recursion(), no_garbage_collection():
-                backward = Backward(self._forward, seeds, self._rows if all(map(is_loss, seeds)) else {})
+                backward = Backward(self._forward, seeds, self._rows)
             tasks = schedule(backward.tasks, self._in_flight, self.solution.graph.is_local)
             nodes = [node for task in tasks for node in task.nodes]
             made = {*seeds.values(), *(result for node in nodes for result in node.results)}

@@ -33,12 +33,12 @@ def rows(length):
     return torch.randn(4, length, 6, generator=torch.Generator().manual_seed(length), dtype=torch.float64)
 
 
-def recomputed(lengths, options):
+def recomputed(lengths, options, example=8):
     """For each step, how many blocks its program recomputes. The limit just holds a length of 64."""
     plain, cluster = Net().double(), compute_bound(dist.get_world_size())
     planning = {name: value for name, value in options.items() if name != "batch"}
     memory = sw.plan(plain, (rows(64),), cluster=cluster, **planning).peak_bytes
-    model = parallel(copy.deepcopy(plain), {"x": rows(8)}, memory=memory, **options)
+    model = parallel(copy.deepcopy(plain), {"x": rows(example)}, memory=memory, **options)
     reference, counts = DistributedDataParallel(plain) if "batch" in options else plain, []
     for length in lengths:
         forward = mock.patch.object(Binding, "forward", autospec=True, side_effect=Binding.forward)
@@ -84,3 +84,18 @@ def in_the_middle_of_a_step(options):
 @pytest.mark.parametrize("options", [{"recipe": {"data": "dp"}}, PIPELINE])
 def test_calls_that_came_before_keep_their_gradients(ranks, options):
     assert ranks(2).run(in_the_middle_of_a_step, options) == [False, False]
+
+
+@pytest.mark.parametrize(("length", "share", "keeps"), [(2, 10, True), (200, 100, False), (2, 0.9, False)])
+def test_frugal_keeps_activations_only_in_the_room_that_sharding_has_made(length, share, keeps):
+    model = Net().double()
+    under_ddp = 4 * sum(p.nbytes for p in model.parameters())
+    options = {"cluster": compute_bound(2), "memory": int(share * under_ddp), "recompute": "frugal"}
+    plan = sw.plan(model, (rows(length),), **FSDP | options)
+    assert ("recomputes 6 blocks" in str(plan)) != keeps
+    assert not keeps or ("recomputes" not in str(plan) and plan.peak_bytes <= under_ddp)
+
+
+def test_frugal_recomputes_once_a_batch_outgrows_that_room(ranks):
+    lengths = [(n, n) for n in (1, 64, 2)]
+    assert ranks(2).run(recomputed, lengths, FSDP | {"recompute": "frugal"}, 1)[0] == [0, 6, 6]

@@ -23,7 +23,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch: str, seq: str) -
     add("--mesh", type=_mesh, help="such as dp=8,tp=4; the last axis is innermost (default: searched)")
     add("--recipe", type=_recipe, help="such as fsdp=dp,tensor=tp; join several axes with + (default: searched)")
     add("--memory", help="the limit on one device, such as 70GiB (default: the device's)")
-    add("--recompute", type=str.lower, choices=["auto", "none", "full"], help="(default: auto)")
+    add("--recompute", type=str.lower, choices=["auto", "none", "full", "frugal"], help="(default: auto)")
     add("--micro-batches", type=count, help="the pieces that a step's rows are cut into (default: searched)")
 
 

@@ -120,7 +120,7 @@ def _shard(trainer: Any, options: dict[str, Any]) -> None:
     if trainer.args.activation_checkpointing and trains:
         _enable_checkpointing(model, trainer.args.activation_checkpointing_kwargs)
     recomputes = trainer.args.activation_checkpointing and options.get("plan") is None
-    defaults: dict[str, Any] = {"recompute": "full"} if recomputes else {}
+    defaults: dict[str, Any] = {"recompute": "frugal"} if recomputes else {}
     with _in_mode(model, trains):
         if "args" not in options and "kwargs" not in options:
             options["args"], options["kwargs"] = first_call(trainer)

@@ -75,10 +75,10 @@ class Programs:
 
     def recompute_all(self) -> None:
         """With all the model's ranks, and for good, as the next large batch would need a program again."""
+        if self._rank == 0 and self._summary.request.recompute != "frugal":  # which has asked for it
+            log.warning(RECOMPUTING)
         self._summary = replace(self._summary, request=replace(self._summary.request, recompute="full"))
         self._shelves, self._dropped = {}, self._origin
-        if self._rank == 0:
-            log.warning(RECOMPUTING)
 
     def agree_on(self, capture: Capture, form: Hashable, values: Sequence[Number]) -> Built:
         """With all ranks. A rank's conditions are its own, as its shards are."""

@@ -110,9 +110,7 @@ class Problem:
                     column[Cost.LEAN_BYTES] = column[Cost.BLOCK_BYTES]
             if node.op is parameter:
                 value = node.result
-                column[Cost.STATE_BYTES] = (
-                    as_stored(value).bytes * shares[0] * (STATE_COPIES if value.requires_grad else 1)
-                )
+                column[Cost.STATE_BYTES] = state_bytes(value) * shares[0]
                 # Among equals, a parameter keeps its own shape.
                 column[Cost.COMPUTE] += 1e-9 * (not is_chunked(value.shape, strategy.results[0], mesh))
         return table
@@ -166,3 +164,7 @@ def _distinct(layouts: list[Layout]) -> tuple[list[Layout], list[int]]:
     numbers: dict[Layout, int] = {}
     positions = [numbers.setdefault(layout, len(numbers)) for layout in layouts]
     return list(numbers), positions
+
+
+def state_bytes(weight: Value) -> int:
+    return as_stored(weight).bytes * (STATE_COPIES if weight.requires_grad else 1)

@@ -49,7 +49,7 @@ class Request:
     search: bool = True
     recipe: dict[str, Axes] = field(default_factory=dict)
     memory: int | None = None
-    recompute: Literal["auto", "none", "full"] = "auto"
+    recompute: Literal["auto", "none", "full", "frugal"] = "auto"
     precision: Literal["bf16"] | None = None
     micro_batches: int | None = None
     precedent: Precedent | None = None
@@ -123,8 +123,8 @@ def _search(search: Any) -> bool:
 
 
 def _recompute(recompute: Any) -> str:
-    if recompute not in ("auto", "none", "full"):
-        raise ShardwrightError(f"recompute is {recompute!r}. Pass 'auto', 'none' or 'full'.")
+    if recompute not in ("auto", "none", "full", "frugal"):
+        raise ShardwrightError(f"recompute is {recompute!r}. Pass 'auto', 'none', 'full' or 'frugal'.")
     return recompute
 
 

@@ -102,10 +102,11 @@ def follow(prepared: Prepared, request: Request) -> tuple[Solution, float]:
     (problem,) = build_problems(prepared, request)
     space = _space(problem, blocks)
     estimate = space.fastest()
-    peak = tried(estimate).peak if estimate.bytes * FAR_BELOW > request.limit else round(estimate.bytes)
-    may_save = request.recompute == "auto" and not set(blocks) <= set(estimate.recomputed)
+    may_save = request.recompute in ("auto", "frugal") and not set(blocks) <= set(estimate.recomputed)
+    limit = min(request.limit, space.allowance) if may_save else request.limit
+    peak = tried(estimate).peak if estimate.bytes * FAR_BELOW > limit else round(estimate.bytes)
     if may_save and (growing := space.activation_bytes(estimate)):
-        return solution_of(estimate), 1 + (request.limit * SLACK - peak) / (GROWTH * growing)
+        return solution_of(estimate), 1 + (limit * SLACK - peak) / (GROWTH * growing)
     _warn_if_over(peak, request.limit)
     return solution_of(estimate), math.inf
 

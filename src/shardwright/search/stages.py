@@ -165,7 +165,7 @@ class Staged(Tradeoffs):
             return Savings(np.array([self._earlier.lean]), recomputed)
         places = (np.cumsum(members * are_blocks, 1) * members).sum(0)
         most = int(places.max())
-        counts = {"none": [0, 0], "auto": [0, *range(most + 1)], "full": [most]}[request.recompute]
+        counts = {"none": [0, 0], "auto": [0, *range(most + 1)]}.get(request.recompute, [most])
         return Savings(np.arange(len(counts)) > 0, are_blocks & (places <= np.array(counts)[:, None]))
 
     def _offer(self, priced: Priced, regather: bool) -> Iterator[Offer]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwright.lowering.staging import Staging
 from shardwright.search.elimination import Table
-from shardwright.search.problem import Cost, Problem
+from shardwright.search.problem import Cost, Problem, state_bytes
 
 COVER = 0.8  # the share of computation that transfers can run under
 SLACK = 1.05
@@ -35,9 +35,9 @@ class Tradeoffs:
         """Early blocks are recomputed first, as their activations are held the longest."""
         self.problem, self.order, self.blocks, request = problem, blocks, len(blocks), problem.request
         self.regathers = self._regathers()
-        self.recomputed = range(
-            self.blocks * (request.recompute == "full"), self.blocks * (request.recompute != "none") + 1
-        )
+        self.allowance = self._frugal_bytes() if request.recompute == "frugal" else math.inf
+        all_are = request.recompute == "full" or not self.allowance
+        self.recomputed = range(self.blocks * all_are, self.blocks * (request.recompute != "none") + 1)
         if precedent := request.precedent:
             count = len(set(blocks) & set(precedent.recomputed))
             self.order = sorted(blocks, key=lambda block: block not in precedent.recomputed)
@@ -48,6 +48,11 @@ class Tradeoffs:
         self.best = functools.cache(self._best)
         for exposure in (1.0, 0.1):
             self._corner(self.regathers[0], self.recomputed[0], 0.0, exposure)
+
+    def _frugal_bytes(self) -> int:
+        """Activations may be kept within these: less than DDP needs, if it could run the model at all."""
+        whole = sum(map(state_bytes, set(self.problem.survey.graph.parameters.values())))
+        return whole if whole <= self.problem.request.limit else 0
 
     def _regathers(self) -> tuple[bool, ...]:
         is_sharded = any(use.shards_storage for use in self.problem.menus.uses) or self.problem.survey.graph.plain
@@ -128,7 +133,7 @@ class Tradeoffs:
         sizes = {}
         for count in self.recomputed:
             sizes[count] = float(self._memory_weights(regather, count) @ totals)
-            if sizes[count] <= limit:
+            if sizes[count] <= min(limit, self.allowance):
                 break
         count = min(sizes, key=sizes.__getitem__)
         hidden, exposed = (float(self.time_weights(regather, count, exposure) @ totals) for exposure in (0.0, 1.0))

@@ -78,6 +78,10 @@ def length(indices: range) -> int:
     return len(indices) if type(indices) is range else simplified(indices.stop - indices.start)
 
 
+def is_reasoning() -> bool:
+    return bool(_reasoning)
+
+
 def as_key(data: Any) -> Any:
     """For a cache. Looking up a symbol would leave the condition that it equals whatever its example does."""
     return with_numbers(data, torch_private.expression) if _reasoning else data

@@ -240,9 +240,18 @@ def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
 
 
+# Operators. With symbols a cache lasts for one trace, of which a short one repeats too few to pay for the entries.
+CACHED_AFTER = 2000
+
+
+class _Conditions(symbolic_shapes.ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It only serves PyTorch's logs, and would import much of Inductor."""
+
+
 class StandInMode(FakeTensorMode):
     def __init__(self) -> None:
-        shape_env = symbolic_shapes.ShapeEnv(duck_shape=False, should_record_events=False)
+        shape_env, self._dispatched = _Conditions(duck_shape=False, should_record_events=False), 0
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env)
         self._ended: list[Callable[[], Exception]] = []
 
@@ -253,6 +262,8 @@ class StandInMode(FakeTensorMode):
     def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if self._ended and not _on_fake_tensors:
             raise self._ended[0]()
+        self._dispatched += 1
+        self.cache_enabled = self._dispatched > CACHED_AFTER or not self.shape_env.var_to_range  # type: ignore[union-attr]
         return super().dispatch(func, *args, **kwargs)
 
 

@@ -1,20 +1,22 @@
 """One node's work on one rank, forward and backward. Backward is PyTorch's own, traced from autograd."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from shardwright import symbols
-from shardwright.graph.ir import DEVICE, Node, Op, Value, is_view, needed
+from shardwright.graph.ir import DEVICE, Node, Op, Value, is_view, needed, signature
 from shardwright.graph.tracer import Tracer, Untraceable
 from shardwright.layout.layout import Shape
 from shardwright.lowering.instructions import Eager, at_example, differentiate, run_share
+from shardwright.rules.registry import RULES
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
 # A trace sees contiguous tensors, and a step may not.
 VIEWS_OF_STRIDES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+KEPT = 4096  # traces
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,36 @@ class LocalCode:
     departures: Collection[Op] = ()  # the steps that leave a transfer in flight
 
 
+_traces: dict[Hashable, LocalCode | None] = {}
+
+
 def local_code(share: Share) -> LocalCode:
     if share.strategy.rule.passes:
         return _written(share)
-    if not share.strategy.rule.eager:
-        try:
-            with torch.inference_mode(False), torch.enable_grad(), symbols.tracing():
-                return _traced(share)
-        except Untraceable:
-            pass  # the same kernels run either way; only the fusion and the scheduling inside the node are lost
-    return _eager(share)
+    # The same kernels run either way. Without a trace, only the fusion and the scheduling inside the node are lost.
+    return (None if share.strategy.rule.eager else _trace_of(share)) or _eager(share)
+
+
+def _trace_of(share: Share) -> LocalCode | None:
+    """A search lowers many plans, and a model many calls, that have most of their work in common."""
+    if symbols.is_reasoning():
+        return _try_tracing(share)
+    node, strategy = share.node, share.strategy
+    rule = RULES.get(node.op), strategy.rule.name, strategy.choices, strategy.operands, strategy.results
+    key = signature(node), rule, share.mesh.shape, share.here, torch.get_default_dtype()
+    if key not in _traces:
+        if len(_traces) >= KEPT:
+            del _traces[next(iter(_traces))]
+        _traces[key] = _try_tracing(share)
+    return _traces[key]
+
+
+def _try_tracing(share: Share) -> LocalCode | None:
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), symbols.tracing():
+            return _traced(share)
+    except Untraceable:
+        return None
 
 
 def _values(wholes: Sequence[Value], shapes: Sequence[Shape]) -> list[Value]:

@@ -1,7 +1,18 @@
 import gc
 import weakref
 
+import pytest
+
 from shardwright.graph import garbage
+from tests.support.pool import collect_rarely
+
+
+@pytest.fixture(autouse=True)
+def usual_collector():
+    gc.unfreeze()
+    gc.set_threshold(700)
+    yield
+    collect_rarely()
 
 
 class Cycle:

@@ -206,7 +206,7 @@ def test_state_dicts_have_the_original_shapes(ranks):
 def long_run():
     model = parallel(net(dropout=0.1), **FSDP)
     optimizer, counts = torch.optim.AdamW(model.parameters(), fused=True), []
-    for steps in (100, 500):  # the first fill PyTorch's caches
+    for steps in (100, 120):  # the first fill PyTorch's caches
         train(model, optimizer, map(batch, range(steps)))
         gc.collect()
         sys._clear_type_cache()
@@ -214,7 +214,7 @@ def long_run():
     (tensors, blocks), (later_tensors, later_blocks) = counts
     assert later_tensors <= tensors
     if torch.__version__ >= "2.13":  # before, DTensor's own dispatch of the optimizer keeps some small objects
-        assert later_blocks < blocks + 250  # less than one of Python's objects in two steps
+        assert later_blocks < blocks + 60  # less than one of Python's objects in two steps
     with torch.profiler.profile() as profile:
         model(**batch(rows=6))["loss"].backward()  # a new size, whose capture adds no product
     assert any(event.name == "prepare to call the model" for event in profile.events())

@@ -1,5 +1,6 @@
 """Real gloo ranks that outlive a test, because starting them costs more than most tests do."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -22,7 +23,13 @@ TIMEOUT_SECONDS = 300.0  # room for compiling with empty caches beside other tes
 GRACE_SECONDS = 3.0  # once a rank has failed, the others may be waiting for it forever
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.export", "torch._dynamo", "transformers.modeling_utils"])
+_context.set_forkserver_preload(["tests.support.preloaded"])
+
+
+def collect_rarely() -> None:
+    """Scanning the libraries' million objects takes a second, and in a forked rank it copies every page."""
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 class RankError(Exception):

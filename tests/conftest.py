@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +20,9 @@ def pytest_configure(config: pytest.Config) -> None:
     # Workers and ranks already fill the cores, and a thread that waits for a busy core spins.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    # So does gloo's thread, for a lock whose holder has lost its core to a rank that woke up. Batch threads take none.
+    with contextlib.suppress(AttributeError, OSError):  # Linux alone has them
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 import threading
@@ -13,6 +14,23 @@ from shardwright.ranks.world import World
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 
 
+@contextlib.contextmanager
+def as_outside_tests():
+    """Whose threads all start as batch threads."""
+
+    def set_all(policy):
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
+
+    set_all(os.SCHED_OTHER)
+    try:
+        yield
+    finally:
+        set_all(os.SCHED_BATCH)
+
+
+@as_outside_tests()
 def policies():
     own_name = Path("/proc/self/comm")
     before = own_name.read_text().strip()
@@ -27,6 +45,7 @@ def test_gloos_threads_are_batch_threads_and_the_ranks_own_is_not(ranks):
     assert ranks(2).run(policies) == [(os.SCHED_OTHER, {os.SCHED_BATCH})] * 2
 
 
+@as_outside_tests()
 def test_a_new_thread_needs_no_name_and_a_failure_restores_the_ranks_own_policy():
     seen = []
     thread = threading.Thread(target=lambda: seen.append(os.sched_getscheduler(0)))

@@ -110,15 +110,13 @@ def test_killed_ranks_resume_as_if_nothing_had_happened(ranks, folder):
 
     options = "--into-shards", "--steps", 12
     checkpoints = "--checkpoint", folder / "run", "--save-every", 2
-    job = ("--standalone", "--nproc-per-node=2"), command(folder, *options, *checkpoints)
-    with torchrun(*job) as agent:
+    with torchrun(("--standalone", "--nproc-per-node=2"), command(folder, *options, *checkpoints)) as agent:
         assert any(3 in losses_in(line) for line in agent.stdout)  # step 2 is saved by then
         for rank in psutil.Process(agent.pid).children():
             with contextlib.suppress(ProcessLookupError):  # it may have ended on losing the other
                 os.kill(rank.pid, signal.SIGKILL)
         assert agent.wait(timeout=60) != 0
-    with torchrun(*job) as agent:
-        resumed = losses_at_end(agent)
+    resumed = ranks(2).run(finetune, folder, *options, *checkpoints)[0]
     assert resumed and min(resumed) in (3, 5, 7, 9, 11)
     expected = ranks(1).run(finetune, folder, *options)[0]
     assert resumed == pytest.approx({step: expected[step] for step in range(min(resumed), 13)}, abs=PRINTED)

@@ -29,7 +29,7 @@ _context.set_forkserver_preload(["tests.support.preloaded"])
 def collect_rarely() -> None:
     """Scanning the libraries' million objects takes a second, and in a forked rank it copies every page."""
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
 
 
 class RankError(Exception):

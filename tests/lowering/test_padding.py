@@ -99,6 +99,32 @@ def test_what_mixes_tokens_gives_padding_a_gradient(ranks, mix):
     ranks(1).run(compare, mix, {})
 
 
+class WithValues(Padded):
+    def __init__(self):
+        super().__init__()
+        self.value = nn.Linear(8, 1).double()
+
+    def forward(self, ids, keys, labels):
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x, keys)
+        return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten()), self.value(x)
+
+
+def compare_two_losses(options):
+    plain, inputs = WithValues(), batch()
+    model = parallel(copy.deepcopy(plain), inputs, **options)
+    for each in (model, plain):
+        loss, values = each(**inputs)
+        (loss + values[inputs["keys"]].square().sum()).backward()
+    assert_same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("options", [FSDP | {"batch": "local"}, TENSOR])
+def test_a_label_on_padding_counts_beside_a_loss_that_leaves_padding_out(ranks, options):
+    ranks(2).run(compare_two_losses, options)
+
+
 def backward_flops(loss, options):
     model, found = parallel(Padded(), batch(), **FSDP | options), []
     for inputs in (batch(8, (8,) * 4), batch(8, (3,) * 4)):

@@ -81,11 +81,13 @@ class Padding:
         return {key: self._made_by(aten.ne.Scalar, value.shape, value, 0) for key, value in flags.items()}
 
     def after_probe(self) -> dict[Node, bool]:
-        """The products that split their rows as the probed value does, and whether they need the real tokens too."""
+        """The products whose rows the probe tells, and whether they need the real tokens too."""
         if not (probed := self.probed):
             return {}
-        layout, products = data_layout(self._solution.layout(probed)), self.products.items()
-        return {n: len(live.masks) > 1 for n, (live, split) in products if probed in live.masks and split == layout}
+        layout = data_layout(self._solution.layout(probed))
+        told = {probed, *self._shown[as_key(probed.shape[:2])].masks}  # not the labels of a loss beside it
+        masks = {node: live.masks for node, (live, split) in self.products.items() if split == layout}
+        return {node: len(own) > 1 for node, own in masks.items() if probed in own and own <= told}
 
     def _can_probe(self, value: Value) -> bool:
         """A rank must have its tokens' whole gradients, or a term that no activation's gradient is ever added to."""

@@ -1,7 +1,8 @@
 """Record what a small function does to meta tensors."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,13 @@ aten = torch.ops.aten
 
 class Untraceable(Exception):
     """The function does something that a functional graph can't say."""
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Stand-ins have no values to check for NaN, and what they save is not for a checkpoint to count or to offload."""
+    with torch.autograd.set_detect_anomaly(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield
 
 
 class Tracer(torch_private.TorchDispatchMode):

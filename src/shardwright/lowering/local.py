@@ -7,7 +7,7 @@ import torch
 
 from shardwright import symbols
 from shardwright.graph.ir import DEVICE, Node, Op, Value, is_view, needed, signature
-from shardwright.graph.tracer import Tracer, Untraceable
+from shardwright.graph.tracer import Tracer, Untraceable, undisturbed
 from shardwright.layout.layout import Shape
 from shardwright.lowering.instructions import Eager, at_example, differentiate, run_share
 from shardwright.rules.registry import RULES
@@ -57,8 +57,9 @@ def _trace_of(share: Share) -> LocalCode | None:
 
 
 def _try_tracing(share: Share) -> LocalCode | None:
+    """It must not depend on the script's settings: ranks that traced under different ones would fall out of step."""
     try:
-        with torch.inference_mode(False), torch.enable_grad(), symbols.tracing():
+        with undisturbed(), torch.inference_mode(False), torch.enable_grad(), symbols.tracing():
             return _traced(share)
     except Untraceable:
         return None

@@ -16,6 +16,7 @@ from shardwright.capture import Call, Capture, Target
 from shardwright.capture.patches import is_capturing
 from shardwright.capture.state import ambient
 from shardwright.errors import ShardwrightError
+from shardwright.graph.tracer import undisturbed
 from shardwright.lowering.solution import Solution
 from shardwright.ranks.agreement import check_call, concatenate_rows, require_equal
 from shardwright.ranks.heap import keep_freed_memory
@@ -83,9 +84,8 @@ class EntryPoint:
         known = captures.find(call) if captures else None
         binding = self._find_binding(known, call) if known else None
         if not self._check(call, known, binding) and captures:
-            # A checkpoint around this call must not count what tracing saves, nor a profile what it runs on stand-ins.
-            unsaved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-            with unsaved, torch_private.one_profiled_event(f"prepare to {self.activity}"):
+            # A profile must not count what runs on stand-ins.
+            with undisturbed(), torch_private.one_profiled_event(f"prepare to {self.activity}"):
                 known, binding = self._prepare(call, captures, known)
         self._report(known.capture.graph.plain if known else {})
         if binding and binding.misjudges_writes(call.tensors):

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import logging
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -105,3 +107,22 @@ def test_a_lost_rank_is_named(tmp_path, how, size):
     for rank in range(size - 1):
         message = (tmp_path / str(rank)).read_text()
         assert "to run backward failed" in message and f"because rank {size - 1} died or stalled" in message
+
+
+class Optional(nn.Linear):
+    def forward(self, x=None):
+        if x is None:
+            raise ValueError("x is needed")
+        return super().forward(x)
+
+
+def without_an_example():
+    with pytest.raises(sw.ShardwrightError, match="No example of a call was given"):
+        sw.parallelize(nn.Linear(3, 3), batch="local")
+    with mock.patch.object(logging.getLogger("shardwright"), "handle") as handle:
+        sw.parallelize(Optional(3, 3), batch="local")
+    return sum("No example of a call was given" in call.args[0].getMessage() for call in handle.call_args_list)
+
+
+def test_a_missing_example_is_named(ranks):
+    assert ranks(2).run(without_an_example) == [1, 0]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from shardwright.capture import Call, Target, capture_call
+from shardwright.capture import PASS_INPUTS, Call, Target, capture_call
 from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.loading import starting_values
@@ -72,6 +72,8 @@ def parallelize(
         for library in LIBRARIES:
             library.set_up(model, call.arguments[1])
         capture = world.together(lambda: capture_call(target, call, to_plan=True))
+        if capture.graph.plain and not any(call.arguments) and world.is_first:
+            log.warning("The plan is made without seeing the model's work, and may be slow. %s", PASS_INPUTS)
         graph, solution = capture.graph.with_numbers(example), None
         if target.is_local:  # the plan is for the first rank's example
             prepared = world.together(lambda: prepare(graph, request))

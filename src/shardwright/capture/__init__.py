@@ -30,6 +30,8 @@ from shardwright.symbols import Number, Symbols
 __all__ = ["Call", "Capture", "Target", "Variables", "capture", "capture_call"]
 
 log = logging.getLogger("shardwright")
+CHECK_INPUTS = "Check that the plain model runs on these inputs (for parallelize and plan, those in args= and kwargs=)."
+PASS_INPUTS = "No example of a call was given. Pass a batch in args= or kwargs=."
 
 
 @dataclass(eq=False)
@@ -72,12 +74,10 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
             follow_channels_last(graph, tracing.channels_last)
             _simplify(graph)
     except Exception as caught:
-        error = recorder.failure or caught
+        error, has_inputs = recorder.failure or caught, any(call.arguments)
         if to_plan and not recorder.guesses and _would_fail_with_data(error):
-            raise ShardwrightError(
-                f"The model fails with {first_line(error)}{where(traceback.extract_tb(error.__traceback__))}. Check "
-                "that the plain model runs on these inputs (for parallelize and plan, those in args= and kwargs=)."
-            ) from error
+            place, fix = where(traceback.extract_tb(error.__traceback__)), CHECK_INPUTS if has_inputs else PASS_INPUTS
+            raise ShardwrightError(f"The model fails with {first_line(error)}{place}. {fix}") from error
         log.debug("Capture of %s stopped", target.path or "the model", exc_info=error)
         module = getattr(error, "module", None) if isinstance(error, Unsupported) else None
         graph = Graph(

@@ -7,7 +7,6 @@ import types
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 

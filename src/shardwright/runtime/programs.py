@@ -75,8 +75,8 @@ class Programs:
 
     def recompute_all(self) -> None:
         """With all the model's ranks, and for good, as the next large batch would need a program again."""
-        if self._rank == 0 and self._summary.request.recompute != "frugal":  # which has asked for it
-            log.warning(RECOMPUTING)
+        if self._rank == 0:
+            log.log(logging.INFO if self._summary.request.recompute == "frugal" else logging.WARNING, RECOMPUTING)
         self._summary = replace(self._summary, request=replace(self._summary.request, recompute="full"))
         self._shelves, self._dropped = {}, self._origin
 

@@ -4,7 +4,8 @@
 
 The chats are Python's language reference, as questions and answers. Both entrants get fresh one-thread ranks, empty
 caches and the same settings for the allocator, and Shardwright's time includes measuring the machine and planning.
-It fails if Shardwright is slower, or if a step's loss differs by more than 0.1%.
+The entrants take turns to go first, as a machine's speed drifts. It fails if Shardwright is slower over all rounds, or
+if a step's loss differs by more than 0.1%.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from benchmarks.launch import launch
 from shardwright.ranks.heap import keep_freed_memory
 
 MODEL, RANKS, TOLERANCE = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 1e-3
+ENTRANTS = "ddp", "shardwright"
 
 
 def chats():
@@ -71,16 +73,18 @@ def train(entrant, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--rows", type=int, default=1, help="in each rank's batch")
     parser.add_argument("--length", type=int, default=128, help="the most tokens in a row")
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True, help="TRL's default")
     args = parser.parse_args()
-    seconds, losses = {}, {}
-    for entrant in ("ddp", "shardwright"):
+    seconds, losses = dict.fromkeys(ENTRANTS, 0.0), {}
+    for entrant in (entrant for turn in range(args.rounds) for entrant in ENTRANTS[:: -1 if turn % 2 else 1]):
         with mock.patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):
-            seconds[entrant], planning, losses[entrant] = launch(train, RANKS, entrant, vars(args))[0]
+            taken, planning, losses[entrant] = launch(train, RANKS, entrant, vars(args))[0]
+        seconds[entrant] += taken
         print(
-            f"{entrant:12} {seconds[entrant]:6.1f} s for {args.steps} steps, of which {planning:4.1f} s in attach; "
+            f"{entrant:12} {taken:6.1f} s for {args.steps} steps, of which {planning:4.1f} s in attach; "
             f"the loss goes from {losses[entrant][0]:.4f} to {losses[entrant][-1]:.4f}",
             flush=True,
         )

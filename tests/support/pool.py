@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -147,6 +148,7 @@ def _serve(rank: int, size: int, store: str, environment: dict[str, str], pipe: 
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     torch.set_num_threads(1)
+    _share_one_gloo_device()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
     reply = pickle.dumps("ready")
     while True:
@@ -160,6 +162,19 @@ def _serve(rank: int, size: int, store: str, environment: dict[str, str], pipe: 
             reply = pickle.dumps(function(*args, **kwargs))
         except BaseException as error:  # pytest's own failures are not Exceptions
             reply = _pickle_failure(error, rank)
+
+
+def _share_one_gloo_device() -> None:
+    """A device's thread wakes 100 times a second even when idle, and all pools together come to hundreds of groups."""
+    gloo = dist.ProcessGroupGloo
+    device, start = gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"]), gloo.__init__
+
+    def start_on_device(group: Any, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        options = gloo._Options()
+        options._devices, options._timeout = [device], timeout
+        start(group, store, rank, size, options)
+
+    gloo.__init__ = start_on_device
 
 
 def _pickle_failure(error: BaseException, rank: int) -> bytes:

@@ -78,14 +78,15 @@ def main():
     parser.add_argument("--length", type=int, default=128, help="the most tokens in a row")
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True, help="TRL's default")
     args = parser.parse_args()
-    seconds, losses = dict.fromkeys(ENTRANTS, 0.0), {}
+    seconds, losses = dict.fromkeys(ENTRANTS, 0.0), {entrant: [] for entrant in ENTRANTS}
     for entrant in (entrant for turn in range(args.rounds) for entrant in ENTRANTS[:: -1 if turn % 2 else 1]):
         with mock.patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):
-            taken, planning, losses[entrant] = launch(train, RANKS, entrant, vars(args))[0]
+            taken, planning, curve = launch(train, RANKS, entrant, vars(args))[0]
         seconds[entrant] += taken
+        losses[entrant] += curve
         print(
             f"{entrant:12} {taken:6.1f} s for {args.steps} steps, of which {planning:4.1f} s in attach; "
-            f"the loss goes from {losses[entrant][0]:.4f} to {losses[entrant][-1]:.4f}",
+            f"the loss goes from {curve[0]:.4f} to {curve[-1]:.4f}",
             flush=True,
         )
     ratio = seconds["shardwright"] / seconds["ddp"]

@@ -24,7 +24,7 @@ from shardwright.errors import ShardwrightError
 Value = TypeVar("Value")
 Figures = TypeVar("Figures", Device, Link)
 
-CACHE_VERSION = 3  # raise it when the probes change
+CACHE_VERSION = 4  # raise it when the probes change
 NOISE = 1.5  # a rate within this factor of the cached one is noise
 _confirmed: set[Cluster] = set()  # by this process, whose plans then all start from the same figures
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -84,9 +84,12 @@ class Probe:
             compute()
             pending.wait()
 
-        trials = 3 if seconds > TRIAL_SECONDS else 7
-        sending, computing, together = self._seconds(partial(self._send, message, ring), compute, both, trials=trials)
-        hidden = (sending + computing - together) / min(sending, computing)
+        rounds = self._rounds([partial(self._send, message, ring), compute, both], 3 if seconds > TRIAL_SECONDS else 7)
+        sending = min(alone for alone, _, _ in rounds)
+        # A difference of times holds only within a round, as a device's speed drifts.
+        hidden = statistics.median(
+            (sending + computing - together) / min(sending, computing) for _, computing, together in rounds
+        )
         return Link(message.nbytes / sending, self._latency(ring), min(max(hidden, 0.0), 1.0))
 
     def bandwidth(self, ring: Ring) -> float:
@@ -150,9 +153,11 @@ class Probe:
 
     def _seconds(self, *actions: Action, trials: int = TRIALS) -> list[float]:
         """Each action's best time. Noise only adds time and comes in bursts, so the actions take turns."""
+        return [min(times) for times in zip(*self._rounds(actions, trials), strict=True)]
+
+    def _rounds(self, actions: Sequence[Action], count: int) -> list[list[float]]:
         repeats = [min(1 + int(TRIAL_SECONDS / self._trial(action, 1)), 1000) for action in actions]
-        rounds = [list(map(self._trial, actions, repeats)) for _ in range(trials)]
-        return [min(times) for times in zip(*rounds, strict=True)]
+        return [list(map(self._trial, actions, repeats)) for _ in range(count)]
 
     def _trial(self, action: Action, repeats: int) -> float:
         self._slowest(0.0)  # start together

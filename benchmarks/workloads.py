@@ -13,6 +13,7 @@ from benchmarks.models import llama, tokens
 
 SMALL = {"hidden": 512, "mlp": 1536, "layers": 4, "heads": 8, "kv_heads": 4, "vocabulary": 16384}
 SMOLLM2 = {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv_heads": 3, "vocabulary": 49152, "tied": True}
+LENGTHS = [256, 96, 180, 128, 72, 240, 150, 200]
 
 
 class Job(NamedTuple):
@@ -41,10 +42,26 @@ def language(sizes, rows, length, dtype=torch.float32):
 def chat():
     """Padded rows, of which only the second halves have labels."""
     model = llama(**SMALL | {"vocabulary": 32768})
-    ids, ends = tokens(model, 8, 256)["input_ids"], torch.tensor([256, 96, 180, 128, 72, 240, 150, 200])[:, None]
+    ids, ends = tokens(model, 8, 256)["input_ids"], torch.tensor(LENGTHS)[:, None]
     is_real, is_question = torch.arange(256) < ends, torch.arange(256) < ends // 2
     labels = ids.masked_fill(is_question | ~is_real, -100)
     return Job(model, {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}, model.model.layers)
+
+
+def classifier():
+    """A BERT of the small Llama's size, with one label for each of the chat's padded rows."""
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8}
+    config = transformers.BertConfig(**sizes, vocab_size=16384, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    model, is_real = (
+        transformers.BertForSequenceClassification(config),
+        torch.arange(256) < torch.tensor(LENGTHS)[:, None],
+    )
+    batch = {
+        "input_ids": torch.randint(16384, (8, 256)),
+        "attention_mask": is_real.long(),
+        "labels": torch.arange(8) % 2,
+    }
+    return Job(model, batch, model.bert.encoder.layer)
 
 
 def experts():
@@ -107,6 +124,7 @@ WORKLOADS = {
     "long": language(SMALL, 1, 4096),
     "smollm2": language(SMOLLM2, 2, 256),
     "chat": Workload(chat, 8, split_llama),
+    "classifier": Workload(classifier, 8, None, is_language=False),
     "deep": language(SMALL | {"layers": 16, "vocabulary": 4096}, 16, 64),
     "moe": Workload(experts, 4, None),
     "video": Workload(video, 1, split_wan, is_language=False),

@@ -12,7 +12,8 @@ from shardwright.layout.reshard import Step, backward_path, forward_path, path
 from shardwright.lowering.buckets import Buckets
 from shardwright.lowering.forward import Forward, Replay, Rows
 from shardwright.lowering.local import zeros
-from shardwright.lowering.padding import Padding, over_rows, probed_rows
+from shardwright.lowering.padding import Padding
+from shardwright.lowering.rows import backward_over, probed_rows
 from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
 from shardwright.rules.strategy import Strategy
 from shardwright.symbols import as_key
@@ -31,7 +32,7 @@ class Replicas(NamedTuple):
 class Backward:
     def __init__(self, forward: Forward, seeds: dict[Value, Value], rows: Rows) -> None:
         """`seeds` has this rank's gradient for each output that got one."""
-        known = rows.of_products if all(map(is_loss, seeds)) else {}
+        known = rows.of_losses if all(map(is_loss, seeds)) else rows.of_outputs
         self._rows = {node: Local(value, None) for node, value in known.items()}  # that a product works on
         self.forward, self.rank, self.solution = forward, forward.rank, forward.solution
         self.tasks: list[Task] = []
@@ -73,7 +74,7 @@ class Backward:
         values: dict[Value, Any] = {}
         needs = after(rows := self._rows.get(node))
         if rows:
-            job, values[rows.value] = job._replace(code=over_rows(job.code, node, rows.value)), rows.value
+            job, values[rows.value] = job._replace(code=backward_over(rows.value, job.code, node)), rows.value
         if job.usual.kept:
             # Whatever reads its results has been differentiated, and has run all of it again if need be.
             run = self._replay.run(node, strategy, for_saved=True) if again else self.forward.run(node, strategy)

@@ -10,9 +10,10 @@ from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
-from shardwright.lowering.padding import Padding, live_rows
+from shardwright.lowering.padding import Padding
 from shardwright.lowering.rank import Job, Rank
-from shardwright.lowering.tasks import Local, Task, after, in_stages
+from shardwright.lowering.rows import forward_over, live_rows
+from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
 from shardwright.rules.registry import is_random, rules_for
 from shardwright.rules.strategy import Choice, Cut, Strategy, cut_for, make_strategy
 
@@ -26,11 +27,13 @@ class Run(NamedTuple):
 class Rows(NamedTuple):
     """What forward leaves for backward to tell padding by."""
 
-    of_products: dict[Node, Value]  # those that each keeps, if gradients come from losses alone
+    of_outputs: dict[Node, Value]  # those of each product that any output depends on
+    of_losses: dict[Node, Value]  # those that have a gradient, if it comes from losses alone
     real: dict[Hashable, tuple[Value, Value]]  # for each shape of tokens, a flag for all, and the rows that have it
 
     def values(self) -> list[Value]:
-        return [*self.of_products.values(), *(value for pair in self.real.values() for value in pair)]
+        real = (value for pair in self.real.values() for value in pair)
+        return [*self.of_outputs.values(), *self.of_losses.values(), *real]
 
 
 class Forward:
@@ -38,6 +41,7 @@ class Forward:
         self.rank, self.solution, self.tasks = rank, rank.solution, tasks
         self._parts: dict[tuple[Value, Layout], Local] = {}
         self._runs: dict[Hashable, Run] = {}
+        self._rows: dict[Node, Local] = {}  # that a product works on
 
     def fetch(self, value: Value, layout: Layout, module: str) -> Local:
         """This rank's part of a value. Users that want the same layout share it."""
@@ -58,15 +62,14 @@ class Forward:
 
     def live_rows(self) -> Rows:
         """It comes first in a step, when the host has no work queued, with all else that the host will want to read."""
-        padding, planned = (
-            Padding(self.solution, filter(is_loss, self.solution.graph.outputs)),
-            self.solution.strategies,
-        )
-        uses = {n: (padding.flags(live, n.result.shape[:-1]), split) for n, (live, split) in padding.products.items()}
+        graph, planned = self.solution.graph, self.solution.strategies
+        padding = Padding(self.solution, list(filter(is_loss, graph.outputs)))
+        of_losses = padding.uses()
+        of_outputs = Padding(self.solution, [*graph.outputs, *graph.updates.values()], by_value=True).uses()
         # A wait in each micro-batch's backward would stall a pipeline.
         real = {} if self.rank.has_turns else padding.real_tokens()
         wholes = {tokens: (value, replicated(self.solution.mesh)) for tokens, value in real.items()}
-        flags = {use: self.fetch(*use, "") for use in (*uses.values(), *wholes.values())}
+        flags = {use: self.fetch(*use, "") for use in (*of_outputs.values(), *of_losses.values(), *wholes.values())}
         read = ((node.operands[i], s.operands[i]) for node, s in planned.items() for i in s.rule.read_on_host)
         others = [self.fetch(value, layout, "") for value, layout in read if value.node not in planned]
         rows = {use: Value(part.value.shape, torch.int64) for use, part in flags.items()}
@@ -75,8 +78,12 @@ class Forward:
             operands = (tuple(part.value for part in parts) for parts in (flags.values(), others))
             reading = Node(live_rows, operands, {}, results, packed=True)
             self.tasks.append(Task("light", [reading], after(*flags.values(), *others), ""))
-        of_products = {node: rows[use] for node, use in uses.items()}
-        return Rows(of_products, {tokens: (flags[use].value, rows[use]) for tokens, use in wholes.items()})
+        self._rows = {node: Local(rows[use], self.tasks[-1]) for node, use in of_outputs.items()}
+        return Rows(
+            {node: rows[use] for node, use in of_outputs.items()},
+            {node: rows[use] for node, use in of_losses.items()},
+            {tokens: (flags[use].value, rows[use]) for tokens, use in wholes.items()},
+        )
 
     def layouts(self, value: Value) -> list[Layout]:
         """Those in which the value has been fetched."""
@@ -97,13 +104,16 @@ class Forward:
             job = self.rank.job(node, strategy)
             operands = [self.fetch(*use, node.module) for use in zip(node.operands, strategy.operands, strict=True)]
             values = dict(zip(job.code.operands, [operand.value for operand in operands], strict=True))
+            if rows := self._rows.get(node):
+                job, values[rows.value] = job._replace(code=forward_over(rows.value, job.code, node)), rows.value
             share = strategy.rule.remaking if for_saved else 1.0
             steps = needed(job.code.forward, job.code.kept) if share < 1 else job.code.forward
             nodes = inline(steps, values, node.module)
             if is_random(node) or strategy.rule.opaque:
                 self._seed(nodes, node, strategy)
             seconds = share * (job.work.forward + job.work.exchanging / (2 if job.work.backward else 1))
-            task = Task("heavy" if strategy.rule.heavy else "light", nodes, after(*operands), node.module, seconds)
+            role: Role = "heavy" if strategy.rule.heavy else "light"
+            task = Task(role, nodes, after(*operands, rows), node.module, seconds)
             task.traffic = list(job.exchanges[0][: -1 if share < 1 else None])  # the last brings the results
             self.tasks += in_stages(task, job.usual.departures, job.work.exchanging)
             self._runs[key] = Run(job, values, self.tasks[-1])
@@ -154,7 +164,7 @@ class Replay(Forward):
 
     def __init__(self, first: Forward, tasks: list[Task]) -> None:
         super().__init__(first.rank, tasks)
-        self.first = first
+        self.first, self._rows = first, first._rows
         self._leaving = first.rank.graph.leaving_blocks() if self.solution.recomputed or self.solution.lean else set()
 
     def regathers(self, value: Value) -> bool:

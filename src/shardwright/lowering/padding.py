@@ -1,24 +1,17 @@
-"""Tokens that no loss depends on, such as padding, have no gradient. Backward's products leave them out.
-
-Forward computes them all the same, as the logits at those places may yet be read.
-"""
+"""Which tokens some outputs depend on. Padding is seldom among them, and products leave the others out."""
 
 import functools
 import itertools
-import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from shardwright.graph.ir import Node, Op, Value
+from shardwright.graph.ir import Node, Op, Value, values_in
+from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Shape, Split, data_layout
-from shardwright.lowering.local import LocalCode
 from shardwright.lowering.solution import Solution
-from shardwright.ops.host import on_host, places
 from shardwright.rules.attention import attention
 from shardwright.rules.losses import head_loss
 from shardwright.rules.registry import rules_for
@@ -26,11 +19,10 @@ from shardwright.rules.strategy import Strategy
 from shardwright.symbols import as_key
 
 aten = torch.ops.aten
-MOST_LIVE = 0.85  # of the rows, beyond which copying them costs more than the others' arithmetic
 
 
 class Live(NamedTuple):
-    """A value's gradient is zero at the tokens for which none of the masks is true."""
+    """A value is of no account at the tokens for which none of the masks is true."""
 
     tokens: Shape
     dims: tuple[int, ...]  # of the value, that the tokens lie along
@@ -38,13 +30,15 @@ class Live(NamedTuple):
 
 
 class Padding:
-    """Holds while gradients come from these outputs alone.
+    """For the gradients that come from these outputs alone, or with `by_value`, for the outputs themselves.
 
     The graph can't tell which tokens a loss outside it counts, or one that is opaque. Then the last value with a vector
     for each token may be `probed`: backward looks for the zeros in its gradient.
     """
 
-    def __init__(self, solution: Solution, outputs: Iterable[Value], may_probe: bool = False) -> None:
+    def __init__(
+        self, solution: Solution, outputs: Collection[Value], may_probe: bool = False, by_value: bool = False
+    ) -> None:
         self._solution, self._made = solution, dict[Any, Value]()
         self.products: dict[Node, tuple[Live, Layout]] = {}  # with how their rows are split
         self.probed: Value | None = None
@@ -58,16 +52,20 @@ class Padding:
         for node, strategy in reversed(solution.strategies.items()):
             if may_probe and node.result in found and self._can_probe(node.result):
                 may_probe = False
-                if not found[node.result]:
+                if not found[node.result] or not all(map(is_loss, outputs)):
                     self.probed = node.result
                     found[node.result] = Live(node.result.shape[:2], (0, 1), frozenset([node.result]))
             for (index, operand), result in itertools.product(enumerate(node.operands), node.results):
-                if operand.requires_grad and result in found:
+                if (by_value or operand.requires_grad) and result in found:
                     own = None if strategy.rule.opaque else self._of_operand(node, index, result, found[result])
                     found[operand] = _either(own, found[operand]) if operand in found else own
             live = found.get(node.result)
             if live and _is_product(node, strategy) and live.dims == tuple(range(node.result.ndim - 1)):
                 self.products[node] = live, _of_rows(strategy.results[0], live.dims)
+
+    def uses(self) -> dict[Node, tuple[Value, Layout]]:
+        """For each product, a flag for each of its rows, and how those are split."""
+        return {n: (self.flags(live, n.result.shape[:-1]), split) for n, (live, split) in self.products.items()}
 
     def flags(self, live: Live, rows: Shape) -> Value:
         first, *others = sorted(live.masks, key=list(self._made.values()).index)
@@ -127,7 +125,7 @@ class Padding:
         if node.op is attention and index in (1, 2):
             return self._keys_of(node)
         if not live:
-            return None
+            return self._pooled(node, index)
         if node.op is aten.reshape.default:
             count = live.tokens[0] * live.tokens[-1] if len(live.tokens) == 2 else None
             is_leading = live.dims == tuple(range(len(live.dims)))
@@ -143,8 +141,31 @@ class Padding:
         is_shifted = node.op is not attention and bool(names & (rule.combined | rule.contiguous))
         return None if is_shifted else live._replace(dims=tuple(map(list(rule.operands[index]).index, factors)))
 
+    def _pooled(self, node: Node, index: int) -> Live | None:
+        """The tokens that an operator picks, or gives a weight, where no parameter has a say in that."""
+        x, others = node.operands[index], [*node.operands[:index], *node.operands[index + 1 :]]
+        shown = self._shown.get(as_key(tokens := x.shape[:2])) if x.ndim == 3 else None
+        if not shown or any(other.node in self._solution.strategies for other in others):
+            return None
+        made = self._made_by
+        if node.op is aten.mul.Tensor and others and others[0].ndim == 3 == node.result.ndim:
+            if as_key(others[0].shape[:2]) != as_key(tokens):
+                return None
+            flags = made(aten.any.dim, tokens, made(aten.ne.Scalar, others[0].shape, others[0], 0), 2)
+        elif not index and _picks_tokens(node):
+            real, where, shape = self.flags(shown, tokens), _places(node), node.result.shape[:-1]
+            none = made(aten.logical_xor.default, tokens, real, real)
+            picked = made(aten.logical_not.default, shape, made(node.op, shape, none, *where))
+            if node.op is aten.select.int:
+                flags = made(aten.select_scatter.default, tokens, none, picked, *where)
+            else:
+                flags = made(aten.index_put.default, tokens, none, *where, picked)
+        else:
+            return None
+        return Live(tokens, (0, 1), frozenset([flags]))
+
     def _made_by(self, op: Op, shape: Shape, *args: Any) -> Value:
-        key = op, *(arg if isinstance(arg, Value) else str(arg) for arg in args)
+        key = op, *(arg if values_in((arg,)) else str(arg) for arg in args)
         if key not in self._made:
             self._made[key] = Node(op, args, {}, [Value(shape, torch.bool)]).result
         return self._made[key]
@@ -155,57 +176,19 @@ def _is_product(node: Node, strategy: Strategy) -> bool:
     return is_traced and node.operands[1].ndim == 2
 
 
+def _picks_tokens(node: Node) -> bool:
+    if node.op is aten.select.int:
+        return node["dim"] % 3 < 2
+    return node.op is aten.index.Tensor and len(node["indices"]) <= 2
+
+
+def _places(pick: Node) -> tuple[Any, ...]:
+    return (pick["dim"] % 3, pick["index"]) if pick.op is aten.select.int else (pick["indices"],)
+
+
 def _of_rows(layout: Layout, dims: tuple[int, ...]) -> Layout:
     return tuple(p if isinstance(p, Split) and p.dim in dims else REPLICATED for p in layout)
 
 
 def _either(one: Live | None, other: Live | None) -> Live | None:
     return one._replace(masks=one.masks | other.masks) if one and other and one[:2] == other[:2] else None
-
-
-def live_rows(flags: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor | None]:
-    """For each of the flags, or nothing if nearly all are set. The `others` share its one wait for the device."""
-    copies = zip(on_host(*flags, *others), flags, strict=False)
-    return [places(copy, x.device) if copy.sum() < MOST_LIVE * copy.size else None for copy, x in copies]
-
-
-def probed_rows(grad: Tensor, real: Tensor, real_rows: Tensor | None) -> list[Tensor | None]:
-    """Those with a gradient, alone and with the real tokens. Only a padded batch is worth a wait for the device."""
-    if real_rows is None:
-        return [None, None]
-    counted = grad.any(-1)
-    return live_rows([counted, counted | real], [])
-
-
-def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:
-    return x.flatten(0, -2) if rows is None else x.flatten(0, -2).index_select(0, rows)
-
-
-def put_rows(x: Tensor, rows: Tensor | None, shape: Shape) -> Tensor:
-    if rows is None:
-        return x.view(shape)
-    whole = x.new_zeros(shape)
-    whole.view(-1, shape[-1]).index_copy_(0, rows, x)
-    return whole
-
-
-def over_rows(code: LocalCode, node: Node, rows: Value) -> LocalCode:
-    """A product's backward over some rows. The shapes that it gives its steps are those of all rows."""
-    (x, weight), (seed,), steps = code.operands, code.seeds, list[Node]()
-    if not seed or not any(step.op is aten.mm.default for step in code.backward):  # as for an empty shard
-        return code
-
-    def call(op: Op, shape: Shape, *args: Any) -> Value:
-        steps.append(Node(op, args, {}, [Value(shape, x.dtype)]))
-        return steps[-1].result
-
-    def turned(matrix: Value) -> Value:
-        return call(aten.t.default, matrix.shape[::-1], matrix)
-
-    count, is_linear = math.prod(x.shape[:-1]), node.op is aten.linear.default
-    grad, inputs = (call(take_rows, (count, value.shape[-1]), value, rows) for value in (seed, x))
-    of_x = call(aten.mm.default, inputs.shape, grad, weight if is_linear else turned(weight))
-    left, right = (grad, inputs) if is_linear else (inputs, grad)
-    made = call(put_rows, x.shape, of_x, rows, x.shape), call(aten.mm.default, weight.shape, turned(left), right)
-    gradients = [new if old else None for new, old in zip(made, code.gradients, strict=True)]
-    return replace(code, backward=steps, gradients=gradients)

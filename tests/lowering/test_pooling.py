@@ -86,8 +86,8 @@ class Normalised(Pooled):
     def __init__(self):
         super().__init__("the first token")
         for layer in self.layers:
-            layer.up.bias = None
-            layer.up.register_forward_hook(lambda module, inputs, x: x / x.norm(dim=-1, keepdim=True))
+            layer.qkv.bias = None
+            layer.qkv.register_forward_hook(lambda module, inputs, x: x / x.norm(dim=-1, keepdim=True))
 
 
 def compare_normalised():
@@ -97,6 +97,18 @@ def compare_normalised():
 
 def test_rows_that_are_left_out_stay_finite(ranks):
     ranks(2).run(compare_normalised)
+
+
+def compare_beside_nan():
+    plain, inputs = Pooled("the first token"), batch()
+    inputs["ids"].clamp_(min=1)[0, 0], plain.embed.weight.data[0] = 0, torch.nan
+    output = parallel(copy.deepcopy(plain), inputs)(**inputs)
+    assert output[0].isnan().all()
+    assert_same(output[1:], plain(**inputs)[1:])
+
+
+def test_a_nan_stays_in_its_own_example(ranks):
+    ranks(1).run(compare_beside_nan)
 
 
 class Classifier(torch.nn.Module):

@@ -30,7 +30,7 @@ class Live(NamedTuple):
 
 
 class Padding:
-    """For the gradients that come from these outputs alone, or with `by_value`, for the outputs themselves.
+    """Follows the gradients that come from these outputs alone. `by_value` also follows what has no gradient.
 
     The graph can't tell which tokens a loss outside it counts, or one that is opaque. Then the last value with a vector
     for each token may be `probed`: backward looks for the zeros in its gradient.
@@ -147,22 +147,22 @@ class Padding:
         shown = self._shown.get(as_key(tokens := x.shape[:2])) if x.ndim == 3 else None
         if not shown or any(other.node in self._solution.strategies for other in others):
             return None
-        made = self._made_by
-        if node.op is aten.mul.Tensor and others and others[0].ndim == 3 == node.result.ndim:
-            if as_key(others[0].shape[:2]) != as_key(tokens):
-                return None
-            flags = made(aten.any.dim, tokens, made(aten.ne.Scalar, others[0].shape, others[0], 0), 2)
-        elif not index and _picks_tokens(node):
-            real, where, shape = self.flags(shown, tokens), _places(node), node.result.shape[:-1]
-            none = made(aten.logical_xor.default, tokens, real, real)
-            picked = made(aten.logical_not.default, shape, made(node.op, shape, none, *where))
-            if node.op is aten.select.int:
-                flags = made(aten.select_scatter.default, tokens, none, picked, *where)
-            else:
-                flags = made(aten.index_put.default, tokens, none, *where, picked)
-        else:
-            return None
-        return Live(tokens, (0, 1), frozenset([flags]))
+        if node.op is aten.mul.Tensor and [as_key(other.shape[:-1]) for other in others] == [as_key(tokens)]:
+            counts = self._made_by(aten.ne.Scalar, others[0].shape, others[0], 0)
+            return Live(tokens, (0, 1), frozenset([self._made_by(aten.any.dim, tokens, counts, 2)]))
+        if not index and _picks_tokens(node):
+            return Live(tokens, (0, 1), frozenset([self._picked(node, self.flags(shown, tokens))]))
+        return None
+
+    def _picked(self, pick: Node, like: Value) -> Value:
+        """Flags that are all false, but for those that the operator reads, which are flipped and put back."""
+        made, is_select, shape = self._made_by, pick.op is aten.select.int, pick.result.shape[:-1]
+        where = (pick["dim"] % 3, pick["index"]) if is_select else (pick["indices"],)
+        false = made(aten.logical_xor.default, like.shape, like, like)
+        true = made(aten.logical_not.default, shape, made(pick.op, shape, false, *where))
+        if is_select:
+            return made(aten.select_scatter.default, like.shape, false, true, *where)
+        return made(aten.index_put.default, like.shape, false, *where, true)
 
     def _made_by(self, op: Op, shape: Shape, *args: Any) -> Value:
         key = op, *(arg if values_in((arg,)) else str(arg) for arg in args)
@@ -180,10 +180,6 @@ def _picks_tokens(node: Node) -> bool:
     if node.op is aten.select.int:
         return node["dim"] % 3 < 2
     return node.op is aten.index.Tensor and len(node["indices"]) <= 2
-
-
-def _places(pick: Node) -> tuple[Any, ...]:
-    return (pick["dim"] % 3, pick["index"]) if pick.op is aten.select.int else (pick["indices"],)
 
 
 def _of_rows(layout: Layout, dims: tuple[int, ...]) -> Layout:

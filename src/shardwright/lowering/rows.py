@@ -31,20 +31,25 @@ def probed_rows(grad: Tensor, real: Tensor, real_rows: Tensor | None) -> list[Te
     return live_rows([counted, counted | real], [])
 
 
-def at_least_one(rows: Tensor | None) -> Tensor | None:
-    return rows if rows is None or len(rows) else rows.new_zeros(1)
-
-
 def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:
     return x.flatten(0, -2) if rows is None else x.flatten(0, -2).index_select(0, rows)
 
 
-def put_rows(x: Tensor, rows: Tensor | None, shape: Shape, repeats: bool = False) -> Tensor:
-    """The other rows are zeros, or if it `repeats`, the first again."""
+def put_rows(x: Tensor, rows: Tensor | None, shape: Shape) -> Tensor:
+    """Among zeros."""
+    return x.view(shape) if rows is None else _among(x.new_zeros(shape), x, rows)
+
+
+def put_results(x: Tensor, rows: Tensor | None, shape: Shape) -> Tensor:
+    """Among harmless numbers. A norm or a logarithm might turn zeros into NaN, which no mask would hide."""
     if rows is None:
         return x.view(shape)
-    whole = x[0].expand(shape).clone(memory_format=torch.contiguous_format) if repeats else x.new_zeros(shape)
-    whole.view(-1, shape[-1]).index_copy_(0, rows, x)
+    filler = torch.linspace(0.25, 0.75, shape[-1], dtype=x.dtype, device=x.device)
+    return _among(x.new_empty(shape).copy_(filler), x, rows)
+
+
+def _among(whole: Tensor, x: Tensor, rows: Tensor) -> Tensor:
+    whole.view(-1, whole.shape[-1]).index_copy_(0, rows, x)
     return whole
 
 
@@ -53,8 +58,8 @@ class _Product:
         self.x, self.weight = code.operands
         self.is_linear, self.steps = node.op is aten.linear.default, list[Node]()
 
-    def call(self, op: Op, shape: Shape, *args: Any, dtype: torch.dtype | None = None) -> Value:
-        self.steps.append(Node(op, args, {}, [Value(shape, dtype or self.x.dtype)]))
+    def call(self, op: Op, shape: Shape, *args: Any) -> Value:
+        self.steps.append(Node(op, args, {}, [Value(shape, self.x.dtype)]))
         return self.steps[-1].result
 
     def taken(self, value: Value, rows: Value) -> Value:
@@ -73,13 +78,11 @@ def _multiplies(steps: list[Node]) -> bool:
 
 
 def forward_over(rows: Value, code: LocalCode, node: Node) -> LocalCode:
-    """The others get a real row's result. Later operators might turn zeros into NaN, which no mask would hide."""
-    if code.kept or not _multiplies(code.forward):
+    if code.kept or not _multiplies(code.forward):  # these steps would not make what backward keeps
         return code
     product, shape = _Product(code, node), code.results[0].shape
-    rows = product.call(at_least_one, rows.shape, rows, dtype=rows.dtype)
     weight = product.turned(product.weight) if product.is_linear else product.weight
-    result = product.call(put_rows, shape, product.times(product.taken(product.x, rows), weight), rows, shape, True)
+    result = product.call(put_results, shape, product.times(product.taken(product.x, rows), weight), rows, shape)
     return replace(code, forward=product.steps, results=[result])
 
 

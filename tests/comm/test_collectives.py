@@ -11,6 +11,7 @@ from shardwright.comm.group import Group
 from shardwright.comm.pending import recording
 from shardwright.comm.routes import Boxes, Route
 from tests.ops.reference import assert_exact, randn
+from tests.ops.timeline import Calls, aten
 from tests.support.simulated import simulate
 
 
@@ -157,6 +158,19 @@ def test_a_type_that_the_backends_lack_travels_too(ranks):
 def test_large_tensors_of_a_bucket_travel_unpacked(monkeypatch, alone):
     monkeypatch.setattr("shardwright.comm.buckets.SENT_ALONE", alone)
     simulate(Mesh(x=4), lambda rank, group_of: check_buckets(group_of(("x",)), [0, 3, 1, 1]), native=False)
+
+
+def test_even_shards_take_as_many_copies_on_any_number_of_ranks():
+    def copies(ranks):
+        def run(rank, group_of):
+            operators = []
+            with Calls(lambda operator, *_: operators.append(operator)):
+                check_buckets(group_of(("x",)), [2] * ranks)
+            return operators.count(aten.copy_)
+
+        return simulate(Mesh(x=ranks), run, native=True)[0]
+
+    assert copies(8) == copies(2) > 0
 
 
 def test_a_backends_failure_names_the_collective_and_the_module():

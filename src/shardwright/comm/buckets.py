@@ -1,14 +1,15 @@
 """Collectives over several tensors at once, packed into one message per peer."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from shardwright.comm.group import WIDER, Group, Reduction, Waitable
+from shardwright.comm.packing import assemble, common_message, own_messages, pack, peer_counts, unpack
 from shardwright.comm.pending import CollectiveKind, Pending, Traffic, all_reduce_traffic
-from shardwright.comm.routes import Boxes, Route, select
+from shardwright.comm.routes import Route
 
 SENT_ALONE = 256 << 10  # bytes
 
@@ -24,19 +25,19 @@ def reduce_bucket(
 ) -> Pending[list[Tensor]]:
     """Start an all-reduce. It may overwrite the tensors if they are `owned`, and hold a buffer unless `lasting`."""
     shapes = [tensor.shape for tensor in tensors]
-    flat = tensors[0].contiguous().view(-1) if owned and len(tensors) == 1 else _pack(tensors)
+    flat = tensors[0].contiguous().view(-1) if owned and len(tensors) == 1 else pack(tensors)
     traffic = all_reduce_traffic(group, flat.nbytes)
     if group.size != 2 or lasting or not group.prefers_sends(flat):
         wide, dtype = _reducible(flat), flat.dtype
         return Pending(
-            traffic, lambda: group.all_reduce(wide, reduction), lambda: _unpack(wide.to(dtype), shapes), module
+            traffic, lambda: group.all_reduce(wide, reduction), lambda: unpack(wide.to(dtype), shapes), module
         )
     # Two ranks swap their terms: a ring's bytes in one hop, and the same result on both.
     peer, theirs, combine = 1 - group.index, torch.empty_like(flat), torch.add if reduction == "sum" else torch.maximum
     return Pending(
         traffic,
         lambda: group.exchange({peer: flat}, {peer: theirs}),
-        lambda: _unpack(combine(flat, theirs, out=flat), shapes),
+        lambda: unpack(combine(flat, theirs, out=flat), shapes),
         module,
     )
 
@@ -45,25 +46,24 @@ def route_bucket(
     kind: CollectiveKind, group: Group, tensors: Sequence[Tensor], routes: Sequence[Route], module: str = ""
 ) -> Pending[list[Tensor]]:
     """Start an all-gather, a reduce-scatter or an all-to-all. Shards may be ragged or empty."""
-    me, everyone = group.index, range(group.size)
-    send_counts = _counts(route.sends for route in routes)
+    me, send_counts = group.index, peer_counts(route.sends for route in routes)
     traffic = Traffic(kind, group, (sum(send_counts) - send_counts[me]) * tensors[0].element_size())
     shapes, dtype = [route.shape for route in routes], tensors[0].dtype
     if kind != "all_to_all" and group.size > 1 and not group.prefers_sends(tensors[0]):
         # The backend's own collectives need equal shards. Padding costs less than sends, which cross between hosts
         # once for each pair of ranks. Every rank sees the same sizes here.
         if kind == "all_gather":
-            width = max(_counts(route.receives for route in routes))
-            piece, whole = _outgoing(tensors, routes, [me], width), tensors[0].new_empty(width * group.size)
+            width = max(peer_counts(route.receives for route in routes))
+            piece, whole = common_message(tensors, width), tensors[0].new_empty(width * group.size)
             return Pending(
-                traffic, lambda: group.all_gather(whole, piece), lambda: _assemble(whole, routes, width), module
+                traffic, lambda: group.all_gather(whole, piece), lambda: assemble(whole, routes, width), module
             )
-        whole = _reducible(_outgoing(tensors, routes, everyone, max(send_counts)))
+        whole = _reducible(own_messages(tensors, routes, max(send_counts)))
         total = whole.new_empty(max(send_counts))
         return Pending(
             traffic,
             lambda: group.reduce_scatter(total, whole),
-            lambda: _unpack(total[: send_counts[me]].to(dtype), shapes),
+            lambda: unpack(total[: send_counts[me]].to(dtype), shapes),
             module,
         )
 
@@ -90,8 +90,8 @@ class _Messages:
     def __init__(self, kind: CollectiveKind, group: Group, tensors: Sequence[Tensor], routes: Sequence[Route]) -> None:
         self._group, self._routes, self._sums = group, routes, kind == "reduce_scatter"
         me, everyone = group.index, range(group.size)
-        outgoing = _outgoing(tensors, routes, [me] if kind == "all_gather" else everyone)
-        sent, received = _counts(route.sends for route in routes), _counts(route.receives for route in routes)
+        outgoing = common_message(tensors) if kind == "all_gather" else own_messages(tensors, routes)
+        sent, received = peer_counts(route.sends for route in routes), peer_counts(route.receives for route in routes)
         self._pieces = [outgoing] * group.size if kind == "all_gather" else outgoing.split(sent)
         if self._sums:
             self._slots = [self._pieces[me] if peer == me else torch.empty_like(self._pieces[me]) for peer in everyone]
@@ -109,57 +109,12 @@ class _Messages:
 
     def results(self) -> list[Tensor]:
         if self._sums:
-            return _unpack(_sum(self._slots, self._group.index), [route.shape for route in self._routes])
-        return _assemble(self._incoming, self._routes)
-
-
-def _counts(sides: Iterable[Boxes]) -> list[int]:
-    """The elements for each peer, or from each."""
-    return [sum(peer) for peer in zip(*(side.counts for side in sides), strict=True)]
+            return unpack(_sum(self._slots, self._group.index), [route.shape for route in self._routes])
+        return assemble(self._incoming, self._routes)
 
 
 def _reducible(flat: Tensor) -> Tensor:
     return flat.to(WIDER[flat.dtype]) if flat.dtype in WIDER else flat
-
-
-def _pack(tensors: Sequence[Tensor]) -> Tensor:
-    flat = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
-    for slot, tensor in zip(_unpack(flat, [tensor.shape for tensor in tensors]), tensors, strict=True):
-        slot.copy_(tensor)
-    return flat
-
-
-def _unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    pieces = flat.split([torch.Size(shape).numel() for shape in shapes])
-    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-
-
-def _outgoing(tensors: Sequence[Tensor], routes: Sequence[Route], peers: Sequence[int], width: int = 0) -> Tensor:
-    """The peers' messages one after another, each padded with zeros to `width` if it is shorter."""
-    gaps = [max(0, width - sum(route.sends.counts[peer] for route in routes)) for peer in peers]
-    if len(tensors) == 1 and (len(peers) == 1 or routes[0].sends.consecutive) and not any(gaps):
-        return tensors[0].contiguous().view(-1)
-    views = [(tensor.reshape(route.sends.shape), route.sends) for tensor, route in zip(tensors, routes, strict=True)]
-    pieces = []
-    for peer, gap in zip(peers, gaps, strict=True):
-        pieces += [select(view, sends.boxes[peer]) for view, sends in views]
-        pieces += [tensors[0].new_zeros(()).expand(gap)] if gap else []
-    return _pack(pieces)
-
-
-def _assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[Tensor]:
-    """From messages that are laid out as `_outgoing` does it."""
-    counts = _counts(route.receives for route in routes)
-    total = sum(counts)
-    is_unbroken = not width or all(count == min(width, max(0, total - i * width)) for i, count in enumerate(counts))
-    if len(routes) == 1 and routes[0].receives.consecutive and is_unbroken:
-        return [incoming[:total].view(routes[0].shape)]
-    results = [incoming.new_empty(route.receives.shape) for route in routes]
-    for peer, message in enumerate(incoming.split([max(width, count) for count in counts])):
-        slots = [select(result, route.receives.boxes[peer]) for result, route in zip(results, routes, strict=True)]
-        for slot, piece in zip(slots, _unpack(message[: counts[peer]], [slot.shape for slot in slots]), strict=True):
-            slot.copy_(piece)
-    return [result.view(route.shape) for result, route in zip(results, routes, strict=True)]
 
 
 def _sum(terms: list[Tensor], borrowed: int) -> Tensor:

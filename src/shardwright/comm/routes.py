@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
@@ -38,6 +39,20 @@ class Boxes:
     @functools.cached_property
     def counts(self) -> list[int]:
         return [math.prod(map(len, box)) for box in self.boxes]
+
+    @functools.cached_property
+    def even_dim(self) -> int | None:
+        """The dimension of which they are the equal parts, in order, if there is one."""
+        peers = len(self.boxes)
+        cuts = (Boxes.along(self.shape, dim, [size // peers] * peers) for dim, size in enumerate(self.shape))
+        return next((dim for dim, cut in enumerate(cuts) if cut == self), None)
+
+    def stacked(self, tensor: Tensor) -> Tensor:
+        """A view with the peers as its first dimension, for boxes that are even."""
+        dim = self.even_dim
+        assert dim is not None
+        parts = torch.unflatten(tensor, dim, (len(self.boxes), len(self.boxes[0][dim])))
+        return parts.movedim(dim, 0) if dim else parts
 
     @functools.cached_property
     def consecutive(self) -> bool:

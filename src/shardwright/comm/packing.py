@@ -1,0 +1,72 @@
+"""Between tensors and the flat messages that carry them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwright.comm.routes import Boxes, Route, select
+
+
+def peer_counts(sides: Iterable[Boxes]) -> list[int]:
+    """The elements for each peer, or from each."""
+    return [sum(peer) for peer in zip(*(side.counts for side in sides), strict=True)]
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    if len(tensors) == 1:  # flattening a strided one would copy it a second time
+        return tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
+    return torch.cat(list(map(torch.flatten, tensors)))
+
+
+def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    return list(map(torch.reshape, flat.split_with_sizes(list(map(math.prod, shapes))), shapes))
+
+
+def common_message(tensors: Sequence[Tensor], width: int = 0) -> Tensor:
+    """The same for all peers. It is padded with zeros to `width` if it is shorter."""
+    if (gap := width - sum(map(Tensor.numel, tensors))) > 0:
+        return pack([*tensors, tensors[0].new_zeros(gap)])
+    return tensors[0].contiguous().view(-1) if len(tensors) == 1 else pack(tensors)
+
+
+def own_messages(tensors: Sequence[Tensor], routes: Sequence[Route], width: int = 0) -> Tensor:
+    """The peers' messages one after another, each padded with zeros to `width` if it is shorter."""
+    counts = peer_counts(sides := [route.sends for route in routes])
+    has_gaps = min(counts) < width
+    if len(tensors) == 1 and sides[0].consecutive and not has_gaps:
+        return tensors[0].contiguous().view(-1)
+    outgoing = tensors[0].new_zeros(width * len(counts)) if has_gaps else tensors[0].new_empty(sum(counts))
+    for box, slot in _boxes_and_slots(tensors, sides, outgoing, width):
+        slot.copy_(box)
+    return outgoing
+
+
+def assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[Tensor]:
+    """From messages that are laid out as `own_messages` does it."""
+    counts = peer_counts(sides := [route.receives for route in routes])
+    total = sum(counts)
+    is_unbroken = not width or all(count == min(width, max(0, total - i * width)) for i, count in enumerate(counts))
+    if len(routes) == 1 and sides[0].consecutive and is_unbroken:
+        return [incoming[:total].view(routes[0].shape)]
+    results = [incoming.new_empty(route.shape) for route in routes]
+    for box, slot in _boxes_and_slots(results, sides, incoming, width):
+        box.copy_(slot)
+    return results
+
+
+def _boxes_and_slots(
+    tensors: Sequence[Tensor], sides: Sequence[Boxes], messages: Tensor, width: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Even shards go as one for each tensor, so that the number of copies doesn't grow with that of the ranks."""
+    counts = peer_counts(sides)
+    views = [(torch.reshape(x, side.shape), side) for x, side in zip(tensors, sides, strict=True)]
+    if all(side.even_dim is not None for side in sides):
+        slots = messages.view(len(counts), counts[0]).split_with_sizes([side.counts[0] for side in sides], 1)
+        for (view, side), slot in zip(views, slots, strict=True):
+            yield (stacked := side.stacked(view)), slot.view_as(stacked)
+        return
+    for peer, message in enumerate(messages.split([max(width, count) for count in counts])):
+        boxes = [select(view, side.boxes[peer]) for view, side in views]
+        yield from zip(boxes, unpack(message[: counts[peer]], [box.shape for box in boxes]), strict=True)

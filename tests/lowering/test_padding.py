@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
+from shardwright.lowering.flags import Flags
 from shardwright.lowering.padding import Padding
 from tests.lowering.test_head import Shapes
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
@@ -95,7 +96,7 @@ def test_the_gradients_are_the_plain_ones_under_any_plan(ranks, size, options):
 @pytest.mark.parametrize("mix", MIXES)
 def test_what_mixes_tokens_gives_padding_a_gradient(ranks, mix):
     solution = solution_for(Padded(mix), (), batch(), mesh=sw.Mesh(x=1))
-    assert len(Padding(solution, solution.graph.outputs[:1]).products) == MIXES[mix][1]
+    assert len(Padding(solution, solution.graph.outputs[:1], Flags()).products) == MIXES[mix][1]
     ranks(1).run(compare, mix, {})
 
 

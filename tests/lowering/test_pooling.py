@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import shardwright as sw
+from shardwright.lowering.flags import Flags
 from shardwright.lowering.padding import Padding
 from tests.lowering.test_head import Shapes
 from tests.lowering.test_padding import Padded, batch
@@ -61,7 +62,7 @@ def compare(end, options, lengths=1):
 @pytest.mark.parametrize("end", ENDS)
 def test_only_what_no_output_depends_on_is_left_out(ranks, end):
     solution = solution_for(Pooled(end), (), batch(), mesh=sw.Mesh(x=1))
-    assert len(Padding(solution, solution.graph.outputs, by_value=True).products) == ENDS[end][1]
+    assert len(Padding(solution, solution.graph.outputs, Flags(), by_value=True).products) == ENDS[end][1]
     ranks(1).run(compare, end, {})
 
 

@@ -10,6 +10,7 @@ from shardwright.graph.model import as_stored, is_loss, parameter
 from shardwright.layout.layout import Layout, data_layout, gradient_layout, largest_share, replicated
 from shardwright.layout.reshard import Step, backward_path, forward_path, path
 from shardwright.lowering.buckets import Buckets
+from shardwright.lowering.flags import Flags
 from shardwright.lowering.forward import Forward, Replay, Rows
 from shardwright.lowering.local import zeros
 from shardwright.lowering.padding import Padding
@@ -46,7 +47,7 @@ class Backward:
         self._terms: dict[Value, dict[Layout, Local]] = {
             output: {gradient_layout(self.solution.layout(output)): Local(seed, None)} for output, seed in seeds.items()
         }
-        padding = Padding(self.solution, seeds, may_probe=bool(rows.real))
+        padding = Padding(self.solution, seeds, Flags(), may_probe=bool(rows.real))
         for node, strategy in reversed(self.solution.strategies.items()):
             if node.result is padding.probed and node.result in self._terms and (products := padding.after_probe()):
                 self._probe(node, products, *rows.real[as_key(node.result.shape[:2])])

@@ -9,6 +9,7 @@ from shardwright.graph.ir import Node, Value, inline, needed
 from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
+from shardwright.lowering.flags import Flags
 from shardwright.lowering.instructions import Eager, Seeded
 from shardwright.lowering.padding import Padding
 from shardwright.lowering.rank import Job, Rank
@@ -62,10 +63,10 @@ class Forward:
 
     def live_rows(self) -> Rows:
         """It comes first in a step, when the host has no work queued, with all else that the host will want to read."""
-        graph, planned = self.solution.graph, self.solution.strategies
-        padding = Padding(self.solution, list(filter(is_loss, graph.outputs)))
+        graph, planned, made = self.solution.graph, self.solution.strategies, Flags()
+        padding = Padding(self.solution, list(filter(is_loss, graph.outputs)), made)
         of_losses = padding.uses()
-        of_outputs = Padding(self.solution, [*graph.outputs, *graph.updates.values()], by_value=True).uses()
+        of_outputs = Padding(self.solution, [*graph.outputs, *graph.updates.values()], made, by_value=True).uses()
         # A wait in each micro-batch's backward would stall a pipeline.
         real = {} if self.rank.has_turns else padding.real_tokens()
         wholes = {tokens: (value, replicated(self.solution.mesh)) for tokens, value in real.items()}

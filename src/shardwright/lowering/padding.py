@@ -4,13 +4,14 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from shardwright.graph.ir import Node, Op, Value, values_in
+from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Shape, Split, data_layout
+from shardwright.lowering.flags import Flags
 from shardwright.lowering.solution import Solution
 from shardwright.rules.attention import attention
 from shardwright.rules.losses import head_loss
@@ -37,9 +38,14 @@ class Padding:
     """
 
     def __init__(
-        self, solution: Solution, outputs: Collection[Value], may_probe: bool = False, by_value: bool = False
+        self,
+        solution: Solution,
+        outputs: Collection[Value],
+        flags: Flags,
+        may_probe: bool = False,
+        by_value: bool = False,
     ) -> None:
-        self._solution, self._made = solution, dict[Any, Value]()
+        self._solution, self._flags = solution, flags
         self.products: dict[Node, tuple[Live, Layout]] = {}  # with how their rows are split
         self.probed: Value | None = None
         self._shown: dict[Hashable, Live] = {}  # for each shape of tokens, those that some attention's mask shows
@@ -65,18 +71,13 @@ class Padding:
 
     def uses(self) -> dict[Node, tuple[Value, Layout]]:
         """For each product, a flag for each of its rows, and how those are split."""
-        return {n: (self.flags(live, n.result.shape[:-1]), split) for n, (live, split) in self.products.items()}
-
-    def flags(self, live: Live, rows: Shape) -> Value:
-        first, *others = sorted(live.masks, key=list(self._made.values()).index)
-        for other in others:
-            first = self._made_by(aten.logical_or.default, live.tokens, first, other)
-        return self._made_by(aten.reshape.default, rows, first, rows)
+        products = self.products.items()
+        return {n: (self._flags.any_of(live.masks, n.result.shape[:-1]), split) for n, (live, split) in products}
 
     def real_tokens(self) -> dict[Hashable, Value]:
         """For each shape of tokens. They are copies, so that the user may change a mask before backward."""
-        flags = {key: self.flags(live, live.tokens) for key, live in self._shown.items()}
-        return {key: self._made_by(aten.ne.Scalar, value.shape, value, 0) for key, value in flags.items()}
+        flags = {key: self._flags.any_of(live.masks, live.tokens) for key, live in self._shown.items()}
+        return {key: self._flags.by(aten.ne.Scalar, value.shape, value, 0) for key, value in flags.items()}
 
     def after_probe(self) -> dict[Node, bool]:
         """The products whose rows the probe tells, and whether they need the real tokens too."""
@@ -115,12 +116,12 @@ class Padding:
             return None
         if keys.shape[::3] != (tokens := node.operands[1].shape[:3:2]):
             return None
-        return Live(tokens, (0, 2), frozenset([self._made_by(aten.reshape.default, tokens, keys, tokens)]))
+        return Live(tokens, (0, 2), frozenset([self._flags.by(aten.reshape.default, tokens, keys, tokens)]))
 
     def _of_operand(self, node: Node, index: int, result: Value, live: Live | None) -> Live | None:
         operand, planned = node.operands[index], self._solution.strategies
         if node.op is head_loss and not index and not result.ndim and (target := node["target"]).node not in planned:
-            counted = self._made_by(aten.ne.Scalar, target.shape, target, node["ignored"])
+            counted = self._flags.by(aten.ne.Scalar, target.shape, target, node["ignored"])
             return Live(target.shape, tuple(range(target.ndim)), frozenset([counted]))
         if node.op is attention and index in (1, 2):
             return self._keys_of(node)
@@ -148,27 +149,11 @@ class Padding:
         if not shown or any(other.node in self._solution.strategies for other in others):
             return None
         if node.op is aten.mul.Tensor and [as_key(other.shape[:-1]) for other in others] == [as_key(tokens)]:
-            counts = self._made_by(aten.ne.Scalar, others[0].shape, others[0], 0)
-            return Live(tokens, (0, 1), frozenset([self._made_by(aten.any.dim, tokens, counts, 2)]))
+            counts = self._flags.by(aten.ne.Scalar, others[0].shape, others[0], 0)
+            return Live(tokens, (0, 1), frozenset([self._flags.by(aten.any.dim, tokens, counts, 2)]))
         if not index and _picks_tokens(node):
-            return Live(tokens, (0, 1), frozenset([self._picked(node, self.flags(shown, tokens))]))
+            return Live(tokens, (0, 1), frozenset([self._flags.picked(node, self._flags.any_of(shown.masks, tokens))]))
         return None
-
-    def _picked(self, pick: Node, like: Value) -> Value:
-        """Flags that are all false, but for those that the operator reads, which are flipped and put back."""
-        made, is_select, shape = self._made_by, pick.op is aten.select.int, pick.result.shape[:-1]
-        where = (pick["dim"] % 3, pick["index"]) if is_select else (pick["indices"],)
-        false = made(aten.logical_xor.default, like.shape, like, like)
-        true = made(aten.logical_not.default, shape, made(pick.op, shape, false, *where))
-        if is_select:
-            return made(aten.select_scatter.default, like.shape, false, true, *where)
-        return made(aten.index_put.default, like.shape, false, *where, true)
-
-    def _made_by(self, op: Op, shape: Shape, *args: Any) -> Value:
-        key = op, *(arg if values_in((arg,)) else str(arg) for arg in args)
-        if key not in self._made:
-            self._made[key] = Node(op, args, {}, [Value(shape, torch.bool)]).result
-        return self._made[key]
 
 
 def _is_product(node: Node, strategy: Strategy) -> bool:

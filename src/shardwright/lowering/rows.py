@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwright.graph.ir import Node, Op, Value
+from shardwright.graph.ir import Node, Steps, Value
 from shardwright.layout.layout import Shape
 from shardwright.lowering.local import LocalCode
 from shardwright.ops.host import on_host, places
@@ -53,23 +52,15 @@ def _among(whole: Tensor, x: Tensor, rows: Tensor) -> Tensor:
     return whole
 
 
-class _Product:
-    def __init__(self, code: LocalCode, node: Node) -> None:
-        self.x, self.weight = code.operands
-        self.is_linear, self.steps = node.op is aten.linear.default, list[Node]()
-
-    def call(self, op: Op, shape: Shape, *args: Any) -> Value:
-        self.steps.append(Node(op, args, {}, [Value(shape, self.x.dtype)]))
-        return self.steps[-1].result
-
+class _Product(Steps):
     def taken(self, value: Value, rows: Value) -> Value:
-        return self.call(take_rows, (math.prod(value.shape[:-1]), value.shape[-1]), value, rows)
+        return self.one(Value((math.prod(value.shape[:-1]), value.shape[-1]), value.dtype), take_rows, value, rows)
 
     def turned(self, matrix: Value) -> Value:
-        return self.call(aten.t.default, matrix.shape[::-1], matrix)
+        return self.one(Value(matrix.shape[::-1], matrix.dtype), aten.t.default, matrix)
 
     def times(self, left: Value, right: Value) -> Value:
-        return self.call(aten.mm.default, (left.shape[0], right.shape[1]), left, right)
+        return self.one(Value((left.shape[0], right.shape[1]), left.dtype), aten.mm.default, left, right)
 
 
 def _multiplies(steps: list[Node]) -> bool:
@@ -80,19 +71,19 @@ def _multiplies(steps: list[Node]) -> bool:
 def forward_over(rows: Value, code: LocalCode, node: Node) -> LocalCode:
     if code.kept or not _multiplies(code.forward):  # these steps would not make what backward keeps
         return code
-    product, shape = _Product(code, node), code.results[0].shape
-    weight = product.turned(product.weight) if product.is_linear else product.weight
-    result = product.call(put_results, shape, product.times(product.taken(product.x, rows), weight), rows, shape)
-    return replace(code, forward=product.steps, results=[result])
+    product, (x, weight), (whole,) = _Product(), code.operands, code.results
+    weight = product.turned(weight) if node.op is aten.linear.default else weight
+    result = product.one(whole, put_results, product.times(product.taken(x, rows), weight), rows, whole.shape)
+    return replace(code, forward=product.nodes, results=[result])
 
 
 def backward_over(rows: Value, code: LocalCode, node: Node) -> LocalCode:
     if not (seed := code.seeds[0]) or not _multiplies(code.backward):
         return code
-    product, (x, weight) = _Product(code, node), code.operands
+    product, (x, weight), is_linear = _Product(), code.operands, node.op is aten.linear.default
     grad, inputs = product.taken(seed, rows), product.taken(x, rows)
-    of_x = product.times(grad, weight if product.is_linear else product.turned(weight))
-    left, right = (grad, inputs) if product.is_linear else (inputs, grad)
-    made = product.call(put_rows, x.shape, of_x, rows, x.shape), product.times(product.turned(left), right)
+    of_x = product.times(grad, weight if is_linear else product.turned(weight))
+    left, right = (grad, inputs) if is_linear else (inputs, grad)
+    made = product.one(x, put_rows, of_x, rows, x.shape), product.times(product.turned(left), right)
     gradients = [new if old else None for new, old in zip(made, code.gradients, strict=True)]
-    return replace(code, backward=product.steps, gradients=gradients)
+    return replace(code, backward=product.nodes, gradients=gradients)

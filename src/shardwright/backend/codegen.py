@@ -7,7 +7,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardwright.graph.ir import Node, Routine, Value, op_name, values_in
+from shardwright.graph.ir import Node, Op, Routine, Value, op_name, values_in
+
+aten = torch.ops.aten
+# For the commonest operators, the bindings that take the same arguments in two thirds of the time.
+BINDINGS: dict[Op, Op] = {
+    op: getattr(torch, op_name(op), None) or getattr(torch.Tensor, op_name(op))
+    for op in (
+        *(aten.reshape.default, aten.t.default, aten.permute.default, aten.expand.default, aten.contiguous.default),
+        *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.cat.default),
+        *(aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor, aten.pow.Tensor_Scalar),
+        *(aten.addcmul.default, aten.addcmul_.default, aten.neg.default, aten.rsqrt.default),
+        *(aten.sum.dim_IntList, aten.mean.dim),
+    )
+}
 
 
 def to_function(routine: Routine, device: torch.device) -> Callable[[list[Any]], Any]:
@@ -33,7 +46,8 @@ def to_function(routine: Routine, device: torch.device) -> Callable[[list[Any]],
     for node in routine.nodes:
         arguments = [*map(spelled, node.args), *(f"{key}={spelled(arg)}" for key, arg in node.kwargs.items())]
         dead = [names[value] for value in dict.fromkeys(node.operands) if last_reads[value] is node]
-        lines += [f"made = {spelled(node.op)}({', '.join(arguments)})", *bind(node.results, "made", node.packed)]
+        call = f"{spelled(BINDINGS.get(node.op, node.op))}({', '.join(arguments)})"
+        lines += [f"made = {call}", *bind(node.results, "made", node.packed)]
         lines.append(f"del {', '.join(['made', *dead])}")
     source = "\n    ".join(["def run(inputs):", *lines, f"return [{', '.join(map(spelled, routine.outputs))}]"])
     exec(compile(source, "<a rank's program>", "exec"), scope)

@@ -22,7 +22,7 @@ from shardwright.layout.layout import (
 )
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes
 from shardwright.rules.rule import Exchanges, Place, Rule
-from shardwright.symbols import span
+from shardwright.symbols import cached, span
 
 
 class Cut(NamedTuple):
@@ -147,7 +147,7 @@ class Share:
 
     def indices(self, name: str, extent: int) -> range:
         """This rank's part of a contiguous factor."""
-        return self._indices(name, extent, self.here)
+        return _indices(extent, self.strategy.axes(name), self.mesh, self.here)
 
     def sizes(self, name: str, extent: int) -> list[int]:
         """The length of that part on each rank of the factor's group."""
@@ -156,10 +156,12 @@ class Share:
             sizes = [part for size in sizes for part in chunk_sizes(size, self.mesh.shape[axis])]
         return sizes
 
-    def _indices(self, name: str, extent: int, here: Coordinates) -> range:
-        whole, axes = Split(0, 1, extent), self.strategy.axes(name)
-        layout: Layout = tuple(whole if axis in axes else REPLICATED for axis in range(len(here)))
-        return held(layout, self.mesh, here).get(whole, span(0, extent))
+
+@cached
+def _indices(extent: int, axes: tuple[int, ...], mesh: Mesh, here: Coordinates) -> range:
+    whole = Split(0, 1, extent)
+    layout: Layout = tuple(whole if axis in axes else REPLICATED for axis in range(len(here)))
+    return held(layout, mesh, here).get(whole, span(0, extent))
 
 
 def unconnected_groups(mesh: Mesh, here: Coordinates) -> Groups:

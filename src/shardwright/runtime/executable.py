@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from shardwright import torch_private
-from shardwright.backend.biases import with_fused_biases
 from shardwright.backend.codegen import to_function
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
+from shardwright.backend.views import with_fewer_views
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
+from shardwright.lowering.biases import with_fused_biases
 from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
 from shardwright.lowering.shortcuts import with_shortcuts
@@ -118,6 +119,7 @@ class Executable:
             routine = fuser.fuse(routine, self.program.light_seconds(outputs))
         else:
             routine = reuse_buffers(with_shortcuts(with_fused_biases(routine) if device.type == "cuda" else routine))
+        routine = with_fewer_views(routine)
 
         @functools.cache
         def generated(is_profiled: bool) -> Function:
@@ -133,4 +135,5 @@ class Executable:
 def local_part(tensor: Tensor, sharding: Sharding | None) -> Tensor:
     if sharding is None:
         return tensor.detach()
-    return torch_private.local_tensor(tensor).detach().view(sharding.local_shape)
+    local = torch_private.local_tensor(tensor).detach()
+    return local if local.shape == sharding.local_shape else local.view(sharding.local_shape)

@@ -86,12 +86,14 @@ def _shared(operands: Args, allow_partial: bool = False) -> "ShardedTensor | Non
             is_alike = x.partial == first.partial and x.sharding.matches(first.sharding)
             if x._view or not (is_alike or (x.is_whole and not x.ndim and not first.partial)):
                 return None
-        elif first.partial or (
-            isinstance(x, Tensor)
-            and (type(x) is not Tensor or x.ndim or x.requires_grad or not first.sharding.split_axes)
-        ):
+        elif first.partial or (isinstance(x, Tensor) and not (_is_number(x) and first.sharding.split_axes)):
             return None
     return first
+
+
+def _is_number(x: Tensor) -> bool:
+    """Such as an optimizer's count of steps."""
+    return type(x) is Tensor and not x.ndim and not x.requires_grad
 
 
 def _own(x: Any) -> Any:
@@ -119,9 +121,8 @@ def _elementwise_lists(op: Any, args: Args, kwargs: Kwargs, written: Args) -> An
         return _run(op, args, kwargs, written)
     parts = {at: [x._local_tensor if type(x) is ShardedTensor else x for x in xs] for at, xs in lists.items()}
     # Usually the tensors at one index share their very Sharding, and then there is nothing to move.
-    kept = [
-        [type(x) is ShardedTensor and not (x._view or x.partial) and x.sharding for x in xs] for xs in lists.values()
-    ]
+    placed = [xs for xs in lists.values() if not (written and all(map(_is_number, xs)))] or lists.values()
+    kept = [[type(x) is ShardedTensor and not (x._view or x.partial) and x.sharding for x in xs] for xs in placed]
     shardings: list[Any] = kept[0]
     stale = []
     for index in range(len(shardings)) if False in shardings or kept.count(shardings) < len(kept) else ():

@@ -3,6 +3,7 @@
 import torch
 
 from shardwright.graph.ir import Node, Routine, Value, users
+from shardwright.lowering.rows import put_results
 
 aten = torch.ops.aten
 
@@ -12,16 +13,16 @@ def with_fused_biases(routine: Routine) -> Routine:
     places = {node: place for place, node in enumerate(routine.nodes)}
     readers, outputs = users(routine.nodes), set(routine.outputs)
 
-    def sole_source(value: Value, op: object) -> Node | None:
+    def sole_source(value: Value, *ops: object) -> Node | None:
         node = makers.get(value)
-        return node if node and node.op is op and len(readers[value]) == 1 and value not in outputs else None
+        return node if node and node.op in ops and len(readers[value]) == 1 and value not in outputs else None
 
     nodes = dict(zip(routine.nodes, routine.nodes, strict=True))
     for node in routine.nodes:
         if node.op is not aten.add.Tensor or len(node.operands) != 2 or node.kwargs.get("alpha", 1) != 1:
             continue
         rows, bias = node.operands
-        reshape = sole_source(rows, aten.reshape.default)
+        reshape = sole_source(rows, aten.reshape.default, put_results)  # the rows left out need no bias
         product = sole_source(reshape.operands[0] if reshape else rows, aten.mm.default)
         if not product or bias.dtype != rows.dtype or not bias.shape == rows.shape[-1:] == product.result.shape[1:]:
             continue

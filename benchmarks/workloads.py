@@ -52,10 +52,8 @@ def classifier():
     """A BERT of the small Llama's size, with one label for each of the chat's padded rows."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8}
     config = transformers.BertConfig(**sizes, vocab_size=16384, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-    model, is_real = (
-        transformers.BertForSequenceClassification(config),
-        torch.arange(256) < torch.tensor(LENGTHS)[:, None],
-    )
+    model = transformers.BertForSequenceClassification(config)
+    is_real = torch.arange(256) < torch.tensor(LENGTHS)[:, None]
     batch = {
         "input_ids": torch.randint(16384, (8, 256)),
         "attention_mask": is_real.long(),
@@ -126,6 +124,7 @@ WORKLOADS = {
     "chat": Workload(chat, 8, split_llama),
     "classifier": Workload(classifier, 8, None, is_language=False),
     "deep": language(SMALL | {"layers": 16, "vocabulary": 4096}, 16, 64),
+    "host": language({"hidden": 32, "mlp": 64, "layers": 30, "heads": 4, "kv_heads": 2, "vocabulary": 128}, 2, 8),
     "moe": Workload(experts, 4, None),
     "video": Workload(video, 1, split_wan, is_language=False),
     "bf16": language(SMALL, 2, 128, torch.bfloat16),  # a CPU without bf16 instructions takes seconds even for this

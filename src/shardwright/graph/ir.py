@@ -148,7 +148,8 @@ def wait(pending: Any) -> list[torch.Tensor]:
 
 
 def is_view(node: Node) -> bool:
-    return getattr(node.op, "is_view", False)
+    """A gradient's formula may take one of a plain number, which shows no value."""
+    return getattr(node.op, "is_view", False) and bool(node.operands)
 
 
 def root_of(value: Value) -> Value:

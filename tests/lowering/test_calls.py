@@ -29,7 +29,7 @@ def test_backward_turns_one_matrix_for_each_weight_and_flattens_an_input_once():
     assert views.count(aten.reshape.default) == 6  # three gradients, two inputs, and the gradient of the hidden state
 
 
-def test_views_of_a_strided_tensor_keep_their_values():
+def test_views_of_a_strided_tensor_keep_their_values_and_strides():
     x, nodes = Value((2, 3), torch.int64), []
 
     def then(value, op, shape, *args):
@@ -44,8 +44,8 @@ def test_views_of_a_strided_tensor_keep_their_values():
     routine = Routine([x], nodes, [*outputs, then(turned, aten.t.default, (2, 3))])
     fewer = with_fewer_views(routine)
     found, expected = (to_function(r, torch.device("cpu"))([torch.arange(6).view(3, 2).T]) for r in (fewer, routine))
-    torch.testing.assert_close(found, expected)
-    assert len(fewer.nodes) == 4
+    torch.testing.assert_close(found, expected, check_stride=True)
+    assert len(fewer.nodes) == 5
 
 
 SAMPLES = {
@@ -69,3 +69,12 @@ def test_a_binding_takes_its_operators_arguments(op):
         return function(*given.values(), **options)
 
     torch.testing.assert_close(result(BINDINGS[op]), result(op), atol=0, rtol=0)
+
+
+class Rotated(nn.Linear):
+    def forward(self, x):
+        return torch.view_as_real(torch.view_as_complex(super().forward(x).unflatten(1, (4, 2))) * 2j)
+
+
+def test_backward_may_take_a_view_of_a_plain_number():
+    assert_simulated_matches(Rotated(8, 8).double(), (torch.randn(4, 8).double(),), mesh=sw.Mesh(x=2))

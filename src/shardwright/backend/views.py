@@ -1,41 +1,36 @@
-"""Drop the views that repeat or undo another. They do no work, but each costs the host a call."""
+"""Drop the views that repeat or undo another, as each costs the host a call.
+
+It may follow the passes that write in place: those write only to memory of which no later view is taken.
+"""
 
 from collections.abc import Hashable
 
 import torch
 
 from shardwright.graph.ir import Node, Routine, Value
-from shardwright.symbols import as_key
 
 aten = torch.ops.aten
-TRANSPOSE, RESHAPE, ALIAS = VIEWS = aten.t.default, aten.reshape.default, aten.alias.default
+VIEWS = (aten.t.default, aten.reshape.default)
 
 
 def with_fewer_views(routine: Routine) -> Routine:
-    same, made, makers, nodes = dict[Value, Value](), dict[Hashable, Value](), dict[Value, Node](), list[Node]()
+    same, made, nodes = dict[Value, Value](), dict[Hashable, Value](), list[Node]()
 
     def standing_for(value: Value) -> Value:
         return same.get(value, value)
 
-    def shown_by(view: Node) -> Value | None:
-        """An earlier value that equals it."""
-        x = view.operands[0]
-        if view.op is ALIAS:
-            return x
-        if (inner := makers.get(x)) and inner.op is view.op:
-            source = inner.operands[0]
-            if view.op is TRANSPOSE or as_key(source.shape) == as_key(view.result.shape):
-                return source
-        return made.get((view.op, view.args))
-
     for traced in routine.nodes:
         node = traced.calling(traced.op, *traced.arguments(standing_for))
-        if node.op in VIEWS:
-            if earlier := shown_by(node):
-                same[node.result] = earlier
-                continue
-            made[node.op, node.args], makers[node.result] = node.result, node
-        nodes.append(node)
+        if node.op is aten.alias.default:
+            same[node.result] = node.args[0]
+        elif node.op in VIEWS and (node.op, node.args) in made:
+            same[node.result] = made[node.op, node.args]
+        else:
+            nodes.append(node)
+            if node.op in VIEWS:
+                made[node.op, node.args] = node.result
+            if node.op is aten.t.default:  # a reshape isn't undone so, as it may have made a dense copy
+                made[node.op, (node.result,)] = node.args[0]
     outputs = list(map(standing_for, routine.outputs))
     read = {*outputs, *(operand for node in nodes for operand in node.operands)}
     return Routine(routine.inputs, [node for node in nodes if node.op not in VIEWS or node.result in read], outputs)

@@ -59,7 +59,10 @@ def assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[
 def _boxes_and_slots(
     tensors: Sequence[Tensor], sides: Sequence[Boxes], messages: Tensor, width: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Even shards go as one for each tensor, so that the number of copies doesn't grow with that of the ranks."""
+    """The boxes of a contiguous tensor are views of it.
+
+    Even shards need no padding, and go as one for each tensor, so that more ranks don't mean more copies.
+    """
     counts = peer_counts(sides)
     views = [(torch.reshape(x, side.shape), side) for x, side in zip(tensors, sides, strict=True)]
     if all(side.even_dim is not None for side in sides):

@@ -22,8 +22,8 @@ def with_fused_biases(routine: Routine) -> Routine:
         if node.op is not aten.add.Tensor or len(node.operands) != 2 or node.kwargs.get("alpha", 1) != 1:
             continue
         rows, bias = node.operands
-        reshape = sole_source(rows, aten.reshape.default, put_results)  # the rows left out need no bias
-        product = sole_source(reshape.operands[0] if reshape else rows, aten.mm.default)
+        shaping = sole_source(rows, aten.reshape.default, put_results)  # the rows left out need no bias
+        product = sole_source(shaping.operands[0] if shaping else rows, aten.mm.default)
         if not product or bias.dtype != rows.dtype or not bias.shape == rows.shape[-1:] == product.result.shape[1:]:
             continue
         if bias not in makers or places[makers[bias]] < places[product]:  # it may still be on its way

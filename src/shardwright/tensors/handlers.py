@@ -92,7 +92,6 @@ def _shared(operands: Args, allow_partial: bool = False) -> "ShardedTensor | Non
 
 
 def _is_number(x: Tensor) -> bool:
-    """Such as an optimizer's count of steps."""
     return type(x) is Tensor and not x.ndim and not x.requires_grad
 
 
@@ -120,8 +119,9 @@ def _elementwise_lists(op: Any, args: Args, kwargs: Kwargs, written: Args) -> An
     if len({len(tensors) for tensors in lists.values()}) > 1 or any(isinstance(at, str) for at in written):
         return _run(op, args, kwargs, written)
     parts = {at: [x._local_tensor if type(x) is ShardedTensor else x for x in xs] for at, xs in lists.items()}
-    # Usually the tensors at one index share their very Sharding, and then there is nothing to move.
+    # Counts of steps suit any layout. They matter only to new results, which are plain beside a whole operand.
     placed = [xs for xs in lists.values() if not (written and all(map(_is_number, xs)))] or lists.values()
+    # Usually the tensors at one index share their very Sharding, and then there is nothing to move.
     kept = [[type(x) is ShardedTensor and not (x._view or x.partial) and x.sharding for x in xs] for xs in placed]
     shardings: list[Any] = kept[0]
     stale = []

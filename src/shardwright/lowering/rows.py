@@ -52,9 +52,13 @@ def _among(whole: Tensor, x: Tensor, rows: Tensor) -> Tensor:
     return whole
 
 
+def as_rows(value: Value) -> Value:
+    return Value((math.prod(value.shape[:-1]), value.shape[-1]), value.dtype)
+
+
 class _Product(Steps):
     def taken(self, value: Value, rows: Value) -> Value:
-        return self.one(Value((math.prod(value.shape[:-1]), value.shape[-1]), value.dtype), take_rows, value, rows)
+        return self.one(as_rows(value), take_rows, value, rows)
 
     def turned(self, matrix: Value) -> Value:
         return self.one(Value(matrix.shape[::-1], matrix.dtype), aten.t.default, matrix)

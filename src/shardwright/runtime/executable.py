@@ -20,6 +20,7 @@ from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
 from shardwright.lowering.biases import with_fused_biases
 from shardwright.lowering.instructions import Seed, Seeded
+from shardwright.lowering.packed import with_packed_rows
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
 from shardwright.lowering.shortcuts import with_shortcuts
 from shardwright.lowering.sizes import Lookups, Sizes
@@ -118,7 +119,8 @@ class Executable:
         if fuser:
             routine = fuser.fuse(routine, self.program.light_seconds(outputs))
         else:
-            routine = reuse_buffers(with_shortcuts(with_fused_biases(routine) if device.type == "cuda" else routine))
+            routine = with_fused_biases(routine) if device.type == "cuda" else routine
+            routine = reuse_buffers(with_shortcuts(with_packed_rows(routine)))
         routine = with_fewer_views(routine)
 
         @functools.cache

@@ -25,7 +25,7 @@ def reduce_bucket(
 ) -> Pending[list[Tensor]]:
     """Start an all-reduce. It may overwrite the tensors if they are `owned`, and hold a buffer unless `lasting`."""
     shapes = [tensor.shape for tensor in tensors]
-    flat = tensors[0].contiguous().view(-1) if owned and len(tensors) == 1 else pack(tensors)
+    flat = common_message(tensors) if owned else pack(tensors)
     traffic = all_reduce_traffic(group, flat.nbytes)
     if group.size != 2 or lasting or not group.prefers_sends(flat):
         wide, dtype = _reducible(flat), flat.dtype

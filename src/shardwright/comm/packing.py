@@ -15,9 +15,12 @@ def peer_counts(sides: Iterable[Boxes]) -> list[int]:
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    if len(tensors) == 1:  # flattening a strided one would copy it a second time
-        return tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
-    return torch.cat(list(map(torch.flatten, tensors)))
+    if all(map(Tensor.is_contiguous, tensors)):
+        return torch.cat(list(map(torch.flatten, tensors)))
+    flat = tensors[0].new_empty(sum(map(Tensor.numel, tensors)))  # flattening a strided one would copy it twice
+    for slot, x in zip(unpack(flat, [x.shape for x in tensors]), tensors, strict=True):
+        slot.copy_(x)
+    return flat
 
 
 def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -38,7 +41,7 @@ def own_messages(tensors: Sequence[Tensor], routes: Sequence[Route], width: int 
     if len(tensors) == 1 and sides[0].consecutive and not has_gaps:
         return tensors[0].contiguous().view(-1)
     outgoing = tensors[0].new_zeros(width * len(counts)) if has_gaps else tensors[0].new_empty(sum(counts))
-    for box, slot in _boxes_and_slots(tensors, sides, outgoing, width):
+    for box, slot in _boxes_and_slots(tensors, sides, counts, outgoing, width):
         slot.copy_(box)
     return outgoing
 
@@ -51,19 +54,18 @@ def assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[
     if len(routes) == 1 and sides[0].consecutive and is_unbroken:
         return [incoming[:total].view(routes[0].shape)]
     results = [incoming.new_empty(route.shape) for route in routes]
-    for box, slot in _boxes_and_slots(results, sides, incoming, width):
+    for box, slot in _boxes_and_slots(results, sides, counts, incoming, width):
         box.copy_(slot)
     return results
 
 
 def _boxes_and_slots(
-    tensors: Sequence[Tensor], sides: Sequence[Boxes], messages: Tensor, width: int
+    tensors: Sequence[Tensor], sides: Sequence[Boxes], counts: list[int], messages: Tensor, width: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The boxes of a contiguous tensor are views of it.
 
     Even shards need no padding, and go as one for each tensor, so that more ranks don't mean more copies.
     """
-    counts = peer_counts(sides)
     views = [(torch.reshape(x, side.shape), side) for x, side in zip(tensors, sides, strict=True)]
     if all(side.even_dim is not None for side in sides):
         slots = messages.view(len(counts), counts[0]).split_with_sizes([side.counts[0] for side in sides], 1)

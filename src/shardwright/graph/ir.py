@@ -122,7 +122,7 @@ class Steps:
     def _call(
         self, likes: Iterable[Value], op: Op, args: Iterable[Any], options: dict[str, Any], packed: bool
     ) -> tuple[Value, ...]:
-        is_bare = not options and not inspect.ismethod(op)  # generated code would look a method up by its name
+        is_bare = not options and not inspect.ismethod(op)  # `to_fx` would look a method up by its name
         bound = op if is_bare else functools.update_wrapper(functools.partial(op, **options), op, ["__name__"])
         self.nodes.append(Node(bound, args, {}, map(Value.like, likes), packed=packed))
         return self.nodes[-1].results

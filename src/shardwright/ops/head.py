@@ -24,6 +24,7 @@ from shardwright.ops.statistics import largest, precise
 
 LEAST_ROWS = 512  # in a chunk, so that its arithmetic outweighs reading the weight again
 STATISTICS = 3  # that ranks exchange for a row: its largest logit, its sum of exponentials and its target's logit
+CACHE_LINE = 128  # bytes, on a GPU; two of a CPU's
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]  # an elementwise operator, and its other arguments
 Chunk = tuple[Tensor, Tensor]  # rows, and the gradient of their products
 
@@ -31,6 +32,16 @@ Chunk = tuple[Tensor, Tensor]  # rows, and the gradient of their products
 def chunk_lengths(rows: int, width: int) -> list[int]:
     count = -(-rows // max(LEAST_ROWS, width // 2))
     return [(rows + index) // count for index in reversed(range(count))]
+
+
+def in_spaced_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, into rows that start an odd number of cache lines apart.
+
+    So they are aligned for any vocabulary, and one that is a power of two doesn't put them all in one set of the cache.
+    """
+    line = CACHE_LINE // x.dtype.itemsize
+    products = x.new_empty(len(x), (-(-len(weight) // line) | 1) * line)[:, : len(weight)]
+    return torch.mm(x, weight.T, out=products) if bias is None else torch.addmm(bias, x, weight.T, out=products)
 
 
 class Head(NamedTuple):
@@ -96,7 +107,7 @@ class _Sweep:
         for end, length in zip(itertools.accumulate(lengths), lengths, strict=True):
             rows = self._counted[end - length : end]
             if products is None:
-                chunk = F.linear(self._x.index_select(0, rows), self._weight, self._bias)
+                chunk = in_spaced_rows(self._x.index_select(0, rows), self._weight, self._bias)
             else:
                 chunk = products.flatten(0, -2).index_select(0, rows)
             count = functools.partial(self._count, target=self._target[rows], length=length)

@@ -145,3 +145,17 @@ def generating():
 
 def test_each_rank_samples_its_own_tokens_for_as_long_as_it_likes(ranks):
     ranks(2).run(generating)
+
+
+def penalising_a_weights_gradient():
+    ddp, model = twins(FSDP)
+    for each in (ddp.module, model):
+        weight = next(each.parameters())
+        (grad,) = torch.autograd.grad((weight @ weight.T).sin().sum(), weight, create_graph=True)
+        grad.square().sum().backward()
+    assert_same(gradients(model), gradients(ddp.module))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_function_of_a_weight_alone_has_second_derivatives(ranks, size):
+    ranks(size).run(penalising_a_weights_gradient)

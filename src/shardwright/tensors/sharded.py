@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.ops import differentiable
 from shardwright.ranks.agreement import compare_gradient
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.ranks.world import control_of
@@ -315,7 +316,7 @@ def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
     if grad is None or (isinstance(grad, ShardedTensor) and not grad._view and grad.sharding.matches(sharding)):
         return grad
     for group in sharding.groups() if sharding.averages_gradients else ():
-        grad = collectives.all_reduce(group, whole_tensor(grad)).wait() / group.size
+        grad = differentiable.all_reduce(whole_tensor(grad), group, "sum") / group.size
     return grad if grad.is_sparse else _Cut.apply(grad, sharding)
 
 

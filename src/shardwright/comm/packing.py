@@ -15,12 +15,9 @@ def peer_counts(sides: Iterable[Boxes]) -> list[int]:
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    if all(map(Tensor.is_contiguous, tensors)):
-        return torch.cat(list(map(torch.flatten, tensors)))
-    flat = tensors[0].new_empty(sum(map(Tensor.numel, tensors)))  # flattening a strided one would copy it twice
-    for slot, x in zip(unpack(flat, [x.shape for x in tensors]), tensors, strict=True):
-        slot.copy_(x)
-    return flat
+    if len(tensors) == 1:  # flattening a strided one would copy it a second time
+        return tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
+    return torch.cat(list(map(torch.flatten, tensors)))
 
 
 def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from shardwright.symbols import as_key
 
 aten = torch.ops.aten
 PUTS = (put_rows, put_results)
+UNTAGGED = (aten._to_copy.default, aten.alias.default)  # as pointwise, though they are
 
 
 def with_packed_rows(routine: Routine) -> Routine:
@@ -36,9 +37,9 @@ def _rows_read(routine: Routine) -> dict[Value, Value | None]:
 
 
 def _is_by_element(node: Node) -> bool:
-    """And each operand has either all the rows, or one for them all."""
-    is_pointwise = node.op is aten._to_copy.default or torch.Tag.pointwise in getattr(node.op, "tags", ())
-    if not is_pointwise or node.packed or torch_private.mutates(node.op) or node.kwargs.get("memory_format"):
+    """Whether it is elementwise, and each operand has either all the rows or one for them all."""
+    is_pointwise = node.op in UNTAGGED or torch.Tag.pointwise in getattr(node.op, "tags", ())
+    if not is_pointwise or len(node.results) > 1 or torch_private.mutates(node.op) or node.kwargs.get("memory_format"):
         return False
     return all(x.ndim < 2 or as_key(x.shape[:-1]) == as_key(node.result.shape[:-1]) for x in node.operands)
 
@@ -53,7 +54,7 @@ class _Packer:
         if node.op is take_rows:
             self.nodes.append(node.calling(aten.alias.default, (self._taken(node.args[0], node.args[1], node),), {}))
         elif wanted and any((x, wanted) in self._packed for x in node.operands) and _is_by_element(node):
-            self._packed[node.result, wanted] = self._over(wanted, node)
+            self._packed[node.result, wanted] = self._over(wanted, node)  # all its readers will take this
         elif self._adds_zeros(node):
             rows, shape = self._among_zeros[node.args[0]]
             self.rewrite(node.calling(put_rows, (self._over(rows, node), rows, shape), {}), None)
@@ -65,7 +66,7 @@ class _Packer:
                 self._among_zeros[node.result] = node.args[1:]
 
     def _adds_zeros(self, node: Node) -> bool:
-        """Outside the same rows of both terms."""
+        """Whether it adds two terms that are zero outside the same rows."""
         if node.op is not aten.add.Tensor or not all(x in self._among_zeros for x in node.args):
             return False
         return len({as_key(self._among_zeros[x]) for x in node.args}) == 1

@@ -40,7 +40,8 @@ def in_spaced_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     So they are aligned for any vocabulary, and one that is a power of two doesn't put them all in one set of the cache.
     """
     line = CACHE_LINE // x.dtype.itemsize
-    products = x.new_empty(len(x), (-(-len(weight) // line) | 1) * line)[:, : len(weight)]
+    lines = -(-len(weight) // line) | 1
+    products = x.new_empty(len(x), lines * line)[:, : len(weight)]
     return torch.mm(x, weight.T, out=products) if bias is None else torch.addmm(bias, x, weight.T, out=products)
 
 

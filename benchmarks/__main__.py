@@ -12,6 +12,7 @@ NAMES = (
     "varying",
     "grid",
     "race",
+    "turns",
     "gain",
     "shares",
     "startup",

@@ -11,14 +11,13 @@ import torch
 
 from benchmarks.launch import launch
 from benchmarks.overlap import MODES
-from benchmarks.race import RANKS, prepare
+from benchmarks.race import BEST_PEERS, RANKS, prepare
 from benchmarks.workloads import WORKLOADS
 from shardwright.comm.group import Group
 from shardwright.ranks import world
 from shardwright.runtime import entry, model
 
 CPU = torch.device("cpu")
-BEST_PEERS = {"few-tokens": "tp", "many-tokens": "ddp", "long": "tp", "smollm2": "ddp"}
 
 
 def measure(name, rounds):

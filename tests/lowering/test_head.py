@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwright as sw
 from shardwright.comm.pending import recording
 from shardwright.ops import head
-from shardwright.ops.head import CACHE_LINE, in_spaced_rows
 from shardwright.planning.plan import summary_of
 from shardwright.rules.losses import head_loss
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
@@ -233,6 +232,6 @@ def test_chunks_of_narrow_types_are_added_up_in_float32(ranks):
 def test_a_chunks_rows_are_an_odd_number_of_cache_lines_apart(classes, dtype):
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(5, 6), (classes, 6), (classes,)])
     for added in (None, bias):
-        products = in_spaced_rows(x, weight, added)
+        products = head.in_spaced_rows(x, weight, added)
         torch.testing.assert_close(products, F.linear(x, weight, added))
-        assert products.stride(0) * dtype.itemsize % (2 * CACHE_LINE) == CACHE_LINE
+        assert products.stride(0) * dtype.itemsize % (2 * head.CACHE_LINE) == head.CACHE_LINE

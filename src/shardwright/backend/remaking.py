@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from shardwright.graph.ir import Node, Value, is_view
+from shardwright.graph.ir import Node, Value, is_elementwise, is_view
 
 
 def remakeable(forward: Iterable[Node], backward: Sequence[Node], saved: Iterable[Value]) -> dict[Value, Node]:
@@ -42,5 +42,4 @@ def _compared(backward: Sequence[Node]) -> set[Value]:
 
 def _is_cheap(node: Node) -> bool:
     """Random operators are wrapped with their seeds, and have no tags."""
-    is_elementwise = torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.op is torch.ops.aten._to_copy.default
-    return is_elementwise or is_view(node)
+    return is_elementwise(node) or is_view(node)

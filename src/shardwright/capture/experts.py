@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Value, is_elementwise
 from shardwright.graph.model import Graph
 from shardwright.ops.experts import Activation, Slot
 from shardwright.rules.experts import GROUPED_PRODUCTS, mixture
@@ -148,7 +148,7 @@ def _activation(active: Value) -> tuple[Value, Activation]:
     def visit(value: Value) -> None:
         node = value.node
         is_layer = _is(value, aten.add.Tensor) and _is_grouped(node.operands[0].node)  # type: ignore[union-attr]
-        if node is None or is_layer or not (node.op is CAST or torch.Tag.pointwise in getattr(node.op, "tags", ())):
+        if node is None or is_layer or not is_elementwise(node):
             sections[value] = _section(value)
         elif node not in steps:
             has_numbers_only = not symbolic_in(tuple(arg for arg in node.args if not isinstance(arg, Value)))

@@ -152,6 +152,11 @@ def is_view(node: Node) -> bool:
     return getattr(node.op, "is_view", False) and bool(node.operands)
 
 
+def is_elementwise(node: Node) -> bool:
+    """PyTorch tags them all but the cast."""
+    return node.op is torch.ops.aten._to_copy.default or torch.Tag.pointwise in getattr(node.op, "tags", ())
+
+
 def root_of(value: Value) -> Value:
     """The value that this one is a view of, or else itself."""
     while value.node and is_view(value.node):

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Routine, Value
+from shardwright.graph.ir import Node, Routine, Value, is_elementwise
 from shardwright.lowering.rows import as_rows, put_results, put_rows, take_rows
 from shardwright.symbols import as_key
 
 aten = torch.ops.aten
 PUTS = (put_rows, put_results)
-UNTAGGED = (aten._to_copy.default, aten.alias.default)  # as pointwise, though they are
 
 
 def with_packed_rows(routine: Routine) -> Routine:
@@ -38,7 +37,7 @@ def _rows_read(routine: Routine) -> dict[Value, Value | None]:
 
 def _is_by_element(node: Node) -> bool:
     """Whether it is elementwise, and each operand has either all the rows or one for them all."""
-    is_pointwise = node.op in UNTAGGED or torch.Tag.pointwise in getattr(node.op, "tags", ())
+    is_pointwise = is_elementwise(node) or node.op is aten.alias.default
     if not is_pointwise or len(node.results) > 1 or torch_private.mutates(node.op) or node.kwargs.get("memory_format"):
         return False
     return all(x.ndim < 2 or as_key(x.shape[:-1]) == as_key(node.result.shape[:-1]) for x in node.operands)

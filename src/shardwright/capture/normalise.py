@@ -54,8 +54,8 @@ class Normaliser:
         tracer = Tracer()
         with torch.inference_mode(), symbols.tracing():
             tensors = [operand.meta() for operand in node.operands]
-            inputs, remaining = tracer.inputs(tensors), iter(tensors)
-            args, kwargs = node.arguments(lambda _: next(remaining))
+            inputs = tracer.inputs(tensors)
+            args, kwargs = node.arguments_with(tensors)
             try:
                 with tracer:
                     returned = function(*args, **kwargs)

@@ -78,6 +78,11 @@ class Node:
         """The arguments, with each operand replaced in order."""
         return map_values(self.args, replace), {key: map_values(arg, replace) for key, arg in self.kwargs.items()}
 
+    def arguments_with(self, operands: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these in the operands' places."""
+        remaining = iter(operands)
+        return self.arguments(lambda _: next(remaining))
+
     def with_numbers(self, numbers: Numbers, value: Callable[[Value], Value] | None = None) -> "Node":
         """A copy with other numbers in place of its symbols. By default its values are copies too."""
         value = value or (lambda old: Value(with_numbers(old.shape, numbers), old.dtype, old.requires_grad, old.name))

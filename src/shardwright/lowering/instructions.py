@@ -179,14 +179,14 @@ def differentiate(tape: Tape, *grads: Tensor | None) -> Sequence[Tensor]:
     if not pairs:
         return [zeros() for _, zeros in tape.operands]
     results, seeds = zip(*pairs, strict=True)
-    starts = [edge for edge, _ in tape.operands]
+    starts: list[Any] = [start for start, _ in tape.operands]
     found = torch.autograd.grad(results, starts, seeds, retain_graph=True, allow_unused=True)
     return [zeros() if grad is None else grad.to_dense() for grad, (_, zeros) in zip(found, tape.operands, strict=True)]
 
 
 def run_share(share: Share, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    node, local, remaining = share.node, share.strategy.rule.local, iter(operands)
-    args, kwargs = node.arguments(lambda _: next(remaining))
+    node, local = share.node, share.strategy.rule.local
+    args, kwargs = node.arguments_with(operands)
     if kwargs.get("device"):
         kwargs["device"] = device
     returned = local(share, *args, **kwargs) if local else node.op(*args, **kwargs)

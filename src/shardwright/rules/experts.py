@@ -123,8 +123,8 @@ def _opaque(size: int = 0) -> Value:
 
 def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Value) -> Passes:
     """The values between its steps have the sizes for which memory is kept. The real ones depend on the data."""
-    node, remaining, steps = share.node, iter(operands), Steps()
-    up, x, down, chosen, gates, up_bias, down_bias = given = node.arguments(lambda _: next(remaining))[0]
+    node, steps = share.node, Steps()
+    up, x, down, chosen, gates, up_bias, down_bias = given = node.arguments_with(operands)[0]
     activation, transposed = node["activation"], dict(zip(("up", "down"), node["transposed"], strict=True))
     work = experts.Experts(activation, transposed, adds_last_bias=share.group("width").index == 0)
     count, group, travels = node["up"].shape[0], share.group("routes"), expert_name == "routes"

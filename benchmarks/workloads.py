@@ -39,10 +39,10 @@ def language(sizes, rows, length, dtype=torch.float32):
     return workload if dtype == torch.float32 else workload._replace(tolerance=0.1)
 
 
-def chat():
+def chat(lengths=LENGTHS):
     """Padded rows, of which only the second halves have labels."""
     model = llama(**SMALL | {"vocabulary": 32768})
-    ids, ends = tokens(model, 8, 256)["input_ids"], torch.tensor(LENGTHS)[:, None]
+    ids, ends = tokens(model, 8, 256)["input_ids"], torch.tensor(lengths)[:, None]
     is_real, is_question = torch.arange(256) < ends, torch.arange(256) < ends // 2
     labels = ids.masked_fill(is_question | ~is_real, -100)
     return Job(model, {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}, model.model.layers)
@@ -122,6 +122,7 @@ WORKLOADS = {
     "long": language(SMALL, 1, 4096),
     "smollm2": language(SMOLLM2, 2, 256),
     "chat": Workload(chat, 8, split_llama),
+    "sorted-chat": Workload(lambda: chat(sorted(LENGTHS)), 8, split_llama),
     "classifier": Workload(classifier, 8, None, is_language=False),
     "deep": language(SMALL | {"layers": 16, "vocabulary": 4096}, 16, 64),
     "host": language({"hidden": 32, "mlp": 64, "layers": 30, "heads": 4, "kv_heads": 2, "vocabulary": 128}, 2, 8),

@@ -6,11 +6,16 @@ import pytest
 import torch
 
 import shardwright as sw
+from shardwright.capture import Call, capture
+from shardwright.graph.ir import Node, Value
+from shardwright.planning.planner import make_request
 from shardwright.rules import custom
+from shardwright.rules.dealing import dealt, even_order, restored
 from shardwright.rules.registry import RULES
-from tests.rules.cases import CASES, RANDOM
+from shardwright.search.forks import prepare
+from tests.rules.cases import CASES, RANDOM, flags, real
 from tests.rules.harness import Calling, prepared_for, solutions, watch_saving, without_rule
-from tests.support.compare import assert_solution_matches, run_simulated, run_whole
+from tests.support.compare import assert_solution_matches, compute_bound, run_simulated, run_whole
 
 pytestmark = pytest.mark.slow
 ONES = torch.ones(12, 12, 4, dtype=torch.float64, requires_grad=True)
@@ -49,6 +54,30 @@ def test_replicas_draw_alike_and_shards_apart(name):
             torch.testing.assert_close([*gradients.values()], [result])
 
 
+def reordering():
+    """Lowering adds these operators, so no capture has them."""
+
+    def both(x, keys):
+        order = even_order(keys, 2)
+        return dealt(x, order, 1, 2, 4), restored(x, order, 1, 2, 4)
+
+    model, args = Calling(both), (real(5, 24, 7), flags(4, 9))
+    graph = capture(model, Call(model.forward, args, {}))
+    x, keys = graph.inputs.values()
+    order = Node(even_order, (keys, 2), {}, [Value((4,), torch.int64)])
+    moves = [Node(op, (x, order.result, 1, 2, 4), {}, [Value.like(x)]) for op in (dealt, restored)]
+    graph.nodes, graph.outputs = [order, *moves], [move.result for move in moves]
+    return model, args, prepare(graph, make_request(model, {"cluster": compute_bound(1)}))
+
+
+def test_rows_are_dealt_and_restored_under_every_strategy():
+    model, args, prepared = reordering()
+    for mesh in (sw.Mesh(x=3), sw.Mesh(x=2, y=2)):
+        for solution in solutions(model, prepared, mesh):
+            assert_solution_matches(solution, model, args)
+
+
 def test_every_rule_has_a_case():
-    met = {RULES.get(node.op) for name in (*CASES, *RANDOM) for node in captured(name)[2].graph.nodes}
+    every = [*map(captured, (*CASES, *RANDOM)), reordering()]
+    met = {RULES.get(node.op) for _, _, prepared in every for node in prepared.graph.nodes}
     assert not {maker for maker in RULES.values() if maker.__module__ != custom.__name__} - met

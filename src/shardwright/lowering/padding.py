@@ -14,6 +14,7 @@ from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Shape, S
 from shardwright.lowering.flags import Flags
 from shardwright.lowering.solution import Solution
 from shardwright.rules.attention import attention
+from shardwright.rules.dealing import dealt, restored
 from shardwright.rules.losses import head_loss
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Strategy
@@ -90,12 +91,18 @@ class Padding:
 
     def _can_probe(self, value: Value) -> bool:
         """A rank must have its tokens' whole gradients, or a term that no activation's gradient is ever added to."""
-        if value.ndim != 3 or as_key(value.shape[:2]) not in self._shown:
+        if value.ndim != 3 or as_key(value.shape[:2]) not in self._shown or value in self._after_restoring:
             return False
         layout = self._solution.layout(value)
         axes = zip(layout, _of_rows(layout, (0, 1)), self._apart, strict=True)
         is_whole = all(own == of_rows or is_apart for own, of_rows, is_apart in axes)
         return is_whole and data_layout(layout) in self._usual_rows
+
+    @functools.cached_property
+    def _after_restoring(self) -> set[Value]:
+        """Their rows are in another order than the products'."""
+        graph = self._solution.graph
+        return graph.dependents({node.result for node in graph.nodes if node.op is restored})
 
     @functools.cached_property
     def _usual_rows(self) -> list[Layout]:
@@ -127,6 +134,8 @@ class Padding:
             return self._keys_of(node)
         if not live:
             return self._pooled(node, index)
+        if node.op is restored and node["dim"] in live.dims:
+            return None if index else self._dealt(live, node)
         if node.op is aten.reshape.default:
             count = live.tokens[0] * live.tokens[-1] if len(live.tokens) == 2 else None
             is_leading = live.dims == tuple(range(len(live.dims)))
@@ -139,8 +148,15 @@ class Padding:
         if any(len(dim) != 1 or not dim[0].names or dim not in rule.operands[index] for dim in factors):
             return None
         names = {name for (factor,) in factors for name in factor.names}
-        is_shifted = node.op is not attention and bool(names & (rule.combined | rule.contiguous))
+        is_shifted = node.op is not attention and bool(names & rule.entangled)
         return None if is_shifted else live._replace(dims=tuple(map(list(rule.operands[index]).index, factors)))
+
+    def _dealt(self, live: Live, restoring: Node) -> Live:
+        """The same tokens, in the order that the rows had before they were restored."""
+        x, order, dim, *rows = restoring.args
+        flags = self._flags.any_of(live.masks, tuple(x.shape[dim] for dim in live.dims))
+        flags = self._flags.by(dealt, flags.shape, flags, order, live.dims.index(dim), *rows)
+        return live._replace(masks=frozenset([self._flags.any_of([flags], live.tokens)]))
 
     def _pooled(self, node: Node, index: int) -> Live | None:
         """The tokens that an operator picks, or gives a weight, where no parameter has a say in that."""

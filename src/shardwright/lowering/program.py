@@ -13,6 +13,7 @@ from shardwright.graph.ir import Node, Op, Routine, Value, root_of
 from shardwright.graph.model import is_loss, parameter
 from shardwright.layout.layout import Layout, largest_share, replicated
 from shardwright.lowering.backward import Backward, Replicas
+from shardwright.lowering.balance import balanced
 from shardwright.lowering.forward import Forward
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.liveness import Ownership
@@ -46,10 +47,11 @@ class Program:
         aliases: bool = False,
     ) -> None:
         """With `aliases` an output may show the memory of a source, or of another."""
-        self.solution, self.rank, graph = solution, Rank(solution, rank, groups, jobs), solution.graph
-        self._aliases = aliases
-        self._forward = Forward(self.rank, [])
+        self.solution, self._aliases = solution, aliases
         with _deep_recursion():
+            solution = balanced(solution)  # which the rank runs, while the search and the reports read the given one
+            self.rank, graph = Rank(solution, rank, groups, jobs), solution.graph
+            self._forward = Forward(self.rank, [])
             self._rows = self._forward.live_rows()
             for node, strategy in solution.strategies.items():
                 if node.op is not parameter:
@@ -60,7 +62,7 @@ class Program:
         self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
         self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
         self._in_flight = solution.layer_bytes / 2 if solution.regather else math.inf
-        self.tasks = schedule(self._forward.tasks, self._in_flight, self.solution.graph.is_local)
+        self.tasks = schedule(self._forward.tasks, self._in_flight, graph.is_local)
 
     def forward(self, outputs: Outputs) -> Routine:
         """The forward that saves what the gradients of these outputs, or of any fewer, need."""
@@ -73,10 +75,10 @@ class Program:
 
     def backward(self, outputs: Outputs) -> BackwardPhase:
         if outputs not in self.backwards:
-            seeds = {self.solution.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
+            seeds = {self.rank.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
             with _deep_recursion(), no_garbage_collection():
                 backward = Backward(self._forward, seeds, self._rows)
-            tasks = schedule(backward.tasks, self._in_flight, self.solution.graph.is_local)
+            tasks = schedule(backward.tasks, self._in_flight, self.rank.graph.is_local)
             nodes = [node for task in tasks for node in task.nodes]
             made = {*seeds.values(), *(result for node in nodes for result in node.results)}
             read = [*(v for node in nodes for v in node.operands), *self._rows.values()]  # for any fewer outputs too

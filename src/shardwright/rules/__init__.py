@@ -3,6 +3,7 @@
 from shardwright.rules import (  # noqa: F401
     attention,
     convolution,
+    dealing,
     elementwise,
     experts,
     indexing,

@@ -112,6 +112,11 @@ class Rule:
         """Such a rule gives one name to factors that have nothing else in common."""
         return not PIPELINES.isdisjoint(self.roles.values())
 
+    @property
+    def entangled(self) -> frozenset[str]:
+        """The factors whose elements meet, or whose places matter. Along any other they may come in any order."""
+        return self.contiguous | self.combined | {name for name, role in self.roles.items() if role in PIPELINES}
+
     def factor_at(self, tensor: int, dim: int) -> str:
         """The name of the outermost factor of a dimension that can be split."""
         return next(name for name, place in self.places[tensor].items() if place.dim == dim)

@@ -14,7 +14,7 @@ from shardwright.graph.model import fork, parameter
 from shardwright.layout.layout import Layout, Split
 from shardwright.layout.mesh import Mesh
 from shardwright.rules.registry import rules_for
-from shardwright.rules.rule import PIPELINES, Rule
+from shardwright.rules.rule import Rule
 from shardwright.rules.strategy import Cut, Strategy, cut_for
 from shardwright.search.forks import Prepared
 from shardwright.search.request import Decision, Precedent
@@ -113,9 +113,8 @@ class Survey:
         return math.prod(ranks for ranks, c in cuts if rows and (c.name, c.outer) == (rows.name, rows.outer))
 
     def _find_row_cut(self, kind: int, rule: Rule) -> Cut | None:
-        whole = rule.contiguous | rule.combined | {name for name, role in rule.roles.items() if role in PIPELINES}
         options = (o for o in self.options(self.kinds[kind]) if o.rule.name == rule.name and "batch" in o.tags)
-        cuts = [option.cut for option in options if option.cut.name not in whole]
+        cuts = [option.cut for option in options if option.cut.name not in rule.entangled]
         return min(cuts, key=lambda cut: next(p[cut.name].dim for p in rule.places if cut.name in p), default=None)
 
     def _kind(self, node: Node, precedent: Precedent | None) -> Kind:

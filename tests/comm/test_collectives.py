@@ -173,6 +173,25 @@ def test_even_shards_take_as_many_copies_on_any_number_of_ranks():
     assert copies(8) == copies(2) > 0
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_tensors_that_are_split_by_rows_are_packed_by_one_call(native):
+    def copies(count):
+        def run(rank, group_of):
+            group, operators = group_of(("x",)), []
+            wholes = [strided(6, 1 + index, seed=index) for index in range(count)]
+            shards = [x.chunk(3)[group.index] for x in wholes]
+            pairs = [(Boxes.along(x.shape, 0, [2] * 3), Boxes.whole((2, x.shape[1]), 3)) for x in wholes]
+            with Calls(lambda operator, *_: operators.append(operator)):
+                summed = route_bucket("reduce_scatter", group, wholes, [Route(a, b, b.shape) for a, b in pairs]).wait()
+                joined = route_bucket("all_gather", group, shards, [Route(b, a, a.shape) for a, b in pairs]).wait()
+            assert_exact([summed, joined], [[3 * x for x in shards], wholes])
+            return operators.count(aten.copy_)
+
+        return simulate(Mesh(x=3), run, native=native)[0]
+
+    assert copies(5) == copies(2)
+
+
 def test_a_backends_failure_names_the_collective_and_the_module():
     class Broken(Group):
         def all_reduce(self, tensor, reduction):

@@ -37,6 +37,8 @@ def own_messages(tensors: Sequence[Tensor], routes: Sequence[Route], width: int 
     has_gaps = min(counts) < width
     if len(tensors) == 1 and sides[0].consecutive and not has_gaps:
         return tensors[0].contiguous().view(-1)
+    if _are_rows(sides):
+        return torch.cat(_as_rows(tensors, sides), 1).view(-1)
     outgoing = tensors[0].new_zeros(width * len(counts)) if has_gaps else tensors[0].new_empty(sum(counts))
     for box, slot in _boxes_and_slots(tensors, sides, counts, outgoing, width):
         slot.copy_(box)
@@ -51,9 +53,23 @@ def assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[
     if len(routes) == 1 and sides[0].consecutive and is_unbroken:
         return [incoming[:total].view(routes[0].shape)]
     results = [incoming.new_empty(route.shape) for route in routes]
+    if _are_rows(sides):
+        widths = [side.counts[0] for side in sides]
+        torch.split_with_sizes_copy(incoming.view(len(counts), counts[0]), widths, 1, out=_as_rows(results, sides))
+        return results
     for box, slot in _boxes_and_slots(results, sides, counts, incoming, width):
         box.copy_(slot)
     return results
+
+
+def _are_rows(sides: Sequence[Boxes]) -> bool:
+    """Whether each tensor is a matrix with a row for each peer. Then none is padded, and one kernel copies all."""
+    return all(side.consecutive and min(side.counts) == max(side.counts) > 0 for side in sides)
+
+
+def _as_rows(tensors: Sequence[Tensor], sides: Sequence[Boxes]) -> list[Tensor]:
+    """Views, of those that are contiguous."""
+    return list(map(torch.reshape, tensors, [(len(side.counts), side.counts[0]) for side in sides]))
 
 
 def _boxes_and_slots(

@@ -23,6 +23,7 @@ class Price(NamedTuple):
     """Of a reshard: the seconds are `latency + bytes * (sending + copying)`, in bytes of the whole tensor."""
 
     latency: float = 0.0
+    packing: float = 0.0  # seconds more for each tensor of a bucket, however small it is
     sending: float = 0.0
     copying: float = 0.0
     overlap: float = 1.0
@@ -81,14 +82,16 @@ class Prices:
         passes = {"slice": after, "all_reduce": before}.get(step.kind, before + after) + packs * max(before, after)
         copying = passes / self.device.memory_bandwidth
         if not step.communicates:
-            return Price(0.0, 0.0, copying)
+            return Price(copying=copying)
         link = self.link(step.axes, step.kind == "all_to_all")
         sending = step.sent_share(self.mesh) / link.bandwidth
-        return Price(self._latency(step.kind, step.axes), sending, copying, link.overlap)
+        # The host views or allocates each tensor's shards. An all-reduce has none.
+        packing = 0.0 if step.kind == "all_reduce" else self.device.launch
+        return Price(self._latency(step.kind, step.axes), packing, sending, copying, link.overlap)
 
     def path(self, steps: Sequence[Step]) -> Price:
-        latency, sending, copying, overlaps = zip(Price(), *map(self.step, steps), strict=True)
-        return Price(sum(latency), sum(sending), sum(copying), min(overlaps))
+        latency, packing, sending, copying, overlaps = zip(Price(), *map(self.step, steps), strict=True)
+        return Price(sum(latency), sum(packing), sum(sending), sum(copying), min(overlaps))
 
     def passes(self, total_bytes: float) -> float:
         return self.device.launch + total_bytes / self.device.memory_bandwidth

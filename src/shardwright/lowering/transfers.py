@@ -54,7 +54,7 @@ class Transfers:
                         largest_share(x, self.mesh) for x in (step.source, step.target)
                     )
                 if len(wholes) > 1:  # a bucket is read and written once more, to pack or unpack it
-                    task.seconds += self.prices.passes(2 * task.buffer_bytes)
+                    task.seconds += self.prices.passes(2 * task.buffer_bytes) + len(wholes) * prices[0].packing
                 handle = self._start(task, moves)
                 task = Task(
                     "wait", [Node(wait, (handle,), {}, results, module, True)], [task], module, 0.0, for_weights

@@ -45,8 +45,10 @@ def unfolded(program: Program, repeated: Sequence[Repeated]) -> tuple[float, int
             if first is None or last is None:
                 ends.append((len(totals), len(totals)))
                 continue
+            # A bucket holds several periods' weights, so each takes its share of the copying, wherever that is done.
+            rest = phase[last].end - phase[first].end - _copying_weights(phase[first + 1 : last + 1])
             links = _busiest_link(phase, range(first, last), share)
-            seconds += more * max(phase[last].end - phase[first].end, links)
+            seconds += more * max(rest + share * _copying_weights(phase), links)
             ends.append((positions[phase[first].task.nodes[-1]], positions[phase[last].task.nodes[-1]]))
         (_, stop), (reached, released) = ends
         saved = sum(size for size, use, block in kept if (block in own if block else reached < use <= released))
@@ -71,6 +73,11 @@ def _last_of(phase: list[Span], names: tuple[str, ...]) -> int | None:
         if block_of(span.task.module) in names
     ]
     return max(found)[1] if found else None
+
+
+def _copying_weights(spans: list[Span]) -> float:
+    """The device's seconds, not the links', in starting the collectives of weights and their gradients."""
+    return sum(s.task.seconds for s in spans if s.task.role == "start" and s.task.for_weights and not s.axes)
 
 
 def _busiest_link(phase: list[Span], period: range, share: float) -> float:

@@ -126,12 +126,14 @@ class Problem:
         self, source: Kind, value: Value, befores: list[Layout], afters: list[Layout], in_block: bool
     ) -> Table:
         prices = np.array([[self._reshard(before, after) for after in afters] for before in befores])
-        latency, sending, copying, overlap, (gathered, barred) = prices.transpose(2, 3, 0, 1)
+        latency, packing, sending, copying, overlap, (gathered, barred) = prices.transpose(2, 3, 0, 1)
         stored = as_stored(self.survey.examples[source.shape].result) if source.role == "parameter" else value
         both_ways = np.array([value.bytes, stored.bytes]).reshape(2, 1, 1)
         sending, copying = sending * both_ways, copying * both_ways
-        if source.role == "parameter":  # buckets share the latency
-            latency = np.minimum(latency, 2 * sending / BUCKET_LATENCIES)
+        if source.role == "parameter":  # small ones share a bucket's latency, and must be packed
+            latency_share = 2 * sending / BUCKET_LATENCIES
+            is_small = latency_share < latency
+            latency, copying = np.where(is_small, latency_share, latency), copying + packing * is_small
         hideable = (latency + sending) * overlap * source.weights[-1] * (1.0 if source.role == "parameter" else 0.9)
         exposed, directions = latency + sending + copying - hideable, 1 + value.requires_grad
         table = np.zeros((len(Cost), *prices.shape[:2]))

@@ -103,10 +103,10 @@ def rows_of_turn(seed: Seed, x: Tensor, dim: int, step: int, length: int) -> Ten
 
 
 class Tape(NamedTuple):
-    """Places in autograd's graph and not tensors, so that it holds only what the implementation saves."""
+    """Leaves and places in autograd's graph, so that it holds only what the implementation saves."""
 
     results: list[GradientEdge | None]
-    operands: list[tuple[GradientEdge, Callable[[], Tensor]]]  # each with a maker of its zero gradient
+    operands: list[tuple[Tensor | GradientEdge, Callable[[], Tensor]]]  # each with a maker of its zero gradient
 
 
 class _Unheld(torch.autograd.Function):
@@ -147,7 +147,7 @@ class Eager(Sized):
             for index, x in enumerate(operands):
                 if x.requires_grad and not rule.saves.operand(index):
                     operands[index] = _Unheld.apply(x.new_empty(0).requires_grad_(), x.detach())
-            starts = [(get_gradient_edge(x), _zeros_like(x)) for x in operands if x.requires_grad]
+            starts = [(x if x.is_leaf else get_gradient_edge(x), _zeros_like(x)) for x in operands if x.requires_grad]
             results = run_share(self.share, operands, device)
             wanted = [x for x, value in zip(results, node.results, strict=True) if value.requires_grad]
             ends = [get_gradient_edge(x) if x.requires_grad else None for x in wanted]

@@ -4,7 +4,7 @@ A team is the ranks that divide a call between them. They serve their members' c
 gradients pass between teams. If the teams' programs wouldn't pass those in one order, all run plain Python instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +31,7 @@ class LocalCalls:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
         self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
-        self._versions = self._buffer_versions()
+        self._versions = _versions(sharded.model.buffers())
 
     def __call__(self, entry: "EntryPoint", call: Call) -> Any:
         plain = self._sharded.plain
@@ -96,13 +96,14 @@ class LocalCalls:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
         world, was_due = self._world, self._buffers_are_due
         self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
-        if not was_due or not (versions := self._buffer_versions()):
+        if not was_due or not (shared := list(self._sharded.model.buffers())):
             return
+        versions = _versions(shared)
         # An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others.
         if torch.is_grad_enabled() or versions != self._versions or self._has_run_plain:
             world.control.meet(activity)
             by_type: dict[torch.dtype, list[Tensor]] = {}
-            for buffer in self._sharded.model.buffers():
+            for buffer in shared:
                 by_type.setdefault(buffer.dtype, []).append(buffer.data)
             for buffers in by_type.values():
                 flat = torch.cat([buffer.flatten() for buffer in buffers])
@@ -111,8 +112,9 @@ class LocalCalls:
                     buffer.copy_(part.view(buffer.shape))
             self._versions, self._has_run_plain = versions, False
 
-    def _buffer_versions(self) -> list[tuple[int, int]]:
-        return [(id(buffer), torch_private.version(buffer)) for buffer in self._sharded.model.buffers()]
+
+def _versions(buffers: Iterable[Tensor]) -> list[tuple[int, int]]:
+    return [(id(buffer), torch_private.version(buffer)) for buffer in buffers]
 
 
 def _from(team: World, member: int, x: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -230,8 +230,10 @@ def _factory(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Tensor:
 
 def _alias(op: Any, args: Args, kwargs: Kwargs, written: Args) -> ShardedTensor:
     x = args[0]
-    with torch.inference_mode(x.is_inference()):  # an alias shares a count of versions, which these lack
-        alias = ShardedTensor(x._local_tensor, x.sharding, x.partial, x._view)
+    if x.is_inference() != torch.is_inference_mode_enabled():  # an inference tensor has no count of versions to share
+        with torch.inference_mode(x.is_inference()):
+            return _alias(op, args, kwargs, written)
+    alias = ShardedTensor(x._local_tensor, x.sharding, x.partial, x._view)
     alias.writes = x.writes
     return alias
 

@@ -225,7 +225,6 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
 
 
 wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
-outside_dynamo: Any = torch._disable_dynamo
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
@@ -233,6 +232,40 @@ def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Give a tensor without data another's shape and strides."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+# Under the user's own torch.compile
+
+behind_graph_break: Any = torch._disable_dynamo
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Any:
+    """Dynamo skips its frames and all below them. Marking the code, unlike a wrapper, costs a call nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@functools.cache
+def keep_dynamo_out_of(package: str) -> None:
+    """Autograd calls back into it in many places, each of which Dynamo would take for code to compile."""
+    torch._dynamo.trace_rules.add(package)
+
+
+def is_in_compiled_code() -> bool:
+    """Whether Dynamo traces the caller, or has skipped it and would trace what it calls."""
+    return torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def break_graph(reason: str) -> None:
+    """With fullgraph=True, the user gets the reason as an error."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its own method, or with its forward replaced, as that of what torch.compile returns is."""
+    return bool(module._compiled_call_impl) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
 # Stand-ins, and recording what is done to them

@@ -315,3 +315,19 @@ def around_a_model():
 
 def test_averages_penalties_outputs_and_resets_around_a_model(ranks):
     ranks(2).run(around_a_model)
+
+
+def under_torch_compile():
+    def penalty(w, factor):
+        return (w.tanh() * factor).sum() + w[1].exp().norm()
+
+    for sharding in shardings():
+        torch.compiler.reset()
+        plain, ours = parameters(sharding)
+        results = [penalty(plain, 2), torch.compile(penalty, backend="eager")(ours, 2)]
+        torch.autograd.backward(results)
+        assert_same(gathered([results[1], ours.grad]), [results[0], plain.grad])
+
+
+def test_a_compiled_function_of_the_users_may_take_one(ranks):
+    ranks(2).run(under_torch_compile)

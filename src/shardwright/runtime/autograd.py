@@ -157,6 +157,7 @@ class _Run(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @torch_private.outside_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         binding, control = ctx.binding, ctx.binding.world.control
         with control.preparing(BACKWARD):

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("shardwright")
 KEPT_KINDS = 16
 ATTRIBUTE = "shardwright_entry"
+NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shardwright compile=True in its place."
 
 
 class EntryPoint:
@@ -42,6 +43,8 @@ class EntryPoint:
         self.activity = f"call {path or 'the model'}"
         self._own_forward = vars(module).get("forward")
         self._kinds: dict[Hashable, Captures] = {}
+        if torch_private.is_compiled(module) and self.is_news(NOT_COMPILED):
+            log.warning(NOT_COMPILED)
         own = self._own_forward
         entering = _entering_once(_as_method(own)) if own else _entering(type(module).forward)
         vars(module).update({ATTRIBUTE: self, "forward": types.MethodType(entering, module)})
@@ -52,6 +55,8 @@ class EntryPoint:
         return self._own_forward or type(self.module).forward.__get__(self.module)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_capturing():
+            return self.forward(*args, **kwargs)
         if self.world.device.type == "cpu":
             keep_freed_memory()
         sharded = self.sharded
@@ -91,6 +96,12 @@ class EntryPoint:
             self._report({self.path: "it changes an input that is strided, or shares memory with another"})
             return None
         return binding
+
+    def is_news(self, cause: str) -> bool:
+        """Whether this rank should warn of it: only the first does, and once for the whole model."""
+        was_told = cause in self.sharded.told
+        self.sharded.told.add(cause)
+        return self.world.is_first and not was_told
 
     def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
         """With all ranks. The capture that the plan was made for."""
@@ -167,9 +178,8 @@ class EntryPoint:
 
     def _report(self, reasons: dict[str, str]) -> None:
         for module, reason in reasons.items():
-            if reason not in self.sharded.told and self.world.is_first:
+            if self.is_news(reason):
                 log.warning("%s runs as plain Python on gathered weights, because %s", module or "The model", reason)
-            self.sharded.told.add(reason)
             self.sharded.summary.plain.setdefault(module, reason)
 
     def _withdraw_reports(self) -> None:
@@ -192,10 +202,21 @@ def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _entering_once(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        entry = vars(module)[ATTRIBUTE]
-        return entry.forward(*args, **kwargs) if is_capturing() else entry(args, kwargs)
+        if not torch_private.is_in_compiled_code():
+            return vars(module)[ATTRIBUTE](args, kwargs)
+        torch_private.break_graph(NOT_COMPILED)
+        return _enter_from_compiled_code(module, args, kwargs)
 
     return enter
+
+
+@torch_private.behind_graph_break
+def _enter_from_compiled_code(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    entry = vars(module)[ATTRIBUTE]
+    if entry.is_news(NOT_COMPILED):
+        log.warning(NOT_COMPILED)
+    torch_private.keep_dynamo_out_of("shardwright")
+    return entry(args, kwargs)
 
 
 def _as_method(forward: Callable[..., Any]) -> Callable[..., Any]:

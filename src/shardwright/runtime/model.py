@@ -18,7 +18,7 @@ from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.instructions import Seed
 from shardwright.ranks.world import World
-from shardwright.runtime.entry import ATTRIBUTE, EntryPoint, whole_call
+from shardwright.runtime.entry import ATTRIBUTE, NOT_COMPILED, EntryPoint, whole_call
 from shardwright.runtime.gathering import Gatherer, OnRequest
 from shardwright.runtime.local import LocalCalls
 from shardwright.runtime.memory import explaining_memory
@@ -46,7 +46,7 @@ class ShardedModel:
             sharding.averages_gradients = is_local
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
         self.programs = Programs(self.team, world.rank, summary, self.groups, fuser)
-        self.told: set[str] = set()  # the reasons for plain Python that the user has been warned of
+        self.told = {NOT_COMPILED} if compile else set()  # what the user needs no more warning of
         self._origin = 0
 
     def open_entry_points(self) -> EntryPoint:

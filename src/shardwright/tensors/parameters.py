@@ -124,6 +124,7 @@ def _shard_loaded_state() -> None:
     """What torch.load gives an optimizer is whole. Left so, it would be right, but be gathered in every step."""
     seen: weakref.WeakKeyDictionary[torch.optim.Optimizer, object] = weakref.WeakKeyDictionary()
 
+    @torch_private.behind_graph_break
     def shard(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if seen.get(optimizer) is optimizer.state:  # load_state_dict replaces it
             return

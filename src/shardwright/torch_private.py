@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import Function
 from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -278,8 +280,9 @@ CACHED_AFTER = 2000
 
 
 class _Conditions(symbolic_shapes.ShapeEnv):
-    def _get_user_frame(self) -> None:
-        """It only serves PyTorch's logs, and would import much of Inductor."""
+    def _get_user_frame(self) -> Any:
+        """Finding it would import much of Inductor, only for PyTorch's messages. Torch 2.11's need some frame."""
+        return inspect.currentframe()
 
 
 class StandInMode(FakeTensorMode):
@@ -356,15 +359,22 @@ def as_called() -> contextlib.AbstractContextManager[object]:
     return torch._C._RestorePythonTLSSnapshot()  # type: ignore[attr-defined]
 
 
-def function_apply() -> tuple[type, Callable[..., Any]]:
-    """The class in which Function.apply looks for the one that does the work, even from an alias, and that one."""
-    apply = vars(torch._C._FunctionBase)["apply"]
-    return torch.autograd.function._SingleLevelFunction, lambda cls, *a, **k: apply.__get__(None, cls)(*a, **k)
+_APPLY = vars(torch._C._FunctionBase)["apply"]
+# Where a call of Function.apply finds the one that does the work. Up to torch 2.13, an alias looks there too.
+FUNCTION_BASE = Function if vars(Function)["apply"] is _APPLY else torch.autograd.function._SingleLevelFunction
+READ_BY_APPLY = "_backward_cls"  # of its class, and by nothing else
+
+
+def apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return _APPLY.__get__(None, cls)(*args, **kwargs)
 
 
 def as_if_exporting() -> contextlib.AbstractContextManager[object]:
     """Libraries then leave out the shortcuts that read data."""
-    return mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_session_flags"):  # torch 2.16 keeps them for each thread
+        return compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING)
+    return mock.patch.multiple(compiler, _is_compiling_flag=True, _is_exporting_flag=True)
 
 
 # Symbolic numbers

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import logging
 import queue
 import random
@@ -191,6 +193,38 @@ def assert_matches(model, args):
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_accepted(name):
     assert_matches(Model(ACCEPTED[name]), example())
+
+
+class Aliasing(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.function = function.apply
+
+    def forward(self, input):
+        return self.function(super().forward(input))
+
+
+def test_each_block_keeps_the_backward_of_its_own_alias():
+    assert not assert_matches(nn.Sequential(*map(Aliasing, (Doubled, Inherited, Doubled))), example()).plain
+
+
+def test_a_global_alias_is_left_as_it_was():
+    before, model = doubled, Model(aliases)
+    guards = capture_call(Target(model), Call(model.forward, example(), {})).guards.renew()
+    capture(model, Call(model.forward, example(), {}))
+    assert guards.hold()
+    assert doubled is before
+
+
+@pytest.mark.parametrize("hide", [functools.partial, lambda f: lambda x: f(x), lambda f: lambda x: {0: f}[0](x)])
+def test_an_alias_that_is_out_of_reach_never_loses_its_backward(hide):
+    hidden = hide(Inherited.apply)
+    model = Model(lambda m, x: hidden(m.a(x)))
+    if inspect.isbuiltin(Inherited.apply):  # from torch 2.14
+        (reason,) = capture(model, Call(model.forward, example(), {})).plain.values()
+        assert "keeps Inherited.apply" in reason
+    else:
+        assert not assert_matches(model, example()).plain
 
 
 def test_an_operator_without_a_rule_runs_whole():

@@ -110,7 +110,10 @@ def test_only_the_box_is_read_through_merges_splits_and_transposes(tmp_path):
             assert sum(x.numel() for x in parts) == (15 if name == "mixed" else expected[box].numel())
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
+NO_OLD_FORMAT = pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch.load takes only zip files of weights")
+
+
+@pytest.mark.parametrize("is_zip", [True, pytest.param(False, marks=NO_OLD_FORMAT)])
 def test_pickled_weights_are_read_unless_there_are_safetensors(tmp_path, is_zip):
     old, new = stack(2), stack(2)
     torch.save(old.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)

@@ -24,7 +24,7 @@ def test_backward_makes_fewer_passes_for_the_same_gradients():
         sum(node.result.shape == (3, 5, 8) and not is_view(node) for node in each.nodes)
         for each in (routine, with_shortcuts(routine))
     )
-    assert after <= before - 5
+    assert after <= 8 and before >= 12
 
 
 class Tied(nn.Embedding):

@@ -58,13 +58,18 @@ def test_pins_name_the_axes_when_no_mesh_is_given():
         ({"up.weight": "tp"}, "Give a tuple"),
         ({"up.weight": (0, None)}, "where an axis belongs"),
         ({"up.weight": ("tp", None), "u*.weight": (None, "tp")}, "disagrees with the pin 'up.weight'"),
-        ({"down": ("dp", None, None), "dropout": ("tp", None, None)}, "the same tensor"),
         ([("up.weight", ("tp", None))], "Map names to layouts"),
     ],
 )
 def test_bad_pins_are_refused(pins, message):
     with pytest.raises(sw.ShardwrightError, match=message):
         planned(*built(MLP), MESH, pins=pins)
+
+
+def test_pins_on_one_output_must_agree():
+    model, pins = nn.Sequential(nn.Sequential(nn.Linear(8, 8))), {"0": ("dp", None), "0.0": ("tp", None)}
+    with pytest.raises(sw.ShardwrightError, match="the same tensor"):
+        planned(model, {"input": torch.ones(4, 8)}, MESH, pins=pins)
 
 
 def test_pins_on_tied_weights_must_agree():

@@ -169,7 +169,7 @@ def _share_one_gloo_device() -> None:
     gloo = dist.ProcessGroupGloo
     device, start = gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"]), gloo.__init__
 
-    def start_on_device(group: Any, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def start_on_device(group: Any, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
         options = gloo._Options()
         options._devices, options._timeout = [device], timeout
         start(group, store, rank, size, options)

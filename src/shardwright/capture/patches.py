@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwright import torch_private
 from shardwright.capture.refusal import Unsupported
-from shardwright.capture.watch import Watch, is_watched
+from shardwright.capture.watch import Watch, as_looked_up, is_watched
 
 GO_BETWEENS = {"numpy", *sys.stdlib_module_names}
 
@@ -50,7 +50,8 @@ def _get_attribute(module: nn.Module, name: str) -> Any:
                 watch.read(module, name)
         finally:
             sys.setprofile(_on_event)
-    return object.__getattribute__(module, name)
+    found = object.__getattribute__(module, name)
+    return as_looked_up(found) if _thread.watches else found
 
 
 def _set_attribute(module: nn.Module, name: str, value: Any, set_attribute: Any = nn.Module.__setattr__) -> None:
@@ -90,21 +91,32 @@ def unwatched() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def running_model(
-    watches: list[Watch], call_module: Callable[..., Any], apply_function: Callable[..., Any]
+    watches: list[Watch],
+    call_module: Callable[..., Any],
+    apply_function: Callable[..., Any],
+    refuse: Callable[[str], Exception],
 ) -> Iterator[None]:
-    """The two functions take the original, and then its arguments."""
-    call, (function_base, apply) = torch_private.MODULE_CALL, torch_private.function_apply()
+    """The first two functions take the original, and then its arguments."""
+    call, apply = torch_private.MODULE_CALL, torch_private.apply_function
 
     def through(handler: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (
             handler(original, *args, **kwargs) if _thread.watches else original(*args, **kwargs)
         )
 
+    def function_attribute(cls: type, name: str) -> Any:
+        """A function that is applied behind capture's back would lose its backward."""
+        is_trained = name == torch_private.READ_BY_APPLY and _thread.watches and torch.is_grad_enabled()
+        if is_trained and sys._getframe(1).f_code is not apply.__code__:
+            raise refuse(f"it keeps {cls.__name__}.apply where capture can't reach it, and not the class itself")
+        return type.__getattribute__(cls, name)
+
     changes = [
         (nn.Module, "__getattribute__", _get_attribute),
         (nn.Module, "__setattr__", _set_attribute),
         (nn.Module, call, through(call_module, getattr(nn.Module, call))),
-        (function_base, "apply", classmethod(through(apply_function, apply))),
+        (torch_private.FUNCTION_BASE, "apply", classmethod(through(apply_function, apply))),
+        (type(torch.autograd.Function), "__getattribute__", function_attribute),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in (*changes, *_passing_for_numbers()):

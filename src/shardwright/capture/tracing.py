@@ -194,7 +194,7 @@ class Tracing:
             without_random_decisions(),
             Substituting(),
             recorder,
-            patches.running_model(watches, call_module, self.functions),
+            patches.running_model(watches, call_module, self.functions, recorder.refuse),
         ):
             result = call.forward(*args, **kwargs)
         if self.symbols.variables and self.watch.asks_for_types:

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN, number_type
@@ -110,6 +111,12 @@ def same(old: Any, new: Any) -> bool:
     return isinstance(old, PLAIN) and (old == new if isinstance(old, bytes) else repr(old) == repr(new))
 
 
+def as_looked_up(thing: Any) -> Any:
+    """From torch 2.14, an alias of a function's `apply` is built in, and passes by the one that capture puts there."""
+    owner = thing.__self__ if type(thing) is types.BuiltinMethodType and thing.__name__ == "apply" else None
+    return owner.apply if isinstance(owner, type) and issubclass(owner, Function) else thing
+
+
 class Watch:
     def __init__(self) -> None:
         self.slots: dict[tuple[int, Any], Slot] = {}  # that may have been read
@@ -122,6 +129,7 @@ class Watch:
         self.asks_for_types = False
         self._copies: dict[int, tuple[dict[Any, Any], dict[Any, Any], str]] = {}  # of the tables, with their owners
         self._before: dict[tuple[int, Any], Any] = {}  # of slots in namespaces, where other code writes too
+        self._aliases: list[tuple[Slot, Any]] = []  # the globals that stand replaced, as they were
         self._made: dict[int, nn.Module] = {}
         self._classes: dict[int, type] = {}
         self._codes: set[types.CodeType] = set()
@@ -238,6 +246,10 @@ class Watch:
                 self._read(slot)
 
     def _read(self, slot: Slot) -> None:
+        is_global = "__builtins__" in slot.table
+        if is_global and (alias := slot.get()) is not as_looked_up(alias):
+            self._aliases.append((slot, alias))
+            slot.table[slot.key] = as_looked_up(alias)
         if slot.identity not in self.slots:
             self.slots[slot.identity], self._before[slot.identity] = slot, slot.get()
         self.meet(slot.get())
@@ -280,6 +292,8 @@ class Watch:
         for thing, old, restore in self.containers:
             if _has_changed(thing, old):
                 restore()
+        for slot, alias in self._aliases:
+            slot.table[slot.key] = alias
 
     def forget(self, is_stand_in: Callable[[Any], bool]) -> None:
         """Empty the caches that have kept a stand-in."""

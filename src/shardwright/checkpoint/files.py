@@ -36,8 +36,8 @@ def contents(source: Source) -> dict[str, Stored]:
         try:
             stored |= _pickled(path) if path.suffix == ".bin" else _safetensors(path)
         except (OSError, SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
-            reason = str(error).partition("\n")[0]
-            raise ShardwrightError(f"{path} is missing or damaged: {reason}. Copy or download it again.") from error
+            reason, fix = str(error).partition("\n")[0].rstrip("."), "copy or download it again"
+            raise ShardwrightError(f"Can't read {path}: {reason}. If it is missing or damaged, {fix}.") from error
     return stored
 
 

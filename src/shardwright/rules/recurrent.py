@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwright.graph.ir import Node, Value
 from shardwright.rules.registry import rewrite, rule
 from shardwright.rules.rule import Dims, Rule, labelled
+from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
 linear = torch.nn.functional.linear
@@ -19,12 +20,17 @@ def recurrent(node: Node) -> Rule:
     def batched(value: Value, dim: int | None) -> Dims:
         return labelled(value, ["batch" if index == dim else None for index in range(value.ndim)])
 
+    def local(share: Share, *args: Any) -> list[Tensor]:
+        """Torch 2.11's stand-ins for an LSTM's final states have another dimension, of one, before the batch."""
+        return list(map(torch.reshape, node.op(*args), share.result_shapes))
+
     x, weights, (y, *final), batch = node["input"], node["params"], node.results, 0 if node["batch_first"] else 1
     initial = node.operands[1 : -len(weights)]
     return Rule(
         [batched(x, batch), *(batched(state, 1) for state in initial), *(batched(w, None) for w in weights)],
-        [batched(y, batch), *(batched(state, 1) for state in final)],
+        [batched(y, batch), *(batched(state, state.ndim - 2) for state in final)],
         flops=2 * math.prod(x.shape[:2]) * sum(math.prod(weight.shape) for weight in weights),
+        local=local,
         eager=True,
         opaque=True,
     )

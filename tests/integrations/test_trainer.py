@@ -102,6 +102,30 @@ def test_nested_generators_keep_their_state_and_the_first_rank_may_save_alone(ra
 
 
 @own_accelerate_state()
+def train_as_in_an_earlier_release(folder):
+    import transformers
+
+    def save_model(self, output_dir=None, _internal_call=False):
+        if self.args.should_save:
+            self._save(output_dir)
+
+    trainer = plain_trainer(folder, gradient_checkpointing=True, max_steps=2)
+    with (
+        mock.patch.object(transformers.Trainer, "save_model", save_model),
+        mock.patch("shardwright.integrations.trainer.CHECKPOINTING", ("unknown", "gradient_checkpointing")),
+    ):
+        sw.attach(trainer, timeout=30, **options("fsdp"))
+        assert trainer.model.is_gradient_checkpointing
+        trainer.train()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-2")
+    assert_close(weights(saved), weights(trainer.model))
+
+
+def test_a_trainer_may_use_the_older_name_and_save_on_the_first_rank_alone(ranks, tmp_path):
+    ranks(2).run(train_as_in_an_earlier_release, tmp_path)
+
+
+@own_accelerate_state()
 def resume(folder, style, checkpoint):
     """With 4 rows in a step, and an optimizer that the script has built."""
     model = llama()

@@ -24,6 +24,7 @@ from shardwright.tensors.sharded import ShardedTensor
 Trainer = TypeVar("Trainer")
 TESTED = "transformers 5.27 and accelerate 1.16"
 RELIED_ON = {  # Trainer's methods, and their parameters
+    "save_model": ("output_dir", "_internal_call"),
     "_save": ("output_dir", "state_dict"),
     "_save_optimizer_and_scheduler": ("output_dir",),
     "_load_optimizer_and_scheduler": ("checkpoint",),
@@ -31,6 +32,7 @@ RELIED_ON = {  # Trainer's methods, and their parameters
     "compute_loss": ("num_items_in_batch",),
     "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
 }
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # its name today, and in earlier releases
 OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")  # others read raw memory
 OPTIMIZER_FILE, SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
 
@@ -106,7 +108,7 @@ def _check_version(trainer: Any) -> None:
         for name, parameters in RELIED_ON.items()
         if not hasattr(base, name) or set(parameters) - set(inspect.signature(getattr(base, name)).parameters)
     ]
-    missing += [name for name in ("activation_checkpointing",) if not hasattr(trainer.args, name)]
+    missing += [] if _checkpointing_name(trainer.args) else [CHECKPOINTING[0]]
     if missing:
         raise ShardwrightError(
             f"attach relies on {missing[0]}, which transformers {sys.modules['transformers'].__version__} lacks. "
@@ -117,9 +119,10 @@ def _check_version(trainer: Any) -> None:
 def _shard(trainer: Any, options: dict[str, Any]) -> None:
     model, reference = trainer.model, getattr(trainer, "ref_model", None)
     trains = trainer.train_dataset is not None
-    if trainer.args.activation_checkpointing and trains:
-        _enable_checkpointing(model, trainer.args.activation_checkpointing_kwargs)
-    recomputes = trainer.args.activation_checkpointing and options.get("plan") is None
+    setting = _checkpointing_name(trainer.args)
+    if getattr(trainer.args, setting) and trains:
+        _enable_checkpointing(model, getattr(trainer.args, f"{setting}_kwargs"))
+    recomputes = getattr(trainer.args, setting) and options.get("plan") is None
     defaults: dict[str, Any] = {"recompute": "frugal"} if recomputes else {}
     with _in_mode(model, trains):
         if "args" not in options and "kwargs" not in options:
@@ -139,8 +142,12 @@ def _enable_checkpointing(model: Any, given: dict[str, Any] | None) -> None:
     """As train will, so that the call that is planned for is the one that it makes."""
     settings = dict(given or {})
     own = {name: settings.pop(name) for name in ("every_n_layers", "offload") if name in settings}
-    if hasattr(model, "activation_checkpointing_enable"):
-        model.activation_checkpointing_enable(activation_checkpointing_kwargs=settings or None, **own)
+    if name := _checkpointing_name(model, "_enable"):
+        getattr(model, f"{name}_enable")(**{f"{name}_kwargs": settings or None}, **own)
+
+
+def _checkpointing_name(holder: object, suffix: str = "") -> str:
+    return next((name for name in CHECKPOINTING if hasattr(holder, name + suffix)), "")
 
 
 @contextlib.contextmanager
@@ -192,6 +199,16 @@ class _Checkpoints:
     optimizer: Any
     lr_scheduler: Any
     is_in_train: bool
+    push_to_hub: Any
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Earlier releases of Trainer call _save only on the rank that writes, which needs the others' shards."""
+        if self.args.should_save:
+            super().save_model(output_dir, _internal_call)  # type: ignore[misc]
+            return
+        self._save(output_dir or self.args.output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub()  # which saves again, and uploads from the first rank alone
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         sharded, save = sharded_of(self.model), super()._save  # type: ignore[misc]

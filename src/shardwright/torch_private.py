@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -267,7 +268,14 @@ def break_graph(reason: str) -> None:
 
 def is_compiled(module: nn.Module) -> bool:
     """By its own method, or with its forward replaced, as that of what torch.compile returns is."""
-    return bool(module._compiled_call_impl) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    marks = getattr(vars(module).get("forward"), "__dict__", {})
+    is_wrapped = "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+    return bool(module._compiled_call_impl) or is_wrapped
+
+
+def compiling_nothing() -> contextlib.AbstractContextManager[object]:
+    """A compiled function then runs as it was written. There is none before Dynamo's import, which takes a second."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 # Stand-ins, and recording what is done to them

@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shardwright as sw
 from shardwright.runtime import entry
+from shardwright.torch_private import is_compiled
 from tests.runtime.small import FSDP, Net, assert_same, batch, parallel
-from tests.support.compare import whole
+from tests.support.compare import compute_bound, whole
 
 
 class Branching(Net):
@@ -71,3 +73,28 @@ def check(script, kind, mode):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_it_trains_as_the_plain_model_and_warns_once(ranks, script, kind, mode):
     ranks(2).run(check, script, kind, mode)
+
+
+def step_many_parameters():
+    """More of them than Dynamo would compile one function for."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    plain, x = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(5))).double(), torch.randn(4, 4).double()
+    ours = sw.parallelize(copy.deepcopy(plain), (x,), cluster=compute_bound(2), **FSDP)
+    for model, around_step in ((plain, lambda step: step), (ours, compiled)):
+        step = around_step(torch.optim.AdamW(model.parameters(), 0.1, foreach=True).step)
+        model(x).square().sum().backward()
+        step()
+    assert_same(list(map(whole, ours.parameters())), list(plain.parameters()))
+
+
+def test_a_compiled_optimizer_steps_as_it_would_uncompiled(ranks):
+    ranks(2).run(step_many_parameters)
+
+
+def test_a_forward_that_is_kept_from_compiling_is_not_taken_for_compiled():
+    layer = torch.nn.Linear(4, 4)
+    layer.forward = torch.compiler.disable(layer.forward)
+    assert not is_compiled(layer)
+    layer.forward = compiled(layer.forward)
+    assert is_compiled(layer)

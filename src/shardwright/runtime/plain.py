@@ -78,6 +78,7 @@ class Plain:
             self._gathered[id(parameter)] = Gathered(name, parameter, whole, module, torch_private.version(whole))
         return self._gathered[id(parameter)].whole
 
+    @torch_private.outside_dynamo
     def _pack(self, x: Tensor) -> Callable[[], Tensor]:
         """Backward gathers a weight again, in place of keeping it."""
         memory = x.untyped_storage() if type(x) is Tensor and x.layout == torch.strided else None

@@ -1,6 +1,7 @@
 """Put a model's parameters and buffers on the ranks, and get them back."""
 
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
@@ -79,6 +80,7 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
     """Replace each parameter, keeping ties, by a DTensor of what `shard` gives for its name and its old tensor."""
     _refuse_stale_optimizers()
     _shard_loaded_state()
+    _leave_steps_uncompiled()
     # One at a time, so that each old tensor is freed before the next is cut.
     for first, *others in ties(model.named_parameters(remove_duplicate=False)):
         old, sharding = model.get_parameter(first), shardings[first]
@@ -117,6 +119,18 @@ def _refuse_stale_optimizers() -> None:
                     )
 
     register_optimizer_step_pre_hook(check)
+
+
+@functools.cache
+def _leave_steps_uncompiled() -> None:
+    """Dynamo gives up on a step over sharded tensors, and would compile its helpers alone, which then misjudge it."""
+
+    @torch_private.behind_graph_break
+    def mark(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if any(isinstance(p, ShardedTensor) for group in optimizer.param_groups for p in group["params"]):
+            torch_private.outside_dynamo(inspect.unwrap(type(optimizer).step))
+
+    register_optimizer_step_pre_hook(mark)
 
 
 @functools.cache

@@ -208,6 +208,19 @@ def test_each_block_keeps_the_backward_of_its_own_alias():
     assert not assert_matches(nn.Sequential(*map(Aliasing, (Doubled, Inherited, Doubled))), example()).plain
 
 
+def test_an_alias_that_one_capture_makes_serves_the_next():
+    alias = functools.cache(lambda: Inherited.apply)
+    model = Model(lambda m, x: alias()(m.a(x)))
+    capture(model, Call(model.forward, example(), {}))
+    assert not assert_matches(model, example()).plain
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_helper_is_captured_as_it_was_written(fullgraph):
+    helper = torch.compile(lambda x: Reverse.apply(x, 0.5).tanh(), backend="eager", fullgraph=fullgraph)
+    assert not assert_matches(Model(lambda m, x: helper(m.a(x))), example()).plain
+
+
 def test_a_global_alias_is_left_as_it_was():
     before, model = doubled, Model(aliases)
     guards = capture_call(Target(model), Call(model.forward, example(), {})).guards.renew()
@@ -255,7 +268,41 @@ def clipping(m, x):
     return m.a(x)
 
 
-SEEN = []
+def closing_over(make):
+    def body(m, x):
+        factor = make(m, x)
+
+        class Local(Inherited):
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * factor()
+
+        return Local.apply(m.a(x))
+
+    return body
+
+
+class Configured(Inherited):
+    @staticmethod
+    def forward(x):
+        return x * SETTINGS["factor"]
+
+
+class Counting(Inherited):
+    @staticmethod
+    def forward(x):
+        SETTINGS["factor"] += 1
+        return x * 2
+
+
+def configuring(m, x):
+    SETTINGS["factor"] = 3
+    h = Configured.apply(m.a(x))
+    SETTINGS["factor"] = 1
+    return h
+
+
+SEEN, SETTINGS = [], {"factor": 1}
 
 # The cause, and the source line if one is to blame.
 PLAIN = {
@@ -267,6 +314,10 @@ PLAIN = {
     "parameter change": (clipping, "changes the parameter a.weight", "clamp_("),
     "hidden activation": (lambda m, x: torch.no_grad()(F.relu)(m.a(x), inplace=True), "behind autograd", "F.relu"),
     "function in place": (lambda m, x: RoundInPlace.apply(m.a(x)), "changes its input", "RoundInPlace"),
+    "function with a tensor": (closing_over(lambda m, x: x.sum), "Local closes over a tensor", ""),
+    "function with a module": (closing_over(lambda m, x: lambda: m.steps), "Local closes over a module", ""),
+    "function's setting": (configuring, "which Configured reads", ""),
+    "function's count": (lambda m, x: Counting.apply(m.a(x)), "Counting changes factor", "Counting.apply"),
     "freezing": (lambda m, x: m.a.requires_grad_(False)(x), "freezes", "requires_grad_(False)"),
     "layer drop": (lambda m, x: x if torch.rand([]) < 0.1 else m.a(x), "at random", "< 0.1"),
     "python branch": (lambda m, x: x if random.random() < 0.1 else m.a(x), "generator", "< 0.1"),

@@ -5,7 +5,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -18,8 +18,18 @@ from shardwright.capture.watch import Watch, as_looked_up, is_watched
 GO_BETWEENS = {"numpy", *sys.stdlib_module_names}
 
 
+class Handlers(NamedTuple):
+    """The first two take the original, and then its arguments."""
+
+    call_module: Callable[..., Any]
+    apply_function: Callable[..., Any]
+    refuse: Callable[[str], Exception]
+
+
 class _Thread(threading.local):
     """The patches hold for the whole process, and must leave other threads alone."""
+
+    handlers: Handlers
 
     def __init__(self) -> None:
         self.watches: list[Watch] | None = None  # empty during capture's own work
@@ -89,39 +99,41 @@ def unwatched() -> contextlib.AbstractContextManager[None]:
     return _profiling([])
 
 
+def _apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """An alias that the model makes of it may outlive the capture."""
+    if not _thread.watches:
+        return torch_private.apply_function(cls, *args, **kwargs)
+    return _thread.handlers.apply_function(torch_private.apply_function, cls, *args, **kwargs)
+
+
+def _function_attribute(cls: type, name: str) -> Any:
+    """A function that is applied behind capture's back would lose its backward."""
+    is_trained = name == torch_private.READ_BY_APPLY and _thread.watches and torch.is_grad_enabled()
+    if is_trained and sys._getframe(1).f_code is not torch_private.apply_function.__code__:
+        raise _thread.handlers.refuse(f"it keeps {cls.__name__}.apply out of capture's reach, and not the class itself")
+    return type.__getattribute__(cls, name)
+
+
 @contextlib.contextmanager
-def running_model(
-    watches: list[Watch],
-    call_module: Callable[..., Any],
-    apply_function: Callable[..., Any],
-    refuse: Callable[[str], Exception],
-) -> Iterator[None]:
-    """The first two functions take the original, and then its arguments."""
-    call, apply = torch_private.MODULE_CALL, torch_private.apply_function
+def running_model(watches: list[Watch], handlers: Handlers) -> Iterator[None]:
+    call = getattr(nn.Module, torch_private.MODULE_CALL)
 
-    def through(handler: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (
-            handler(original, *args, **kwargs) if _thread.watches else original(*args, **kwargs)
-        )
-
-    def function_attribute(cls: type, name: str) -> Any:
-        """A function that is applied behind capture's back would lose its backward."""
-        is_trained = name == torch_private.READ_BY_APPLY and _thread.watches and torch.is_grad_enabled()
-        if is_trained and sys._getframe(1).f_code is not apply.__code__:
-            raise refuse(f"it keeps {cls.__name__}.apply where capture can't reach it, and not the class itself")
-        return type.__getattribute__(cls, name)
+    def call_module(*args: Any, **kwargs: Any) -> Any:
+        return handlers.call_module(call, *args, **kwargs) if _thread.watches else call(*args, **kwargs)
 
     changes = [
+        (_thread, "handlers", handlers),
         (nn.Module, "__getattribute__", _get_attribute),
         (nn.Module, "__setattr__", _set_attribute),
-        (nn.Module, call, through(call_module, getattr(nn.Module, call))),
-        (torch_private.FUNCTION_BASE, "apply", classmethod(through(apply_function, apply))),
-        (type(torch.autograd.Function), "__getattribute__", function_attribute),
+        (nn.Module, torch_private.MODULE_CALL, call_module),
+        (torch_private.FUNCTION_BASE, "apply", classmethod(_apply_function)),
+        (type(torch.autograd.Function), "__getattribute__", _function_attribute),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in (*changes, *_passing_for_numbers()):
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         stack.enter_context(torch_private.as_if_exporting())
+        stack.enter_context(torch_private.compiling_nothing())
         stack.enter_context(torch_private.below_autograd())
         stack.enter_context(_profiling(watches))
         yield

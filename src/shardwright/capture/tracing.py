@@ -16,7 +16,8 @@ from shardwright.capture import patches
 from shardwright.capture.call import PLAIN, Call, number_type
 from shardwright.capture.draws import without_random_decisions
 from shardwright.capture.functional import Functional
-from shardwright.capture.gradients import BesideOperators, Functions
+from shardwright.capture.functions import Functions
+from shardwright.capture.gradients import BesideOperators
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
@@ -82,14 +83,13 @@ class Tracing:
         self.symbols = Symbols(variables.values(call), len(variables.dims))
         self.recorder = Recorder(self.symbols.mode, self._outside, call.grad_enabled, target.device)
         self.recorder.module = target.path
-        self.functions = Functions(self.recorder, self.symbols, target.looping)
-        self.graph, self.watch = (
-            Graph(
-                constants=self.recorder.constants,
-                is_local=target.is_local,
-                splits_outputs=not (target.path or target.is_local),
-            ),
-            Watch(),
+        self.watch = Watch()
+        self._watches = [self.watch]  # and those of the blocks and functions that are running
+        self.functions = Functions(self.recorder, self.symbols, self._watches, target.looping)
+        self.graph = Graph(
+            constants=self.recorder.constants,
+            is_local=target.is_local,
+            splits_outputs=not (target.path or target.is_local),
         )
         self.slots: dict[Value, Slot] = {}  # where each parameter and buffer is found at a call
         self.assigned: dict[Value, Value] = {}  # the buffers whose names get other tensors
@@ -121,6 +121,8 @@ class Tracing:
                     torch.clear_autocast_cache()
                     self.watch.undo()
                     self.watch.forget(lambda thing: type(thing) in (torch_private.FakeTensor, torch.SymInt))
+                self.functions.check_state()
+        self.functions.check_kept(self._names)
         with self.symbols.reasoning():
             self._finish(returned, outputs)
         return returned
@@ -183,8 +185,7 @@ class Tracing:
         args, kwargs = call.with_tensors(inputs, [symbols.get(i, n) for i, n in enumerate(call.numbers)]).arguments
         given = torch_private.tree_flatten((args, kwargs))[0]
 
-        watches = [self.watch]
-        call_module = functools.partial(self._call_module, Repeats(recorder, watches, self.target.device))
+        call_module = functools.partial(self._call_module, Repeats(recorder, self._watches, self.target.device))
         self.watch.meet(getattr(call.forward, "__func__", call.forward))
         precision = MixedPrecision() if self.target.precision == "bf16" else contextlib.nullcontext()
         with (
@@ -194,7 +195,7 @@ class Tracing:
             without_random_decisions(),
             Substituting(),
             recorder,
-            patches.running_model(watches, call_module, self.functions, recorder.refuse),
+            patches.running_model(self._watches, patches.Handlers(call_module, self.functions, recorder.refuse)),
         ):
             result = call.forward(*args, **kwargs)
         if self.symbols.variables and self.watch.asks_for_types:

@@ -2,11 +2,8 @@
 
 import contextlib
 import copy
-import gc
-import itertools
 import random
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,11 +11,10 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from shardwright.capture.watch import is_watched
+from shardwright.capture.reach import reachable
 from shardwright.errors import ShardwrightError, refusing
 
 FIX = "Pass an example of the model's inputs, as in sw.attach(trainer, kwargs=batch)."
-MOST_OBJECTS, MOST_ITEMS = 20_000, 200  # in all and in one container, among which generators are looked for
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -93,33 +89,11 @@ def _holding(thing: object, **attributes: Any) -> Iterator[None]:
 def keeping_random_state(*holders: object) -> Iterator[None]:
     """Of the global generators, and of those that the holders lead to."""
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    generators = random, np.random, torch.default_generator, *on_gpus, *_reachable(holders)
+    generators = random, np.random, torch.default_generator, *on_gpus, *reachable(holders)
     with contextlib.ExitStack() as stack:
         for restore in filter(None, map(_restorer, generators)):
             stack.callback(restore)
         yield
-
-
-def _reachable(things: Iterable[object]) -> list[object]:
-    """Nearest first, and only so many, as a data set may hold millions of rows."""
-    found = list(things)
-    seen = set(map(id, found))
-    for thing in itertools.islice(found, MOST_OBJECTS):  # which grows
-        new = {id(part): part for part in _parts(thing) if id(part) not in seen}
-        seen.update(new)
-        found += new.values()
-    return found
-
-
-def _parts(thing: Any) -> Iterable[object]:
-    if isinstance(thing, types.FunctionType):
-        named = (thing.__globals__.get(name) for name in thing.__code__.co_names)
-        return (*named, thing.__closure__, thing.__defaults__) if is_watched(thing.__module__) else ()
-    if isinstance(thing, type):
-        return (*vars(thing).values(), *thing.__bases__) if is_watched(thing.__module__) else ()
-    if isinstance(thing, list | tuple | dict):
-        return itertools.islice(thing.values() if isinstance(thing, dict) else thing, MOST_ITEMS)
-    return () if isinstance(thing, types.ModuleType | nn.Module) else gc.get_referents(thing)
 
 
 def _restorer(x: Any) -> Callable[[], object] | None:

@@ -118,6 +118,30 @@ def test_buffers_follow_ddp(ranks, options):
     ranks(2).run(with_buffers, options)
 
 
+class Shifting(nn.Module):
+    """Its tensor is no buffer, so DDP leaves each rank its own."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.shift = torch.zeros(width)
+
+    def forward(self, x):
+        return x + self.shift
+
+
+def with_own_tensors(options):
+    ddp, model = twins(options, Net(Shifting).double())
+    for added in (0, dist.get_rank(), 1 - dist.get_rank()):
+        for each in (ddp, model):
+            each.module.norm.shift += added
+        assert_steps_alike(ddp, model, usual)
+
+
+@pytest.mark.parametrize("options", [FSDP, TENSOR])
+def test_a_tensor_that_is_no_buffer_stays_each_ranks_own(ranks, options):
+    ranks(2).run(with_own_tensors, options)
+
+
 def evaluating_alone():
     ddp, model = twins(DATA)
     assert_steps_alike(ddp, model, usual)

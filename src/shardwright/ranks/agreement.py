@@ -15,7 +15,15 @@ from shardwright.ops.differentiable import all_gather
 from shardwright.ranks.control import Mark, digest
 from shardwright.ranks.world import World, control_of
 
-__all__ = ["check_backward", "check_call", "compare_gradient", "concatenate_rows", "digest", "require_equal"]
+__all__ = [
+    "are_equal",
+    "check_backward",
+    "check_call",
+    "compare_gradient",
+    "concatenate_rows",
+    "digest",
+    "require_equal",
+]
 
 SAMPLES = 1 << 16  # elements of each input whose order is compared
 PIECE, SIDE = 1 << 24, 1 << 18  # the most elements of a gradient that are read at a time, and rows or columns
@@ -80,6 +88,14 @@ def compare_gradient(mesh: DeviceMesh, whole: Tensor) -> None:
     """For the gradient of a split output that has been gathered, before each rank keeps only its part of it."""
     if mesh.size() > 1:
         control_of(mesh).for_backward += _gradient_marks("the gradient of a gathered output", whole)
+
+
+def are_equal(world: World, state: Mapping[str, Tensor]) -> bool:
+    """For where a difference is no fault. The host waits for the device."""
+    if world.size == 1:
+        return True
+    described = tuple((name, x.shape, x.dtype, _checksum(x)[0].item()) for name, x in state.items())
+    return len(set(world.gather(described))) == 1
 
 
 def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:

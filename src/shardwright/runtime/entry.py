@@ -17,7 +17,7 @@ from shardwright.capture.state import ambient
 from shardwright.errors import ShardwrightError
 from shardwright.graph.tracer import undisturbed
 from shardwright.lowering.solution import Solution
-from shardwright.ranks.agreement import check_call, concatenate_rows, require_equal
+from shardwright.ranks.agreement import are_equal, check_call, concatenate_rows, require_equal
 from shardwright.ranks.heap import keep_freed_memory
 from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Binding
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("shardwright")
 KEPT_KINDS = 16
 ATTRIBUTE = "shardwright_entry"
+OWN_STATE = "each rank has state of its own in it, so no other can serve its call"
 NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shardwright compile=True in its place."
 
 
@@ -152,7 +153,11 @@ class EntryPoint:
                 self._compare(known)
         if not known or known.capture.graph.plain:
             return known, None
-        check_call(self.world, self.activity, call, {}, 0, known.buffers())
+        if not self.sharded.local:
+            check_call(self.world, self.activity, call, {}, 0, known.buffers())
+        elif not are_equal(self.world, known.buffers()):
+            self._report({self.path: OWN_STATE})
+            return known, None
         values = known.capture.variables.values(call)
         built, binding = self.sharded.programs.agree_on(known.capture, known.form, values), known.bindings.get(values)
         return known, binding if binding and binding.origin == built.origin else self._bind(known, values, built)
@@ -161,7 +166,7 @@ class EntryPoint:
         known.form, digest = self.sharded.programs.form(known.capture)
         graph, differs = known.capture.graph, len(set(self.world.gather(digest))) > 1
         if graph.is_local and self.world.size > 1 and (differs or graph.updates):
-            graph.plain[self.path] = "each rank has state of its own in it, so no other can serve its call"
+            graph.plain[self.path] = OWN_STATE
         elif differs:
             known.others = [None]  # so that it serves no call
             self._require_equal_settings({"the operators that the model runs, or their constants": f"{digest:x}"})

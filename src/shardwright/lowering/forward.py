@@ -49,7 +49,7 @@ class Forward:
         use = value, data_layout(layout)
         if use not in self._parts:
             if value.node and value.node not in self.solution.strategies and value not in self.rank.given:
-                self._parts[use] = self._make(value.node, *use, module)
+                self._parts[use] = self._make(value.node, value, use[1], module)
             elif self._is_turns(layout) and not value.node:
                 self._parts[use] = self._cut(*use, module)
             else:
@@ -103,7 +103,9 @@ class Forward:
         key = node, strategy.choices
         if key not in self._runs:
             job = self.rank.job(node, strategy)
-            operands = [self.fetch(*use, node.module) for use in zip(node.operands, strategy.operands, strict=True)]
+            # A call with starred arguments would take C's stack too, which Python 3.12 limits.
+            uses = zip(node.operands, strategy.operands, strict=True)
+            operands = [self.fetch(value, layout, node.module) for value, layout in uses]
             values = dict(zip(job.code.operands, [operand.value for operand in operands], strict=True))
             if rows := self._rows.get(node):
                 job, values[rows.value] = job._replace(code=forward_over(rows.value, job.code, node)), rows.value

@@ -126,6 +126,26 @@ def test_a_trainer_may_use_the_older_name_and_save_on_the_first_rank_alone(ranks
 
 
 @own_accelerate_state()
+def save_behind_a_check_of_the_rank(folder):
+    import transformers
+
+    class Guarded(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            if self.is_world_process_zero():
+                super()._save(output_dir, state_dict)
+
+    trainer = Guarded(llama(), transformers.TrainingArguments(**settings(folder, max_steps=2)), unmasked, ROWS)
+    with mock.patch("shardwright.integrations.methods.FIRST_RANKS_SECONDS", 0.2):
+        sw.attach(trainer, timeout=30, **options("fsdp")).train()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-2")
+    assert_close(weights(saved), weights(trainer.model))
+
+
+def test_a_subclass_may_save_checkpoints_on_the_first_rank_alone(ranks, tmp_path):
+    ranks(2).run(save_behind_a_check_of_the_rank, tmp_path)
+
+
+@own_accelerate_state()
 def resume(folder, style, checkpoint):
     """With 4 rows in a step, and an optimizer that the script has built."""
     model = llama()

@@ -203,7 +203,7 @@ class _Checkpoints:
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Earlier releases of Trainer call _save only on the rank that writes, which needs the others' shards."""
-        if self.args.should_save:
+        if self.args.should_save or self._is_overridden("_save"):  # which may count on that
             super().save_model(output_dir, _internal_call)  # type: ignore[misc]
             return
         self._save(output_dir or self.args.output_dir)
@@ -213,7 +213,8 @@ class _Checkpoints:
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         sharded, save = sharded_of(self.model), super()._save  # type: ignore[misc]
         world, state = sharded.world, state_dict or self.model.state_dict(keep_vars=True)
-        if not self.is_in_train and not all_are_saving(sharded.device_mesh, world, "save_model"):
+        all_are_due = self.is_in_train and not self._is_overridden("_save") and not self._is_overridden("save_model")
+        if not all_are_due and not all_are_saving(sharded.device_mesh, world, "save_model"):
             if world.rank == 0:
                 save(output_dir, borrowed_for_saving(self.model, state))
             return
@@ -226,6 +227,9 @@ class _Checkpoints:
                 self.model.save_pretrained(output_dir or self.args.output_dir, state_dict=state, is_main_process=False)
 
         world.together(write)
+
+    def _is_overridden(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(_Checkpoints, method)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         world, state = sharded_of(self.model).world, self.optimizer.state_dict()

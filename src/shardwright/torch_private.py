@@ -281,6 +281,7 @@ def compiling_nothing() -> contextlib.AbstractContextManager[object]:
 # Stand-ins, and recording what is done to them
 
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
+STAND_IN_ATTRIBUTES = frozenset(FakeTensor.__annotations__)
 
 
 # Operators. With symbols a cache lasts for one trace, of which a short one repeats too few to pay for the entries.

@@ -221,6 +221,13 @@ def test_a_compiled_helper_is_captured_as_it_was_written(fullgraph):
     assert not assert_matches(Model(lambda m, x: helper(m.a(x))), example()).plain
 
 
+def test_a_function_that_holds_a_buffer_is_left_to_plain_python():
+    model = Model(closing_over(lambda m, x: get_average))
+    get_average = model.average.clone
+    (reason,) = capture(model, Call(model.forward, example(), {})).plain.values()
+    assert "Local holds a tensor" in reason
+
+
 def test_a_global_alias_is_left_as_it_was():
     before, model = doubled, Model(aliases)
     guards = capture_call(Target(model), Call(model.forward, example(), {})).guards.renew()
@@ -295,6 +302,22 @@ class Counting(Inherited):
         return x * 2
 
 
+class Tallying(Inherited):
+    count = torch.zeros(1)
+
+    @staticmethod
+    def forward(x):
+        Tallying.count.data.add_(1)
+        return x * 2
+
+
+class Tagging(Inherited):
+    @staticmethod
+    def forward(x):
+        (y := x * 2).bits = 4
+        return y
+
+
 def configuring(m, x):
     SETTINGS["factor"] = 3
     h = Configured.apply(m.a(x))
@@ -314,9 +337,11 @@ PLAIN = {
     "parameter change": (clipping, "changes the parameter a.weight", "clamp_("),
     "hidden activation": (lambda m, x: torch.no_grad()(F.relu)(m.a(x), inplace=True), "behind autograd", "F.relu"),
     "function in place": (lambda m, x: RoundInPlace.apply(m.a(x)), "changes its input", "RoundInPlace"),
-    "function with a tensor": (closing_over(lambda m, x: x.sum), "Local closes over a tensor", ""),
-    "function with a module": (closing_over(lambda m, x: lambda: m.steps), "Local closes over a module", ""),
-    "function's setting": (configuring, "which Configured reads", ""),
+    "function with a tensor": (closing_over(lambda m, x: x.sum), "Local holds a tensor", ""),
+    "function with a module": (closing_over(lambda m, x: lambda: m.steps), "Local holds a module", ""),
+    "function's tensor": (lambda m, x: Tallying.apply(m.a(x)), "tensor that it hasn't made", "add_(1)"),
+    "function's tag": (lambda m, x: Tagging.apply(m.a(x)), "sets an attribute", "Tagging.apply"),
+    "function's setting": (configuring, "which Configured may read", ""),
     "function's count": (lambda m, x: Counting.apply(m.a(x)), "Counting changes factor", "Counting.apply"),
     "freezing": (lambda m, x: m.a.requires_grad_(False)(x), "freezes", "requires_grad_(False)"),
     "layer drop": (lambda m, x: x if torch.rand([]) < 0.1 else m.a(x), "at random", "< 0.1"),

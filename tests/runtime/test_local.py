@@ -123,22 +123,24 @@ class Shifting(nn.Module):
 
     def __init__(self, width):
         super().__init__()
-        self.shift = torch.zeros(width)
+        self.shift, self.scale = torch.full([width], float(dist.get_rank())), 1.0
 
     def forward(self, x):
-        return x + self.shift
+        return x * self.scale + self.shift
 
 
 def with_own_tensors(options):
     ddp, model = twins(options, Net(Shifting).double())
-    for added in (0, dist.get_rank(), 1 - dist.get_rank()):
+    rank = dist.get_rank()
+    for added, scale in ((0, 1.0), (-rank, 2.0), (0, 3.0), (0, 4.0 + rank), (rank, 5.0)):
         for each in (ddp, model):
-            each.module.norm.shift += added
+            each.module.norm.shift.data += added
+            each.module.norm.scale = scale
         assert_steps_alike(ddp, model, usual)
 
 
 @pytest.mark.parametrize("options", [FSDP, TENSOR])
-def test_a_tensor_that_is_no_buffer_stays_each_ranks_own(ranks, options):
+def test_numbers_and_tensors_that_are_no_buffers_stay_each_ranks_own(ranks, options):
     ranks(2).run(with_own_tensors, options)
 
 

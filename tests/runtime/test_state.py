@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
+from tests.runtime.small import FSDP, TENSOR, assert_same, parallel
 from tests.runtime.test_entry_points import assert_alike, rows
 from tests.support.compare import assert_parallel_matches
 from tests.support.models import CASES
@@ -249,40 +249,3 @@ def under_autocast():
 
 def test_autocast_around_a_call_casts_what_it_would(ranks):
     ranks(2).run(under_autocast)
-
-
-class Reversing(nn.Linear):
-    """Its function's backward reads forward's locals."""
-
-    strength = 1.0
-
-    def forward(self, x):
-        strength, count = self.strength, x.shape[0]
-
-        class Reverse(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, x):
-                return x.view_as(x)
-
-            @staticmethod
-            def backward(ctx, grad):
-                return -strength * grad / count
-
-        return Reverse.apply(super().forward(x))
-
-
-def reverse_with_changing_numbers(steps):
-    torch.manual_seed(0)
-    plain = Reversing(4, 4).double()
-    ours = parallel(copy.deepcopy(plain), {"x": torch.ones(6, 4).double()}, **FSDP)
-    for strength, count in steps:
-        x = torch.randn(count, 4).double()
-        for model in (plain, ours):
-            model.strength = strength
-            model(x).square().sum().backward()
-        assert_same(gradients(ours), gradients(plain))
-
-
-@pytest.mark.parametrize("steps", [[(1.0, 6), (0.5, 6), (0.25, 6)], [(1.0, 6), (1.0, 4), (1.0, 8)]])
-def test_a_function_may_close_over_numbers_that_change(ranks, steps):
-    ranks(2).run(reverse_with_changing_numbers, steps)

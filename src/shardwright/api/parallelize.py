@@ -90,7 +90,7 @@ def parallelize(
         )
 
     shard_parameters(model, sharded.shardings, shard)
-    broadcast_buffers(model, world, values)
+    broadcast_buffers(model, world, values, as_ddp=target.is_local)
     for library in LIBRARIES:
         library.adopt(model, world)
     details = functools.cache(lambda: search(prepared, summary.as_precedent()))

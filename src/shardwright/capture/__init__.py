@@ -45,6 +45,7 @@ class Capture:
     variables: Variables
     symbols: Symbols
     looping: set[type]  # the autograd functions that fixed a variable, and wouldn't as one operator
+    read_by_functions: list[list[str]]  # the values, where other ranks must have the same
 
     def __post_init__(self) -> None:
         self.numbers, self._test = self.symbols.evaluator(), self.symbols.test()
@@ -97,6 +98,7 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
         variables,
         tracing.symbols,
         tracing.functions.found_looping,
+        tracing.functions.values_read(),
     )
 
 

@@ -1,35 +1,36 @@
-"""A call of an autograd.Function is one opaque operator, since its backward is not that of its forward.
+"""Which calls of an autograd.Function can be one operator. Their backward is not that of their forward.
 
-The operator runs the function again in each step, but not the Python around it.
+The operator runs apart from the Python that was around the call, and perhaps for another rank.
 """
 
-import inspect
 import types
 from collections.abc import Container
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardwright import torch_private
-from shardwright.capture.call import PLAIN
+from shardwright.capture.opaque import as_one_operator
 from shardwright.capture.reach import reachable
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
+from shardwright.capture.state import own_attributes
 from shardwright.capture.watch import Watch
-from shardwright.graph.ir import Node, Op, Value
-from shardwright.layout.layout import Shape
-from shardwright.symbols import SYMBOLIC, Symbols, symbolic_in, with_numbers
+from shardwright.symbols import SYMBOLIC, Symbols, symbolic_in
+
+if TYPE_CHECKING:
+    from shardwright.capture.tracing import Target
 
 
 class Functions:
     """One that needs no gradient is traced like other code, unless it is known to loop over a size that varies."""
 
-    def __init__(self, recorder: Recorder, symbols: Symbols, watches: list[Watch], looping: frozenset[type]) -> None:
-        self._recorder, self._symbols, self._watches, self._looping = recorder, symbols, watches, looping
+    def __init__(self, recorder: Recorder, symbols: Symbols, watches: list[Watch], target: "Target") -> None:
+        self._recorder, self._symbols, self._watches, self._target = recorder, symbols, watches, target
         self._calls: list[tuple[str, str, Watch]] = []  # the function's name, its module, and what it has read
-        self._kept: dict[Any, tuple[str, str]] = {}  # the classes and functions that operators hold on to
+        self._kept: dict[int, tuple[Any, str, str]] = {}  # what operators hold on to, with such a name and module
         self.found_looping: set[type] = set()
 
     def __call__(self, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -41,102 +42,58 @@ class Functions:
             return apply(cls, *args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if trains or (cls in self._looping and symbolic_in(tuple(tuple(x.shape) for x in tensors))):
-            return self._watched(apply, cls, args, kwargs)
+        if trains or (cls in self._target.looping and symbolic_in(tuple(tuple(x.shape) for x in tensors))):
+            return self._watched(apply, cls, (args, kwargs))
         fixed, result = self._symbols.fixed(), apply(cls, *args, **kwargs)
-        if self._symbols.fixed() != fixed and cls not in self._looping:
+        if self._symbols.fixed() != fixed and cls not in self._target.looping:
             self.found_looping.add(cls)
         return result
+
+    def values_read(self) -> list[list[str]]:
+        """Which must be equal on ranks that serve each other's calls."""
+        return [sorted(map(repr, watch.values)) for *_, watch in self._calls if self._target.serves_others]
 
     def check_state(self) -> None:
         """With the call's writes undone, the functions must find what they did in the midst of it."""
         for name, module, watch in self._calls:
             for _, changed in watch.writes():
-                raise Unsupported(f"it changes {changed}, which {name} reads. Pass that to apply", module)
+                raise Unsupported(f"it changes {changed}, which {name} may read. Pass what it needs to apply", module)
 
-    def check_kept(self, modules: Container[int]) -> None:
-        """A class that forward defines may close over its locals, which are this one call's."""
-        for kept, (name, module) in self._kept.items():
+    def check_kept(self, own: Container[int]) -> None:
+        """A class may close over forward's locals, which are this one call's, or the model's `own` parts."""
+        for kept, name, module in self._kept.values():
             for x in reachable([kept]):
-                if type(x) in (torch_private.FakeTensor, *SYMBOLIC) or id(x) in modules:
+                if type(x) in (torch_private.FakeTensor, *SYMBOLIC) or id(x) in own:
                     kind = "module" if isinstance(x, nn.Module) else "tensor" if isinstance(x, Tensor) else "number"
-                    raise Unsupported(f"{name} closes over a {kind} of forward's. Pass its values to apply", module)
+                    raise Unsupported(f"{name} holds a {kind} of the model's. Pass what it needs to apply", module)
 
-    def _watched(self, apply: Any, cls: Any, args: Any, kwargs: Any) -> Any:
-        watch, place = Watch(), (cls.__name__, self._recorder.module)
-        given = [x for x in torch_private.tree_flatten((args, kwargs))[0] if isinstance(x, type | types.FunctionType)]
-        for each in (cls, cls.forward, cls.setup_context, *given):
-            watch.meet(each)
-        self._kept |= dict.fromkeys([cls, *given], place)
+    def _watched(self, apply: Any, cls: Any, arguments: Any) -> Any:
+        watch, place, target = Watch(), (cls.__name__, self._recorder.module), self._target
+        leaves = torch_private.tree_flatten(arguments)[0]
+        kept = [cls, *(x for x in leaves if isinstance(x, type | types.FunctionType))]
+        kept += [value for x in leaves if isinstance(x, Tensor) for value in own_attributes(x).values()]
+        self._kept |= {id(x): (x, *place) for x in kept}
         self._calls.append((*place, watch))
+
+        def rehearse_backward(result: Any) -> None:
+            """To learn what it reads and changes, since it would run for every rank's call."""
+            results = result if isinstance(result, tuple) else (result,)
+            context = next((x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn), None)
+            if context and target.serves_others:
+                for each in self._watches:
+                    each.meet(cls.backward)
+                with torch.no_grad():
+                    cls.backward(context, *(torch.ones_like(x) if isinstance(x, Tensor) else None for x in results))
+
         self._watches.append(watch)
         try:
-            result = _as_one_operator(self._recorder, apply, cls, args, kwargs)
+            for each in self._watches:
+                each.meet((cls.forward, cls.setup_context, *kept))
+            result = as_one_operator(self._recorder, apply, cls, arguments, bool(target.precision), rehearse_backward)
         finally:
             self._watches.remove(watch)
         for _, changed in watch.writes():
             raise self._recorder.refuse(f"{cls.__name__} changes {changed}")
+        if target.serves_others and any(isinstance(x, Tensor) for x in watch.met.values()):
+            raise self._recorder.refuse(f"{cls.__name__} reads a tensor that it isn't given, which may be one rank's")
         return result
-
-
-def _as_one_operator(recorder: Recorder, apply: Any, cls: type, args: Any, kwargs: Any) -> Any:
-    leaves, spec = torch_private.tree_flatten((args, kwargs))
-    for leaf in leaves:
-        if not isinstance(leaf, (Tensor, *PLAIN, type, torch.SymInt, torch.SymFloat)) and not _is_bare_function(leaf):
-            raise recorder.refuse(f"it gives {cls.__name__} a {type(leaf).__name__}")
-    tensors = [recorder.stand_in(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-    others = with_numbers(tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves), torch_private.fixed)
-
-    def call(*tensors: Tensor) -> Any:
-        remaining = iter(tensors)
-        args, kwargs = torch_private.tree_unflatten([next(remaining) if x is ... else x for x in others], spec)
-        return apply(cls, *args, **kwargs)
-
-    def function(*tensors: Tensor) -> list[Tensor]:
-        return [leaf for leaf in torch_private.tree_flatten(call(*tensors))[0] if isinstance(leaf, Tensor)]
-
-    function.__name__, versions = cls.__name__, list(map(torch_private.version, tensors))
-    recorder.is_paused = True
-    try:
-        # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
-        with torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
-            result = call(*tensors)
-    finally:
-        recorder.is_paused = False
-    if versions != list(map(torch_private.version, tensors)):
-        raise recorder.refuse(f"{cls.__name__} changes its input in place")
-    result = torch_private.tree_map_only(
-        Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
-    )
-    results = [x for x in torch_private.tree_flatten(result)[0] if isinstance(x, Tensor)]
-    recorder.note(function, tensors, {}, results)
-    if symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors)):
-        check = _result_check(function, tensors)
-        key = cls, str(spec), repr(others), str(shapes)
-        recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])
-    return result
-
-
-def _described(tensors: list[Tensor]) -> tuple[Any, ...]:
-    return tuple((tuple(x.shape), x.dtype) for x in tensors)
-
-
-def _result_check(function: Op, like: list[Tensor]) -> Op:
-    """Whether operands of some shapes give the results that the graph expects at those sizes."""
-    kinds, device = [(x.dtype, x.device, x.requires_grad) for x in like], like[0].device.type
-    casting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-
-    def gives(shapes: tuple[Shape, ...], expected: tuple[Any, ...]) -> bool:
-        mode = torch_private.StandInMode()
-        tensors = [torch_private.stand_in(mode, shape, None, *kind) for shape, kind in zip(shapes, kinds, strict=True)]
-        try:
-            with torch_private.on_fake_tensors(mode), torch.autocast(*casting):
-                return _described(function(*tensors)) == expected
-        except Exception:  # the next capture will say why
-            return False
-
-    return gives
-
-
-def _is_bare_function(leaf: Any) -> bool:
-    return inspect.isbuiltin(leaf) or (isinstance(leaf, types.FunctionType) and not leaf.__closure__)

@@ -1,8 +1,9 @@
 """Record the operators that a model calls, as it calls them: composite ones whole, and updates in place as such."""
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +43,25 @@ class Recorder(torch_private.TorchDispatchMode):
         self.read_only: dict[Value, str] = {}
         self.guesses: list[tuple[str, str]] | None = None  # a list allows them: each module, and the reason
         self.failure: Exception | None = None  # which the model may have caught
-        self.is_paused = self.is_detaching = False
-        self._outside, self._grad_enabled, self._device = outside, grad_enabled, device
+        self.is_detaching = False
+        self._pause: tuple[str, list[Tensor]] | None = None  # who runs unrecorded, and the known tensors that it used
+        self._outside, self._grad_enabled, self.device = outside, grad_enabled, device
         self._values: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay unique
         self._parents: dict[Value, Entry] = {}
         self.like = functools.partial(torch_private.stand_in, mode)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pause is not None
+
+    @contextlib.contextmanager
+    def paused(self, name: str) -> Iterator[None]:
+        """For code that is one operator. It may change only the tensors that it makes."""
+        self._pause = name, []
+        try:
+            yield
+        finally:
+            self._pause = None
 
     def track(self, tensor: Tensor, value: Value | None = None) -> Value:
         value = value or Value(tuple(map(simplified, tensor.shape)), tensor.dtype, tensor.requires_grad)
@@ -77,10 +92,14 @@ class Recorder(torch_private.TorchDispatchMode):
                 self.constants[self.track(made)] = args[0]
                 return made
             args, kwargs = torch_private.tree_map_only(Tensor, self.stand_in, (args, kwargs))
-            if self.is_paused:
-                return self._run(func, args, kwargs)
             with torch_private.as_called():
-                is_casting = torch.is_autocast_enabled(self._device.type)
+                is_casting = torch.is_autocast_enabled(self.device.type)
+            if self._pause:
+                name, known = self._pause
+                known += [x for x in _tensors((args, kwargs)) if id(x) in self._values]
+                if any(_share_memory(x, other) for x in _written(func, args, kwargs) for other in known):
+                    raise self.refuse(f"{name} changes its input in place, or another tensor that it hasn't made")
+                return self._run(func, args, kwargs, is_casting)
             if is_casting and self._casts_inside(func, args, kwargs):
                 with torch_private.as_called(), self:
                     return func.decompose(*args, **kwargs)
@@ -91,7 +110,7 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def _run(self, op: Op, args: Any, kwargs: Any, autocast: bool = False) -> Any:
         with torch_private.with_autograd():
-            torch.set_autocast_enabled(self._device.type, autocast)
+            torch.set_autocast_enabled(self.device.type, autocast)
             return op(*args, **kwargs)
 
     def _casts_inside(self, op: Any, args: Any, kwargs: Any) -> bool:
@@ -145,7 +164,7 @@ class Recorder(torch_private.TorchDispatchMode):
         if not all(isinstance(item, Tensor) and item.layout == torch.strided for item in items):
             raise self.refuse(f"{op} returns something other than dense tensors")
         if (
-            self._device.type != "cpu"
+            self.device.type != "cpu"
             and operands
             and not operands[0].is_cpu
             and any(x.is_cpu and x.ndim for x in items)

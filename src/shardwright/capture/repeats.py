@@ -10,8 +10,8 @@ from shardwright import torch_private
 from shardwright.capture import patches
 from shardwright.capture.call import PLAIN
 from shardwright.capture.recorder import Entry, Recorder
-from shardwright.capture.state import MISSING, ambient, plain_tensors, tensor_slots
-from shardwright.capture.watch import Guards, Watch, is_method_of, same
+from shardwright.capture.state import MISSING, ambient, own_attributes, plain_tensors, tensor_slots
+from shardwright.capture.watch import Guards, Watch, is_method_of, likeness, same
 from shardwright.graph.ir import Node, Value
 from shardwright.symbols import SYMBOLIC
 
@@ -65,7 +65,9 @@ class Repeats:
             reached = (id(part) for other in others for part in _parts(other))
             is_closed = inside.isdisjoint([*watch.met, *watch.integers, *reached])
             result_leaves, result_spec = torch_private.tree_flatten(result)
-            is_plain = all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in result_leaves)
+            is_plain = all(
+                not own_attributes(x) if isinstance(x, Tensor) else isinstance(x, PLAIN) for x in result_leaves
+            )
             if is_pure and is_closed and is_plain and not any(map(_depends_on_data, trace)):
                 # The caller may go on to change the result.
                 kept = [(x, self._recorder.value(x), _layout(x)) if isinstance(x, Tensor) else x for x in result_leaves]
@@ -125,7 +127,7 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 def _describe(leaf: Any) -> str:
-    return repr(_layout(leaf) if isinstance(leaf, Tensor) else leaf)
+    return repr((_layout(leaf), likeness(leaf)) if isinstance(leaf, Tensor) else leaf)
 
 
 def _depends_on_data(entry: Entry) -> bool:

@@ -34,7 +34,8 @@ def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
     """What a script has attached to it."""
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+    theirs = torch_private.STAND_IN_ATTRIBUTES if type(tensor) is torch_private.FakeTensor else ()
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_") and name not in theirs}
 
 
 def has_channels_last(tensor: Tensor) -> bool:

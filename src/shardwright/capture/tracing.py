@@ -75,6 +75,7 @@ class Target(NamedTuple):
     device: torch.device = torch.device("cpu")
     is_local: bool = False
     looping: frozenset[type] = frozenset()  # the autograd functions that have needed a variable's value
+    serves_others: bool = False  # whether a rank takes part in calls that other ranks have made alone
 
 
 class Tracing:
@@ -85,7 +86,7 @@ class Tracing:
         self.recorder.module = target.path
         self.watch = Watch()
         self._watches = [self.watch]  # and those of the blocks and functions that are running
-        self.functions = Functions(self.recorder, self.symbols, self._watches, target.looping)
+        self.functions = Functions(self.recorder, self.symbols, self._watches, target)
         self.graph = Graph(
             constants=self.recorder.constants,
             is_local=target.is_local,
@@ -122,7 +123,7 @@ class Tracing:
                     self.watch.undo()
                     self.watch.forget(lambda thing: type(thing) in (torch_private.FakeTensor, torch.SymInt))
                 self.functions.check_state()
-        self.functions.check_kept(self._names)
+        self.functions.check_kept({*self._names, *(id(slot.get()) for _, slot, _ in self._held())})
         with self.symbols.reasoning():
             self._finish(returned, outputs)
         return returned

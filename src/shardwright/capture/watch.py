@@ -29,7 +29,7 @@ from shardwright.capture.refusal import Unsupported
 from shardwright.capture.state import MISSING, Slot, own_attributes
 
 # Their state is their own business, though a mapping of theirs may hold the model's.
-UNWATCHED = ({"torch", "sympy", "numpy", "shardwright"} | sys.stdlib_module_names) - {"collections", "os"}
+UNWATCHED = ({"torch", "sympy", "mpmath", "numpy", "shardwright"} | sys.stdlib_module_names) - {"collections", "os"}
 STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)  # reading one changes it
 CONTAINERS = (MutableSequence, set, types.CellType, contextvars.ContextVar, np.ndarray)
 FROZEN = (
@@ -51,7 +51,7 @@ def is_watched(module: str | None) -> bool:
 
 
 @functools.cache
-def _names(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
+def names_in(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
     """The globals, the imports and the attributes that a function may use. A string may be meant for getattr."""
     used = [(i.opname, i.argval) for i in dis.get_instructions(code) if isinstance(i.argval, str)]
     return (
@@ -126,6 +126,7 @@ class Watch:
         self.met: dict[int, Any] = {}  # but for modules and tensors that were met only as a module's own
         self.memos: list[Any] = []
         self.integers: set[int] = set()  # any of which may be the id of something
+        self.values: list[Any] = []  # the numbers, strings and the like
         self.asks_for_types = False
         self._copies: dict[int, tuple[dict[Any, Any], dict[Any, Any], str]] = {}  # of the tables, with their owners
         self._before: dict[tuple[int, Any], Any] = {}  # of slots in namespaces, where other code writes too
@@ -140,7 +141,7 @@ class Watch:
         if frame.f_code not in self._codes:
             self._codes.add(frame.f_code)
             self.asks_for_types |= _asks_for_types(frame.f_code)
-            global_names, imports, attributes = _names(frame.f_code)
+            global_names, imports, attributes = names_in(frame.f_code)
             for name in global_names:
                 self._read(Slot(frame.f_globals, name))
             for name in imports:
@@ -178,7 +179,10 @@ class Watch:
     def meet(self, thing: Any) -> None:
         if type(thing) is int:
             self.integers.add(thing)
-        if isinstance(thing, PLAIN) or id(thing) in self.met:
+        if isinstance(thing, PLAIN):
+            self.values += [thing] * (thing is not None)
+            return
+        if id(thing) in self.met:
             return
         self.met[id(thing)] = thing
         if isinstance(thing, Tensor | nn.Module | io.IOBase):
@@ -310,7 +314,7 @@ def is_method_of(value: Any, module: nn.Module) -> bool:
     return type(value) is types.MethodType and value.__self__ is module
 
 
-def _likeness(x: Tensor) -> tuple[Any, ...]:
+def likeness(x: Tensor) -> tuple[Any, ...]:
     attributes = [(name, repr(v) if isinstance(v, PLAIN) else id(v)) for name, v in own_attributes(x).items()]
     return x.shape, x.dtype, x.requires_grad, attributes
 
@@ -369,4 +373,4 @@ class Guards:
 
     def _describe(self) -> list[Any]:
         things = (*self._tensors, *(slot.get() for slot in self._loose))
-        return [_likeness(x) if isinstance(x, Tensor) else number_type(x) for x in things]
+        return [likeness(x) if isinstance(x, Tensor) else number_type(x) for x in things]

@@ -92,7 +92,7 @@ def compare_gradient(mesh: DeviceMesh, whole: Tensor) -> None:
 
 def are_equal(world: World, state: Mapping[str, Tensor]) -> bool:
     """For where a difference is no fault. The host waits for the device."""
-    if world.size == 1:
+    if not state:
         return True
     described = tuple((name, x.shape, x.dtype, _checksum(x)[0].item()) for name, x in state.items())
     return len(set(world.gather(described))) == 1

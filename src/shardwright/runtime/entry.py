@@ -38,9 +38,8 @@ NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shar
 class EntryPoint:
     def __init__(self, sharded: "ShardedModel", path: str, module: nn.Module) -> None:
         self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.team
-        self._target = Target(
-            sharded.model, path, sharded.summary.request.precision, self.world.device, bool(sharded.local)
-        )
+        target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device, bool(sharded.local))
+        self._target = target._replace(serves_others=target.is_local and self.world.size > 1)
         self.activity = f"call {path or 'the model'}"
         self._own_forward = vars(module).get("forward")
         self._kinds: dict[Hashable, Captures] = {}
@@ -93,6 +92,9 @@ class EntryPoint:
             with undisturbed(), torch_private.one_profiled_event(f"prepare to {self.activity}"):
                 known, binding = self._prepare(call, captures, known)
         self._report(known.capture.graph.plain if known else {})
+        if known and binding and self._target.serves_others and not are_equal(self.world, known.buffers()):
+            self._report({self.path: OWN_STATE})
+            return None
         if binding and binding.misjudges_writes(call.tensors):
             self._report({self.path: "it changes an input that is strided, or shares memory with another"})
             return None
@@ -137,7 +139,8 @@ class EntryPoint:
         """Whether all ranks are ready to do the same."""
         is_plain = not known or bool(known.capture.graph.plain)
         is_ready = known and (is_plain or (binding and not known.buffers_were_changed()))
-        origin = hash((known.origin, binding.origin if binding else 0)) % 2**48 if known and is_ready else 0
+        program = known and (known.origin, binding.origin if binding else 0, *known.capture.variables.values(call))
+        origin = hash(program) % 2**48 if is_ready else 0
         facts = {"autocast or the default type": ambient(self.world.device)[1:], "the numbers passed": call.numbers}
         return check_call(self.world, self.activity, call, facts, origin)
 
@@ -155,9 +158,6 @@ class EntryPoint:
             return known, None
         if not self.sharded.local:
             check_call(self.world, self.activity, call, {}, 0, known.buffers())
-        elif not are_equal(self.world, known.buffers()):
-            self._report({self.path: OWN_STATE})
-            return known, None
         values = known.capture.variables.values(call)
         built, binding = self.sharded.programs.agree_on(known.capture, known.form, values), known.bindings.get(values)
         return known, binding if binding and binding.origin == built.origin else self._bind(known, values, built)
@@ -165,7 +165,7 @@ class EntryPoint:
     def _compare(self, known: Known) -> None:
         known.form, digest = self.sharded.programs.form(known.capture)
         graph, differs = known.capture.graph, len(set(self.world.gather(digest))) > 1
-        if graph.is_local and self.world.size > 1 and (differs or graph.updates):
+        if self._target.serves_others and (differs or graph.updates):
             graph.plain[self.path] = OWN_STATE
         elif differs:
             known.others = [None]  # so that it serves no call

@@ -64,7 +64,9 @@ class Programs:
         data = with_numbers(data, str) if capture.symbols.variables else data
         constants = [tensor.tolist() for tensor in graph.constants.values()]
         operators = tuple(node.op for node in graph.nodes)
-        return Form((operators, data)), digest((list(map(op_name, operators)), data, constants))
+        return Form((operators, data)), digest(
+            (list(map(op_name, operators)), data, constants, capture.read_by_functions)
+        )
 
     def serving(self, form: Hashable, values: Sequence[Number]) -> list[Built]:
         """The newest first. Asks no other rank."""

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -93,13 +93,18 @@ def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Ca
     lending.offer(dict(model.named_parameters()))
 
 
-def broadcast_buffers(model: nn.Module, world: World, loaded: dict[str, Tensor] | None = None) -> None:
-    """`loaded` has new values for some, by their first names. One that needn't move stays the caller's own tensor."""
+def broadcast_buffers(model: nn.Module, world: World, loaded: Mapping[str, Tensor] = {}, as_ddp: bool = False) -> None:
+    """`loaded` has new values for some, by their first names. One that needn't move stays the caller's own tensor.
+
+    DDP leaves each rank its own values of the tensors that are plain attributes.
+    """
     copies, registered = dict[int, Tensor](), set(map(id, model.buffers()))
     for name, tensor in named_buffers(model):
         if id(tensor) not in copies:
-            mine = (loaded or {}).get(name, tensor).detach().to(world.device, copy=True)
-            first = copies[id(tensor)] = collectives.broadcast(world.everyone, mine, mine.shape, 0).wait()
+            mine = loaded.get(name, tensor).detach().to(world.device, copy=True)
+            is_own = as_ddp and id(tensor) not in registered and name not in loaded
+            first = mine if is_own else collectives.broadcast(world.everyone, mine, mine.shape, 0).wait()
+            copies[id(tensor)] = first
             is_number = tensor.is_cpu and not tensor.ndim and id(tensor) not in registered  # which any device can read
             if tensor.device == world.device or is_number:
                 tensor.data = tensor.data if torch.equal(tensor, first.to(tensor.device)) else first.to(tensor.device)
@@ -126,11 +131,15 @@ def _leave_steps_uncompiled() -> None:
     """Dynamo gives up on a step over sharded tensors, and would compile its helpers alone, which then misjudge it."""
 
     @torch_private.behind_graph_break
-    def mark(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def mark(optimizer: torch.optim.Optimizer) -> None:
         if any(isinstance(p, ShardedTensor) for group in optimizer.param_groups for p in group["params"]):
             torch_private.outside_dynamo(inspect.unwrap(type(optimizer).step))
 
-    register_optimizer_step_pre_hook(mark)
+    def mark_if_compiled(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if torch_private.is_in_compiled_code():  # since the mark holds for the whole class
+            mark(optimizer)
+
+    register_optimizer_step_pre_hook(mark_if_compiled)
 
 
 @functools.cache

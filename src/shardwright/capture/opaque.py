@@ -1,0 +1,94 @@
+"""A call of an autograd.Function as one operator, which runs the function again in each step."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.capture.call import PLAIN
+from shardwright.capture.precision import MixedPrecision
+from shardwright.capture.recorder import Recorder
+from shardwright.capture.state import own_attributes
+from shardwright.capture.watch import likeness
+from shardwright.graph.ir import Node, Op, Value
+from shardwright.layout.layout import Shape
+from shardwright.symbols import symbolic_in, with_numbers
+
+
+def as_one_operator(
+    recorder: Recorder, apply: Any, cls: type, arguments: Any, in_bf16: bool, then: Callable[[Any], None]
+) -> Any:
+    """`then` is given the function's result, and what it does to tensors is not recorded either."""
+    leaves, spec = torch_private.tree_flatten(arguments)
+    for leaf in leaves:
+        if not isinstance(leaf, (Tensor, *PLAIN, type, torch.SymInt, torch.SymFloat)) and not _is_bare_function(leaf):
+            raise recorder.refuse(f"it gives {cls.__name__} a {type(leaf).__name__}")
+    tensors = [recorder.stand_in(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    others = with_numbers(tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves), torch_private.fixed)
+    attributes, device = list(map(own_attributes, tensors)), recorder.device.type
+    casting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def call(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        args, kwargs = torch_private.tree_unflatten([next(remaining) if x is ... else x for x in others], spec)
+        return apply(cls, *args, **kwargs)
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        """A program has its casts as operators, and runs without the modes that made them."""
+        with torch.autocast(*casting, cache_enabled=False), MixedPrecision() if in_bf16 else contextlib.nullcontext():
+            return _tensors_in(call(*map(_with_attributes, tensors, attributes)))
+
+    function.__name__, before = cls.__name__, list(map(likeness, tensors))
+    # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
+    with recorder.paused(cls.__name__), torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
+        then(result := call(*tensors))
+    if list(map(likeness, tensors)) != before or any(map(own_attributes, _tensors_in(result))):
+        raise recorder.refuse(f"{cls.__name__} sets an attribute of a tensor")
+    result = torch_private.tree_map_only(
+        Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
+    )
+    recorder.note(function, tensors, {}, results := _tensors_in(result))
+    if symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors)):
+        check = _result_check(function, tensors)
+        key = cls, str(spec), repr(others), str(shapes)
+        recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])
+    return result
+
+
+def _tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in torch_private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
+
+
+def _with_attributes(x: Tensor, attributes: dict[str, Any]) -> Tensor:
+    if attributes:
+        vars(x := x.view_as(x)).update(attributes)
+    return x
+
+
+def _described(tensors: list[Tensor]) -> tuple[Any, ...]:
+    return tuple((tuple(x.shape), x.dtype) for x in tensors)
+
+
+def _result_check(function: Op, like: list[Tensor]) -> Op:
+    """Whether operands of some shapes give the results that the graph expects at those sizes."""
+    kinds = [(x.dtype, x.device, x.requires_grad) for x in like]
+
+    def gives(shapes: tuple[Shape, ...], expected: tuple[Any, ...]) -> bool:
+        mode = torch_private.StandInMode()
+        tensors = [torch_private.stand_in(mode, shape, None, *kind) for shape, kind in zip(shapes, kinds, strict=True)]
+        try:
+            with torch_private.on_fake_tensors(mode):
+                return _described(function(*tensors)) == expected
+        except Exception:  # the next capture will say why
+            return False
+
+    return gives
+
+
+def _is_bare_function(leaf: Any) -> bool:
+    return inspect.isbuiltin(leaf) or (isinstance(leaf, types.FunctionType) and not leaf.__closure__)

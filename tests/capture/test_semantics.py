@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import os
 import queue
 import random
 
@@ -392,3 +393,13 @@ def test_an_example_of_the_wrong_shape_is_refused_without_a_logged_traceback(cap
         capture(model, Call(model.forward, (torch.ones(2, 5),), {}))
     assert not [record for record in caplog.records if record.exc_info]
     assert not logger.disabled
+
+
+@pytest.mark.parametrize("read", [lambda name: os.getenv(name), lambda name: os.environ.get(name)])
+def test_a_variable_that_the_model_reads_from_the_environment_is_guarded(monkeypatch, read):
+    monkeypatch.setenv("FACTOR", "2")
+    model = Model(lambda m, x: m.a(x) * int(read("FACTOR")))
+    guards = capture_call(Target(model), Call(model.forward, example(), {})).guards.renew()
+    assert guards.hold()
+    monkeypatch.setenv("FACTOR", "3")
+    assert not guards.hold()

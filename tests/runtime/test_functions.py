@@ -131,13 +131,15 @@ class Tiling(nn.Linear):
         return self.Tiled.apply(super().forward(input))
 
 
-def test_reasoning_about_sizes_is_no_state_of_the_functions():
+def test_what_pytorch_reads_for_itself_is_no_state_of_the_functions(monkeypatch):
+    monkeypatch.setenv("SOME_SETTING", "peculiar")
     model, target = Tiling(4, 4), {"is_local": True, "serves_others": True}
-    STATE["factor"] = lambda: 1
+    STATE["factor"] = lambda: 1 + 0 * torch.cuda._nvml_based_avail()
     call = Call(model.forward, (torch.ones(7, 4),), {})
     captures = [capture_call(Target(model, **target), call, Variables(dims)) for dims in ((), ((0, 0),))]
     assert not captures[1].graph.plain
     assert captures[0].read_by_functions == captures[1].read_by_functions
+    assert "peculiar" not in str(captures[0].read_by_functions)
 
 
 def anneal():

@@ -44,7 +44,8 @@ def is_capturing() -> bool:
 
 def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
     if event == "call":
-        if is_watched(frame.f_globals.get("__name__")):
+        name = frame.f_globals.get("__name__")
+        if is_watched(name) and (name != "os" or _is_for_the_model(frame)):  # PyTorch reads the environment too
             for watch in _thread.watches or ():
                 watch.start(frame)
     elif argument is print and event == "c_call":

@@ -89,7 +89,7 @@ class Functions:
         try:
             for each in self._watches:
                 each.meet((cls.forward, cls.setup_context, *kept))
-            result = as_one_operator(self._recorder, apply, cls, arguments, bool(target.precision), rehearse_backward)
+            result = as_one_operator(self._recorder, apply, cls, arguments, target.precision, rehearse_backward)
         finally:
             self._watches.remove(watch)
         for _, changed in watch.writes():

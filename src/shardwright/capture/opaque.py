@@ -21,7 +21,7 @@ from shardwright.symbols import symbolic_in, with_numbers
 
 
 def as_one_operator(
-    recorder: Recorder, apply: Any, cls: type, arguments: Any, in_bf16: bool, then: Callable[[Any], None]
+    recorder: Recorder, apply: Any, cls: type, arguments: Any, precision: str | None, then: Callable[[Any], None]
 ) -> Any:
     """`then` is given the function's result, and what it does to tensors is not recorded either."""
     leaves, spec = torch_private.tree_flatten(arguments)
@@ -40,7 +40,8 @@ def as_one_operator(
 
     def function(*tensors: Tensor) -> list[Tensor]:
         """A program has its casts as operators, and runs without the modes that made them."""
-        with torch.autocast(*casting, cache_enabled=False), MixedPrecision() if in_bf16 else contextlib.nullcontext():
+        mixing = MixedPrecision() if precision == "bf16" else contextlib.nullcontext()
+        with torch.autocast(*casting, cache_enabled=False), mixing:
             return _tensors_in(call(*map(_with_attributes, tensors, attributes)))
 
     function.__name__, before = cls.__name__, list(map(likeness, tensors))
@@ -82,7 +83,7 @@ def _result_check(function: Op, like: list[Tensor]) -> Op:
         mode = torch_private.StandInMode()
         tensors = [torch_private.stand_in(mode, shape, None, *kind) for shape, kind in zip(shapes, kinds, strict=True)]
         try:
-            with torch_private.on_fake_tensors(mode):
+            with torch_private.on_fake_tensors(mode), torch_private.compiling_nothing():
                 return _described(function(*tensors)) == expected
         except Exception:  # the next capture will say why
             return False

@@ -36,6 +36,10 @@ __all__ = [
 ]
 
 
+def tree_tensors(structure: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_flatten(structure)[0] if isinstance(leaf, torch.Tensor)]
+
+
 def schema(op: Any) -> Any:
     """None unless the operator is one overload of a registered one."""
     return op._schema if isinstance(op, torch._ops.OpOverload) else None

@@ -77,11 +77,7 @@ class Reversing(nn.Linear):
     def forward(self, x):
         strength, count = self.strength, x.shape[0]
 
-        class Reverse(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, x):
-                return x.view_as(x)
-
+        class Reverse(Scale):
             @staticmethod
             def backward(ctx, grad):
                 return -strength * grad / count

@@ -42,27 +42,23 @@ def as_one_operator(
         """A program has its casts as operators, and runs without the modes that made them."""
         mixing = MixedPrecision() if precision == "bf16" else contextlib.nullcontext()
         with torch.autocast(*casting, cache_enabled=False), mixing:
-            return _tensors_in(call(*map(_with_attributes, tensors, attributes)))
+            return torch_private.tree_tensors(call(*map(_with_attributes, tensors, attributes)))
 
     function.__name__, before = cls.__name__, list(map(likeness, tensors))
     # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
     with recorder.paused(cls.__name__), torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
         then(result := call(*tensors))
-    if list(map(likeness, tensors)) != before or any(map(own_attributes, _tensors_in(result))):
+    if list(map(likeness, tensors)) != before or any(map(own_attributes, torch_private.tree_tensors(result))):
         raise recorder.refuse(f"{cls.__name__} sets an attribute of a tensor")
     result = torch_private.tree_map_only(
         Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
     )
-    recorder.note(function, tensors, {}, results := _tensors_in(result))
+    recorder.note(function, tensors, {}, results := torch_private.tree_tensors(result))
     if symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors)):
         check = _result_check(function, tensors)
         key = cls, str(spec), repr(others), str(shapes)
         recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])
     return result
-
-
-def _tensors_in(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in torch_private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
 
 
 def _with_attributes(x: Tensor, attributes: dict[str, Any]) -> Tensor:

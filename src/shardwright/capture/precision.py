@@ -23,7 +23,7 @@ class MixedPrecision(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, arguments = getattr(func, "__name__", ""), (args, kwargs or {})
         if name in PRODUCTS or name in NORMS or name.endswith(LOSSES):
-            found = [x.dtype for x in torch_private.tree_flatten(arguments)[0] if isinstance(x, Tensor)]
+            found = [x.dtype for x in torch_private.tree_tensors(arguments)]
             if torch.bfloat16 in found:
                 wanted = torch.bfloat16 if name in PRODUCTS else found[0] if name in NORMS else torch.float32
                 arguments = torch_private.tree_map_only(Tensor, lambda x: _cast(x, wanted), arguments)

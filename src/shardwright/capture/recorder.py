@@ -96,7 +96,7 @@ class Recorder(torch_private.TorchDispatchMode):
                 is_casting = torch.is_autocast_enabled(self.device.type)
             if self._pause:
                 name, known = self._pause
-                known += [x for x in _tensors((args, kwargs)) if id(x) in self._values]
+                known += [x for x in torch_private.tree_tensors((args, kwargs)) if id(x) in self._values]
                 if any(_share_memory(x, other) for x in _written(func, args, kwargs) for other in known):
                     raise self.refuse(f"{name} changes its input in place, or another tensor that it hasn't made")
                 return self._run(func, args, kwargs, is_casting)
@@ -117,7 +117,7 @@ class Recorder(torch_private.TorchDispatchMode):
         """Autocast passes over most composite operators, and acts on those that they call."""
         if op.namespace != "aten" or not torch_private.is_composite(op) or op.is_view or torch_private.mutates(op):
             return False
-        cast, plain = (_tensors(self._run(op, args, kwargs, autocast)) for autocast in (True, False))
+        cast, plain = (torch_private.tree_tensors(self._run(op, args, kwargs, autocast)) for autocast in (True, False))
         return [x.dtype for x in cast] != [x.dtype for x in plain]
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -154,12 +154,12 @@ class Recorder(torch_private.TorchDispatchMode):
         elif type(returned) in SYMBOLIC and torch_private.is_from_data(returned):
             arguments = self._arguments(args, kwargs)
             self.append(Entry(Node(op, *arguments, [Value((), args[0].dtype)], self.module), number=returned))
-        elif written or any(id(tensor) not in self._values for tensor in _tensors(returned)):
+        elif written or any(id(tensor) not in self._values for tensor in torch_private.tree_tensors(returned)):
             self.note(op, args, kwargs, returned, written)
         return returned
 
     def note(self, op: Op, args: Any, kwargs: Any, returned: Any, written: Any = (), read_only: str = "") -> None:
-        packed, operands = isinstance(returned, list | tuple), _tensors((args, kwargs))
+        packed, operands = isinstance(returned, list | tuple), torch_private.tree_tensors((args, kwargs))
         items = [] if returned is None else returned if packed else [returned]
         if not all(isinstance(item, Tensor) and item.layout == torch.strided for item in items):
             raise self.refuse(f"{op} returns something other than dense tensors")
@@ -236,10 +236,6 @@ class Recorder(torch_private.TorchDispatchMode):
         return False
 
 
-def _tensors(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in torch_private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
-
-
 def _share_memory(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage() is other.untyped_storage()
 
@@ -249,4 +245,4 @@ def _written(op: Op, args: Any, kwargs: Any) -> list[Tensor]:
     names = torch_private.written_arguments(op)
     if given.get("running_mean") is not None and (given.get("training") or given.get("use_input_stats")):
         names = ["running_mean", "running_var"]  # which the schemas leave unmarked
-    return _tensors([given.get(name) for name in names])
+    return torch_private.tree_tensors([given.get(name) for name in names])

@@ -98,13 +98,13 @@ class Deferring(torch_private.TorchDispatchMode):
         return tensor.detach()
 
     def realise(self, structure: object) -> None:
-        for tensor in filter(self.covers, _tensors(structure)):
+        for tensor in filter(self.covers, torch_private.tree_tensors(structure)):
             deferred = self._pending.pop(tensor.untyped_storage())
             deferred.fill(deferred.tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors((args, kwargs))
+        tensors = torch_private.tree_tensors((args, kwargs))
         if len(tensors) == 1 and self.covers(target := tensors[0]) and kwargs.get("generator") is None:
             if op.is_view:
                 return op(*args, **kwargs)
@@ -126,10 +126,6 @@ class _Escapes(TorchFunctionMode):
         if function in ESCAPES:
             self._deferring.realise(args)
         return function(*args, **(kwargs or {}))
-
-
-def _tensors(structure: object) -> list[Tensor]:
-    return [leaf for leaf in torch_private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
 
 
 def _extents(x: Tensor) -> list[tuple[int, int]]:

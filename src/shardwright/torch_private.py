@@ -105,6 +105,12 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def is_checkpointed() -> bool:
+    """Whether backward will run this code again, by torch.utils.checkpoint without reentry."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def mark_varying(tensor: torch.Tensor, dim: int) -> None:
     """For torch.compile, which would otherwise compile once more when the size first changes."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -285,6 +291,7 @@ def compiling_nothing() -> contextlib.AbstractContextManager[object]:
 # Stand-ins, and recording what is done to them
 
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
+CHECK = "_check_with"  # which torch._check and its kin all call
 STAND_IN_ATTRIBUTES = frozenset(FakeTensor.__annotations__)
 
 
@@ -346,6 +353,10 @@ def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     """As nn.Parameter does for a subclass."""
     vars(tensor)["_is_param"] = True
     return tensor
+
+
+def check_all(kind: type[Exception], condition: torch.Tensor, message: Callable[[], str]) -> None:
+    torch._check_tensor_all_with(kind, condition, message)
 
 
 def needs_data(error: Exception) -> bool:

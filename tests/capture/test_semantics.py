@@ -1,13 +1,19 @@
 """What a model says about gradients, state and randomness survives capture, or the plan names the line."""
 
+import array
 import copy
 import dataclasses
+import datetime
 import functools
 import inspect
 import logging
+import multiprocessing
 import os
 import queue
 import random
+import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -327,6 +333,7 @@ def configuring(m, x):
 
 
 SEEN, SETTINGS = [], {"factor": 1}
+EPOCH, MEMORY, INBOX = multiprocessing.Value("d"), memoryview(bytearray(1)), queue.Queue()
 
 # The cause, and the source line if one is to blame.
 PLAIN = {
@@ -360,6 +367,15 @@ PLAIN = {
     "notes in a global": (lambda m, x: [SEEN.append(m.a(x)), m.b(x)][1], "changes a list", ""),
     "loss in an attribute": (leaving_a_loss, "changes steps", ""),
     "state": (remembering, "changes kept", ""),
+    "clock": (lambda m, x: m.a(x) * time.time(), "calls time", "time.time()"),
+    "date": (lambda m, x: m.a(x) * datetime.date.today().day, "calls today", "today()"),
+    "file": (lambda m, x: m.a(x) * len(Path(__file__).read_text()), "calls open", "read_text()"),
+    "file's being there": (lambda m, x: m.a(x) * os.path.exists("stop"), "calls stat", "exists("),
+    "shared number": (lambda m, x: m.a(x) * EPOCH.value, "c_double, whose changes", ""),
+    "raw memory": (lambda m, x: m.a(x) * MEMORY[0], "memoryview, whose changes", ""),
+    "queue": (lambda m, x: [INBOX.put(m.a(x)), m.b(x)][1], "changes", ""),
+    "checkpointed update": (lambda m, x: checkpoint(moving_average, m, x, use_reentrant=False), "again", "lerp_"),
+    "reentrant assignment": (lambda m, x: checkpoint(reassigned, m, x, use_reentrant=True), "again", "m.average"),
 }
 
 
@@ -375,15 +391,18 @@ def test_left_to_plain_python_and_untouched(name, capsys):
     assert all(a is b for a, b in zip(tensors, model.parameters(), strict=True))
     assert all(a is b for a, b in zip(attributes.values(), vars(model).values(), strict=True))
     torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
-    assert not model.notes and not SEEN and np.random.get_state()[2] == draws
+    assert not model.notes and not SEEN and INBOX.empty() and np.random.get_state()[2] == draws
 
 
 def test_a_stand_in_that_outlives_its_capture_raises():
-    inbox = queue.Queue()  # whose insides are the standard library's, and aren't watched
-    model = Model(lambda m, x: [inbox.put(m.a(x)), m.b(x)][1])
+    record = logging.makeLogRecord({})
+    logger = logging.Logger("keeps")
+    logger.addFilter(functools.partial(setattr, record, "latest"))  # a logger's insides aren't watched
+    model = Model(lambda m, x: [logger.warning("%s", m.a(x)), m.b(x)][1])
+    logger.addHandler(logging.NullHandler())
     capture(model, Call(model.forward, example(), {}))
     with pytest.raises(sw.ShardwrightError, match="has no data"):
-        inbox.get_nowait().sum()
+        record.latest.args[0].sum()
 
 
 def test_an_example_of_the_wrong_shape_is_refused_without_a_logged_traceback(caplog, monkeypatch):
@@ -403,3 +422,22 @@ def test_a_variable_that_the_model_reads_from_the_environment_is_guarded(monkeyp
     assert guards.hold()
     monkeypatch.setenv("FACTOR", "3")
     assert not guards.hold()
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (queue.Queue, lambda q: q.qsize(), lambda q: q.put(1)),
+        (threading.Event, lambda event: event.is_set(), lambda event: event.set()),
+        (lambda: array.array("d", [1]), lambda a: a[0], lambda a: a.__setitem__(0, 2)),
+        (lambda: bytearray(1), lambda a: a[0], lambda a: a.__setitem__(0, 2)),
+        (lambda: SETTINGS.values(), sum, lambda _: SETTINGS.update(factor=SETTINGS["factor"] + 1)),
+    ],
+)
+def test_the_insides_of_the_standard_librarys_objects_are_guarded(make, read, change):
+    thing = make()
+    model = Model(lambda m, x: m.a(x) * read(thing))
+    captured = capture_call(Target(model), Call(model.forward, example(), {}))
+    assert not captured.graph.plain and captured.guards.renew().hold()
+    change(thing)
+    assert not captured.guards.hold()

@@ -81,6 +81,25 @@ def test_outputs_and_gradients_are_the_plain_ones_under_any_plan(ranks, size, en
     ranks(size).run(compare, end, options, 3)
 
 
+class Restricted(Pooled):
+    """Its last operator is finite for every token, but not for any number that might stand in for one."""
+
+    def __init__(self, function):
+        super().__init__("a mean of real tokens")
+        self.head.weight.data.mul_(0.01), self.head.bias.data.fill_(3.0)
+        self.mix, self.function = torch.nn.Parameter(torch.eye(len(self.head.bias)).double()), function
+        self.head.register_forward_hook(lambda module, inputs, y: self.function(y @ self.mix - 2))
+
+
+def compare_restricted():
+    for function in (torch.log, torch.sqrt, lambda y: y**1.5, lambda y: (y - 1).asin(), lambda y: (-999 * y).exp()):
+        assert_agree(parallel(Restricted(function), batch(), **FSDP), Restricted(function), batch())
+
+
+def test_no_stand_in_reaches_an_operator_that_it_might_be_outside_the_domain_of(ranks):
+    ranks(2).run(compare_restricted)
+
+
 class Normalised(Pooled):
     """Zeros in place of a product's result would come out as NaN."""
 

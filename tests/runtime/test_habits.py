@@ -1,6 +1,7 @@
 """Ordinary things that a training script does, which must be right or refused."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from tests.support.compare import compute_bound
+from tests.support.compare import compute_bound, whole
 
 
 class Net(nn.Module):
@@ -118,8 +119,13 @@ def later_changes():
 
 def checkpointed_from_outside():
     model, x = parallel(Net(dropout=0.5))
-    with refused("recompute='full'"):
-        checkpoint(model, x, use_reentrant=True).sum().backward()
+    found = []
+    for run in (model, functools.partial(checkpoint, model, use_reentrant=True)):
+        torch.manual_seed(3)
+        model.zero_grad()
+        run(x).sum().backward()
+        found.append([whole(p.grad) for p in model.parameters()])
+    torch.testing.assert_close(*found)
 
 
 def ties_through_memory():

@@ -94,7 +94,7 @@ def run_simulated(solution, model, args, kwargs, grads):
             for grad, output in zip(grads + [None] * len(graph.outputs), graph.outputs, strict=False)
         ]
         with torch.no_grad():
-            outputs, saved, _ = step.forward(Seed(0, torch.default_generator), {}, list(given.values()))
+            outputs, saved, _ = step.forward(Seed(0, torch.default_generator, []), {}, list(given.values()))
             found = step.backward(saved, seeds)
         return outputs, found, {name: given[value] for name, value in graph.buffers.items()}
 

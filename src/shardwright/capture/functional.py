@@ -22,12 +22,15 @@ class Functional:
 
     def __init__(self, trace: Iterable[Entry], nodes: list[Node]) -> None:
         self.nodes, self.dynamic, self._normaliser = nodes, DynamicRegions(), Normaliser()
+        self.effects: list[Node] = []
         self._now: dict[Value, Value] = {}
         self._parents: dict[Value, Entry] = {}
         self._views: dict[Value, list[Value]] = {}  # by the value that owns the memory
         for entry in trace:
             if entry.written:
                 self._update(entry)
+            elif not entry.node.results:
+                self.effects.append(entry.node.calling(entry.node.op, *entry.node.arguments(self.now)))
             else:
                 self._now.update(zip(entry.node.results, self._replay(entry), strict=True))
             if entry.viewed:

@@ -6,6 +6,7 @@ The operator runs apart from the Python that was around the call, and perhaps fo
 import types
 from collections.abc import Container
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,8 @@ class Functions:
 
     def __call__(self, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
         if cls is CheckpointFunction:  # what to recompute is the plan's choice
-            return args[0](*args[2:])
+            with mock.patch.object(self._recorder, "is_in_reentrant_checkpoint", True):
+                return args[0](*args[2:])
         if cls.__module__.startswith("torch.nn.modules"):
             raise self._recorder.refuse("it has a backward hook")
         if self._recorder.is_paused:

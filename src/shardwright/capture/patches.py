@@ -1,6 +1,7 @@
 """All that capture changes in PyTorch and in the interpreter, and only while the model's code runs."""
 
 import contextlib
+import functools
 import sys
 import threading
 import types
@@ -9,20 +10,23 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwright import torch_private
+from shardwright.capture.outside import is_bookkeeping, reads_outside
 from shardwright.capture.refusal import Unsupported
-from shardwright.capture.watch import Watch, as_looked_up, is_watched
+from shardwright.capture.watch import Watch, as_looked_up, is_watched, same
 
 GO_BETWEENS = {"numpy", *sys.stdlib_module_names}
 
 
 class Handlers(NamedTuple):
-    """The first two take the original, and then its arguments."""
+    """The first three take the original, and then its arguments."""
 
     call_module: Callable[..., Any]
     apply_function: Callable[..., Any]
+    check: Callable[..., None]
+    check_repeatable: Callable[[str], None]
     refuse: Callable[[str], Exception]
 
 
@@ -48,8 +52,14 @@ def _on_event(frame: types.FrameType, event: str, argument: Any) -> None:
         if is_watched(name) and (name != "os" or _is_for_the_model(frame)):  # PyTorch reads the environment too
             for watch in _thread.watches or ():
                 watch.start(frame)
-    elif argument is print and event == "c_call":
-        raise Unsupported("it prints")
+        elif frame.f_code.co_varnames[:1] == ("self",) and _is_for_the_model(frame) and not is_bookkeeping(frame):
+            for watch in _thread.watches or ():
+                watch.start_method(frame)
+    elif event == "c_call":
+        if argument is print:
+            raise Unsupported("it prints")
+        if reads_outside(argument) and _is_for_the_model(frame) and not is_bookkeeping(frame):
+            raise _thread.handlers.refuse(f"it calls {argument.__name__}, whose result may change unseen")
 
 
 def _get_attribute(module: nn.Module, name: str) -> Any:
@@ -69,6 +79,14 @@ def _set_attribute(module: nn.Module, name: str, value: Any, set_attribute: Any 
     _get_attribute(module, "training")  # so that the watch knows the module before it changes
     for watch in _thread.watches or ():
         watch.guard(module, name)  # a write of the value that is there already shows only once that has changed
+    is_known = _thread.watches and id(module) in _thread.watches[0].modules
+    if (
+        is_known
+        and isinstance(value, Tensor | int | float)
+        and type(value) is not bool
+        and not same(getattr(module, name, None), value)
+    ):
+        _thread.handlers.check_repeatable(name)
     set_attribute(module, name, value)
 
 
@@ -117,7 +135,10 @@ def _function_attribute(cls: type, name: str) -> Any:
 
 @contextlib.contextmanager
 def running_model(watches: list[Watch], handlers: Handlers) -> Iterator[None]:
-    call = getattr(nn.Module, torch_private.MODULE_CALL)
+    call, own_check = getattr(nn.Module, torch_private.MODULE_CALL), getattr(torch, torch_private.CHECK)
+
+    def check(error_type: type, cond: Any, message: Any) -> None:
+        (functools.partial(handlers.check, own_check) if _thread.watches else own_check)(error_type, cond, message)
 
     def call_module(*args: Any, **kwargs: Any) -> Any:
         return handlers.call_module(call, *args, **kwargs) if _thread.watches else call(*args, **kwargs)
@@ -127,6 +148,7 @@ def running_model(watches: list[Watch], handlers: Handlers) -> Iterator[None]:
         (nn.Module, "__getattribute__", _get_attribute),
         (nn.Module, "__setattr__", _set_attribute),
         (nn.Module, torch_private.MODULE_CALL, call_module),
+        (torch, torch_private.CHECK, check),
         (torch_private.FUNCTION_BASE, "apply", classmethod(_apply_function)),
         (type(torch.autograd.Function), "__getattribute__", _function_attribute),
     ]

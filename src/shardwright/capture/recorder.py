@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.capture import patches
-from shardwright.capture.refusal import DEPENDS_ON_DATA, Unsupported, where
+from shardwright.capture.refusal import DEPENDS_ON_DATA, RUN_TWICE, Unsupported, where
 from shardwright.capture.strides import READ_MEMORY, with_example_strides
 from shardwright.graph.ir import DEVICE, Node, Op, Value, parameters
 from shardwright.symbols import SYMBOLIC, simplified
@@ -43,7 +43,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self.read_only: dict[Value, str] = {}
         self.guesses: list[tuple[str, str]] | None = None  # a list allows them: each module, and the reason
         self.failure: Exception | None = None  # which the model may have caught
-        self.is_detaching = False
+        self.is_detaching = self.is_in_reentrant_checkpoint = False
         self._pause: tuple[str, list[Tensor]] | None = None  # who runs unrecorded, and the known tensors that it used
         self._outside, self._grad_enabled, self.device = outside, grad_enabled, device
         self._values: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay unique
@@ -53,6 +53,10 @@ class Recorder(torch_private.TorchDispatchMode):
     @property
     def is_paused(self) -> bool:
         return self._pause is not None
+
+    @property
+    def is_checkpointed(self) -> bool:
+        return self._grad_enabled and (self.is_in_reentrant_checkpoint or torch_private.is_checkpointed())
 
     @contextlib.contextmanager
     def paused(self, name: str) -> Iterator[None]:
@@ -154,6 +158,8 @@ class Recorder(torch_private.TorchDispatchMode):
         elif type(returned) in SYMBOLIC and torch_private.is_from_data(returned):
             arguments = self._arguments(args, kwargs)
             self.append(Entry(Node(op, *arguments, [Value((), args[0].dtype)], self.module), number=returned))
+        elif returned is None and not written and torch_private.tree_tensors((args, kwargs)):
+            self.note_effect(op, args, kwargs)
         elif written or any(id(tensor) not in self._values for tensor in torch_private.tree_tensors(returned)):
             self.note(op, args, kwargs, returned, written)
         return returned
@@ -178,6 +184,12 @@ class Recorder(torch_private.TorchDispatchMode):
         node = Node(op, *arguments, results, self.module, packed)
         self.append(Entry(node, changed, None if index is None else node.operands[index]))
         self.read_only.update(dict.fromkeys(results if read_only else (), read_only))
+
+    def note_effect(self, op: Op, args: Any, kwargs: Any) -> None:
+        """A call without results, such as an assertion. Its operands become outputs, and it runs after the program."""
+        if any(x.is_floating_point() or x.is_complex() for x in torch_private.tree_tensors((args, kwargs))):
+            raise self.refuse(f"{op} reads a tensor's values, and returns nothing")
+        self.append(Entry(Node(op, *self._arguments(args, kwargs), [], self.module)))
 
     def _arguments(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self._argument(args), {key: self._argument(arg) for key, arg in kwargs.items()}
@@ -208,6 +220,11 @@ class Recorder(torch_private.TorchDispatchMode):
         self.append(Entry(Node(view, *arguments, [self.track(args[0])], self.module), viewed=arguments[0][0]))
         return args[0]
 
+    def check_repeatable(self, name: str) -> None:
+        """Of a change to the model's state."""
+        if self.is_checkpointed:
+            raise self.refuse(f"it changes {name} {RUN_TWICE}")
+
     def _check_write(self, tensor: Tensor) -> None:
         value, is_hidden = self.value(tensor), tensor.requires_grad and not torch.is_grad_enabled()
         while (entry := self._parents.get(value)) and entry.viewed:
@@ -215,6 +232,8 @@ class Recorder(torch_private.TorchDispatchMode):
             is_hidden |= value.requires_grad and entry.node.op is aten.detach.default
         if value in self.read_only:
             raise self.refuse(f"it changes {self.read_only[value]} in place")
+        if value.name and not value.node:
+            self.check_repeatable(value.name)
         if is_hidden and self._grad_enabled:
             raise self.refuse(HIDDEN_CHANGE)
 

@@ -9,6 +9,7 @@ import torch
 
 NOT_THE_MODELS = (Path(torch.__file__).parent, Path(__file__).parent.parent)
 DEPENDS_ON_DATA = "its control flow or a shape depends on a tensor's values"
+RUN_TWICE = "under a checkpoint, whose second run does so again"
 
 
 class Unsupported(Exception):

@@ -43,7 +43,8 @@ class Repeats:
                 structure = tuple((path, type(m)) for path, m in block.named_modules(remove_duplicate=False))
                 names = tuple(path for slots in own for path, _ in slots)
                 described = tuple(map(_describe, (*leaves, *tensors))), tuple(map(given.index, given))
-                key = structure, names, str(spec), described, ambient(self._device)  # type: ignore[assignment]
+                modes = ambient(self._device), self._recorder.is_checkpointed
+                key = structure, names, str(spec), described, modes  # type: ignore[assignment]
                 for template in self._templates.setdefault(key, []):
                     if self._would_repeat(template, modules):
                         return self._copy(template, name, given, tensors)

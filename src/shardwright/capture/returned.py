@@ -23,6 +23,7 @@ class Returned:
         self._shared: list[Any] = []
         # An output that shows another's memory, or an input's, is made from that tensor: its position and the views.
         self.views: dict[int, tuple[int, list[Node]]] = {}
+        self.effects: list[tuple[Node, range]] = []  # each with its operands' places among the outputs
         numbers: dict[int, int] = {}
 
         def reference(thing: Any) -> int | None:
@@ -45,6 +46,9 @@ class Returned:
         self._form = file.getvalue()
 
     def filled(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers) -> Any:
+        for node, places in self.effects:
+            args, kwargs = node.arguments_with(outputs[place] for place in places)
+            node.op(*with_numbers(args, numbers), **kwargs)
         tensors, sources = list(outputs), [*outputs, *inputs]
         for index, (source, nodes) in self.views.items():
             tensors[index] = _viewed(sources[source], nodes, numbers)

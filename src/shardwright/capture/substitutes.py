@@ -35,10 +35,10 @@ def _instance_norm(x: Tensor, running_mean: Any, running_var: Any, weight: Any, 
 
 
 def _gaussian_nll_loss(x: Tensor, target: Tensor, var: Any, full: bool, eps: float, reduction: str) -> Tensor:
-    """A negative variance gives NaN, where PyTorch reads the data to raise an error."""
     var = var if isinstance(var, Tensor) else torch.full_like(x, var)
+    torch_private.check_all(ValueError, ~(var < 0), lambda: "gaussian_nll_loss is given a negative variance")
     var = var.unsqueeze(-1) if var.shape == x.shape[:-1] else var
-    var = var.detach().clamp(min=eps).masked_fill(var < 0, math.nan) + (var - var.detach())
+    var = var.detach().clamp(min=eps) + (var - var.detach())
     return _reduce((var.log() + (x - target) ** 2 / var + full * math.log(2 * math.pi)) / 2, reduction)
 
 

@@ -15,6 +15,7 @@ from shardwright import torch_private
 from shardwright.capture import patches
 from shardwright.capture.call import PLAIN, Call, number_type
 from shardwright.capture.draws import without_random_decisions
+from shardwright.capture.effects import note_check
 from shardwright.capture.functional import Functional
 from shardwright.capture.functions import Functions
 from shardwright.capture.gradients import BesideOperators
@@ -187,16 +188,18 @@ class Tracing:
         given = torch_private.tree_flatten((args, kwargs))[0]
 
         call_module = functools.partial(self._call_module, Repeats(recorder, self._watches, self.target.device))
+        check = functools.partial(note_check, recorder)
+        handlers = patches.Handlers(call_module, self.functions, check, recorder.check_repeatable, recorder.refuse)
         self.watch.meet(getattr(call.forward, "__func__", call.forward))
         precision = MixedPrecision() if self.target.precision == "bf16" else contextlib.nullcontext()
         with (
             torch_private.on_fake_tensors(self.symbols.mode),
             precision,
             BesideOperators(recorder),
-            without_random_decisions(),
+            without_random_decisions(recorder),
             Substituting(),
             recorder,
-            patches.running_model(self._watches, patches.Handlers(call_module, self.functions, recorder.refuse)),
+            patches.running_model(self._watches, handlers),
         ):
             result = call.forward(*args, **kwargs)
         if self.symbols.variables and self.watch.asks_for_types:
@@ -255,9 +258,12 @@ class Tracing:
                 raise Unsupported(f"it changes {name} in place, and then replaces it")
             if (new := functional.now(self.assigned.get(value, value))) is not value:
                 graph.updates[name] = new
+        self._note_shared_memory(returned, outputs, functional)
+        for node in functional.effects:
+            returned.effects.append((node, range(len(graph.outputs), len(graph.outputs) + len(node.operands))))
+            graph.outputs += node.operands
         if any(map(functional.dynamic.is_dynamic, [*graph.outputs, *graph.updates.values()])):
             raise Unsupported("the shape of an output depends on a tensor's values")
-        self._note_shared_memory(returned, outputs, functional)
         self._note_module_outputs(outputs, functional)
 
     def _note_shared_memory(self, returned: Returned, outputs: list[Value], functional: Functional) -> None:

@@ -5,6 +5,7 @@ whose instructions name the globals and the attributes that it may use. Whatever
 gets to it, and what the code makes itself is never met.
 """
 
+import array
 import collections
 import contextvars
 import dis
@@ -25,6 +26,7 @@ from torch.autograd import Function
 
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN, number_type
+from shardwright.capture.outside import hides_state
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.state import MISSING, Slot, own_attributes
 
@@ -41,6 +43,7 @@ FROZEN = (
     property,
     staticmethod,
     classmethod,
+    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
 )
 Memo = type(functools.cache(print))
 
@@ -74,6 +77,8 @@ def _contents(thing: Any) -> list[Any]:
     """Of anything but a dictionary."""
     if isinstance(thing, np.ndarray):
         return [thing.shape, thing.tobytes()]
+    if isinstance(thing, array.array | bytearray):
+        return [bytes(thing)]
     if isinstance(thing, contextvars.ContextVar):
         return [thing.get(MISSING)]
     return [part for part in gc.get_referents(thing) if part is not type(thing)]
@@ -148,6 +153,12 @@ class Watch:
                 self.meet(sys.modules.get(name))
             self._mention(attributes)
 
+    def start_method(self, frame: types.FrameType) -> None:
+        """Of the standard library, which is followed only into the objects that the model has led to."""
+        if frame.f_code not in self._codes and id(frame.f_locals.get("self")) in self.met:
+            self._codes.add(frame.f_code)
+            self._mention(names_in(frame.f_code)[2])
+
     def read(self, module: nn.Module, name: str) -> None:
         table = object.__getattribute__(module, "__dict__")
         if "_modules" not in table or id(module) in self._made:  # as a slice of a ModuleList is
@@ -218,6 +229,8 @@ class Watch:
             self._meet_all([*dict.keys(thing), *dict.values(thing)])
         elif isinstance(thing, FROZEN):
             self._meet_all(_contents(thing))
+        elif not isinstance(thing, CONTAINERS) and hides_state(thing):
+            raise Unsupported(f"it reads a {type(thing).__name__}, whose changes can't be seen")
         elif isinstance(thing, CONTAINERS) or (is_watched(type(thing).__module__) and hasattr(thing, "__slots__")):
             self.containers.append((thing, _contents(thing), _restorer(thing)))
             self._meet_all(_contents(thing))

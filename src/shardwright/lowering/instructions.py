@@ -70,6 +70,7 @@ class Seed(NamedTuple):
 
     number: int
     generator: torch.Generator  # the device's default one
+    drawn: list[int]  # gets a key once any numbers have been drawn
     turn: int = 0  # the micro-batch that is being run
 
     @contextlib.contextmanager
@@ -77,8 +78,11 @@ class Seed(NamedTuple):
         """Random numbers that depend only on the call and the key. The user's own stream is left as it was."""
         state = self.generator.get_state()
         self.generator.manual_seed(hash((self.number, key)) % 2**63)
+        fresh = None if self.drawn else self.generator.get_state()
         try:
             yield
+            if fresh is not None and not torch.equal(fresh, self.generator.get_state()):
+                self.drawn.append(key)
         finally:
             self.generator.set_state(state)
 

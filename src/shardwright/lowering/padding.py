@@ -11,6 +11,7 @@ import torch
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Shape, Split, data_layout
+from shardwright.lowering.domains import is_total
 from shardwright.lowering.flags import Flags
 from shardwright.lowering.solution import Solution
 from shardwright.rules.attention import attention
@@ -64,7 +65,8 @@ class Padding:
                     found[node.result] = Live(node.result.shape[:2], (0, 1), frozenset([node.result]))
             for (index, operand), result in itertools.product(enumerate(node.operands), node.results):
                 if (by_value or operand.requires_grad) and result in found:
-                    own = None if strategy.rule.opaque else self._of_operand(node, index, result, found[result])
+                    needs_all = strategy.rule.opaque or (by_value and not is_total(node, index))
+                    own = None if needs_all else self._of_operand(node, index, result, found[result])
                     found[operand] = _either(own, found[operand]) if operand in found else own
             live = found.get(node.result)
             if live and _is_product(node, strategy) and live.dims == tuple(range(node.result.ndim - 1)):

@@ -40,7 +40,7 @@ def put_rows(x: Tensor, rows: Tensor | None, shape: Shape) -> Tensor:
 
 
 def put_results(x: Tensor, rows: Tensor | None, shape: Shape) -> Tensor:
-    """Among harmless numbers. A norm or a logarithm might turn zeros into NaN, which no mask would hide."""
+    """Among stand-ins, which only total operators read. They vary, as a norm in 16 bits may lose its epsilon."""
     if rows is None:
         return x.view(shape)
     filler = torch.linspace(0.25, 0.75, shape[-1], dtype=x.dtype, device=x.device)

@@ -31,6 +31,10 @@ class Known:
     bindings: dict[tuple[Number, ...], Binding] = field(default_factory=dict)  # by the variables' values
     _versions: list[tuple[weakref.ref[Tensor], int]] = field(default_factory=list)  # of the buffers, after a call
 
+    @property
+    def changes_state(self) -> bool:
+        return bool(self.capture.graph.updates or self.capture.settings)
+
     def buffers(self) -> dict[str, Tensor]:
         return {value.name: self.capture.slots[value].get() for value in self.capture.buffers_read}
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardwright import torch_private
 from shardwright.capture import Call, Capture, Target
 from shardwright.capture.patches import is_capturing
+from shardwright.capture.refusal import RUN_TWICE
 from shardwright.capture.state import ambient
 from shardwright.errors import ShardwrightError
 from shardwright.graph.tracer import undisturbed
@@ -68,7 +69,8 @@ class EntryPoint:
             sharded.programs.recompute_all()
             binding = self.binding_for(call)
         if binding:
-            parts = binding.run(sharded.seed_for(self.path, binding.executable.is_random), call.tensors)
+            with sharded.seeds.of_calls(self.world, binding.executable.is_random) as seeds:
+                parts = binding.run(seeds[0], call.tensors)
             return binding.result(parts, call.tensors)
         if sharded.plain.is_running:
             return sharded.plain.run(call)
@@ -94,6 +96,9 @@ class EntryPoint:
         self._report(known.capture.graph.plain if known else {})
         if known and binding and self._target.serves_others and not are_equal(self.world, known.buffers()):
             self._report({self.path: OWN_STATE})
+            return None
+        if known and known.changes_state and call.grad_enabled and torch_private.is_checkpointed():
+            self._report({self.path: f"it changes its state {RUN_TWICE}"})
             return None
         if binding and binding.misjudges_writes(call.tensors):
             self._report({self.path: "it changes an input that is strided, or shares memory with another"})

@@ -85,10 +85,10 @@ class LocalCalls:
     def _in_turns(self, calls: list[Call], bindings: list[Binding]) -> Any:
         team, sharded, turns = self._team, self._sharded, []
         is_random = any(binding.executable.is_random for binding in bindings)
-        draws = team.gather(int(torch.randint(2**62, (), device="cpu"))) if is_random else [0] * team.size
-        for call, binding, draw in zip(calls, bindings, draws, strict=True):
-            inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
-            turns.append(binding.run(sharded.seed_of(draw), inputs))
+        with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
+            for call, binding, seed in zip(calls, bindings, seeds, strict=True):
+                inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
+                turns.append(binding.run(seed, inputs))
         outputs = _Own.apply(team, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
         return bindings[team.rank].result(outputs, calls[team.rank].tensors)
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright import torch_private
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.onednn import orders_for_onednn
 from shardwright.capture import Call
@@ -16,7 +15,6 @@ from shardwright.capture.patches import is_capturing
 from shardwright.errors import ShardwrightError
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import coordinates
-from shardwright.lowering.instructions import Seed
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import ATTRIBUTE, NOT_COMPILED, EntryPoint, whole_call
 from shardwright.runtime.gathering import Gatherer, OnRequest
@@ -24,6 +22,7 @@ from shardwright.runtime.local import LocalCalls
 from shardwright.runtime.memory import explaining_memory
 from shardwright.runtime.plain import Plain
 from shardwright.runtime.programs import Programs
+from shardwright.runtime.seeds import Seeds
 from shardwright.search.summary import Summary
 from shardwright.tensors.accumulation import Accumulation
 from shardwright.tensors.shards import Sharding
@@ -36,6 +35,7 @@ class ShardedModel:
         self.groups, self.device_mesh = world.groups(self.mesh), world.device_mesh(self.mesh)
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
         self.seed, self.random_calls = world.from_first(torch.initial_seed), 0
+        self.seeds = Seeds(world.device)
         self.accumulation = Accumulation()
         # The ranks that run one call together.
         self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
@@ -77,7 +77,11 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def running(self, activity: str) -> Iterator[None]:
-        with self.world.control.running(activity), explaining_memory(self.summary, self.world.device):
+        with (
+            self.world.control.running(activity),
+            explaining_memory(self.summary, self.world.device),
+            self.seeds.noting(),
+        ):
             yield
 
     def next_origin(self) -> int:
@@ -88,26 +92,6 @@ class ShardedModel:
         for name, tensor in self.model.get_submodule(path).named_parameters(path, remove_duplicate=False):
             if name not in self.shardings or getattr(tensor, "placements", None) != self.shardings[name].placements:
                 raise ShardwrightError(f"{name} was added or replaced after parallelize. Change the model before it.")
-
-    def seed_of(self, number: int) -> Seed:
-        device = self.world.device
-        return Seed(
-            number, torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
-
-    def seed_for(self, path: str, is_random: bool) -> Seed:
-        """A submodule draws its seed as dropout draws its mask, so that checkpointing repeats it."""
-        if not is_random:
-            return self.seed_of(0)
-        if path:
-            return self.seed_of(self.world.gather(int(torch.randint(2**62, (), device="cpu")))[0])
-        if torch_private.is_in_backward():
-            raise ShardwrightError(
-                "A parallelized model with dropout can't be checkpointed from outside: it would draw other masks the "
-                "second time. Pass recompute='full' to parallelize instead."
-            )
-        self.random_calls += 1
-        return self.seed_of(hash((self.seed, self.random_calls)))
 
 
 def sharded_of(model: nn.Module) -> ShardedModel:

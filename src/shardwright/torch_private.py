@@ -90,15 +90,46 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 class _Parameters(dict[str, Any]):
     on_reading: Callable[[str, Any], Any]
+    original: dict[str, Any]  # which the first capture's guards look at
 
     def __getitem__(self, name: str) -> Any:
         return self.on_reading(name, super().__getitem__(name))
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self.original[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        self.original.pop(name, None)
+
 
 def on_reading_parameter(module: nn.Module, hook: Callable[[str, Any], Any]) -> None:
     """`module.name` becomes `hook(name, parameter)`. Optimizers and state dicts still get the parameters."""
-    module._parameters = _Parameters(module._parameters)
-    module._parameters.on_reading = hook
+    parameters = _Parameters(module._parameters)
+    parameters.on_reading, parameters.original, module._parameters = hook, module._parameters, parameters
+
+
+def is_in_functional_call() -> bool:
+    """Of torch.func, which puts other tensors in the parameters' places."""
+    frame, code = inspect.currentframe(), torch.nn.utils.stateless._functional_call.__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """With any other tensor. The storage's Python object counts as one user."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether its class runs its operators."""
+    return type(tensor) is not FakeTensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def storage_of(tensor: torch.Tensor) -> object:
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -119,6 +150,11 @@ def mark_varying(tensor: torch.Tensor, dim: int) -> None:
 def has_backward_hooks(holder: nn.Module | torch.Tensor) -> bool:
     names = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
     return any(getattr(holder, name, None) for name in names)
+
+
+def count_hooks(tensor: torch.Tensor) -> tuple[int, int]:
+    """Before and after its gradient is accumulated."""
+    return len(tensor._backward_hooks or ()), len(tensor._post_accumulate_grad_hooks or ())
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -184,6 +220,38 @@ def will_accumulate(parameter: torch.Tensor) -> bool:
             return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
     except RuntimeError:
         return False
+
+
+def backward_names_inputs() -> bool:
+    """From within a function's backward, and not from a hook."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def is_asked_for(parameter: torch.Tensor) -> bool:
+    """Whether the running backward is a call of torch.autograd.grad that returns the parameter's gradient."""
+    try:
+        with torch.enable_grad():
+            torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:
+        return True
+    return False
+
+
+def keep_zero_unpartitioned(applies: Callable[[torch.Tensor], bool]) -> None:
+    """A ZeroRedundancyOptimizer for any such parameter takes its rank for the only one, and broadcasts nothing."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    kind: Any = ZeroRedundancyOptimizer
+    start = kind._init_local_optimizer
+
+    def start_alone(self: Any) -> None:
+        if any(map(applies, self._all_params)):
+            self.world_size, self.rank = 1, 0
+            self._sync_params = self._build_param_buckets = lambda: None
+            self.consolidate_state_dict = lambda to=0: kind.consolidate_state_dict(self)
+        start(self)
+
+    kind._init_local_optimizer = start_alone
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,7 @@ from shardwright.search.forks import prepare
 from shardwright.search.request import Request
 from shardwright.search.search import search
 from shardwright.symbols import example
+from shardwright.tensors.aliases import find_aliases
 from shardwright.tensors.parameters import broadcast_buffers, check_tensors, shard_parameters
 
 log = logging.getLogger("shardwright")
@@ -61,6 +62,7 @@ def parallelize(
         call = world.together(lambda: _checked_call(model, args, kwargs, compile, batch, weights, timeout))
         request = _request(world, model, options | {"plan": plan})
         require_equal(world, _facts(model, request, batch), "Give every rank the same model and the same options")
+        aliases = world.together(lambda: find_aliases(model))
         stored = world.together(lambda: {} if weights is None else find_weights(weights, model))
         sources = {f"whether {name} is read or initialised": True for name in (*stored, *_on_meta(model))}
         require_equal(world, sources, "Build the model on the same device, and pass the same weights, on every rank")
@@ -89,7 +91,16 @@ def parallelize(
             values[name] if name in values else sharded.shardings[name].from_first(whole, sharded.groups, world.device)
         )
 
-    shard_parameters(model, sharded.shardings, shard)
+    def gradient(name: str, whole: Tensor) -> Tensor:
+        """As under DDP, a rank's own stays so until the next backward."""
+        sharding = sharded.shardings[name]
+        return (
+            whole.to(world.device)
+            if target.is_local
+            else sharding.wrap(sharding.from_first(whole, sharded.groups, world.device))
+        )
+
+    shard_parameters(model, sharded.shardings, shard, gradient, aliases)
     broadcast_buffers(model, world, values, as_ddp=target.is_local)
     for library in LIBRARIES:
         library.adopt(model, world)
@@ -97,7 +108,8 @@ def parallelize(
     vars(model).update(plan=Plan(summary, details), no_sync=sharded.accumulation.no_sync)
     with torch.enable_grad():
         entry = sharded.open_entry_points()
-        if solution or sharded.team.size == 1:
+        # The first capture took a view of a weight for a tensor of its own.
+        if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases))):
             entry.adopt(call, capture, solution)
     if target.is_local and not hasattr(model, "module"):
         vars(model)["module"] = model  # as under DDP
@@ -156,5 +168,10 @@ def _request(world: World, model: nn.Module, options: dict[str, Any]) -> Request
 def _facts(model: nn.Module, request: Request, batch: str) -> dict[str, Any]:
     tensors = (*model.named_parameters(remove_duplicate=False), *named_buffers(model))
     facts: dict[str, Any] = {name: (list(x.shape), x.dtype, x.requires_grad) for name, x in tensors}
+    facts |= {
+        f"whether {name} has a gradient": True
+        for name, x in model.named_parameters()
+        if x.grad is not None and batch != "local"
+    }
     options = {f"the option {name}": value for name, value in vars(request).items() if name != "precedent"}
     return facts | options | {"the option batch": batch}

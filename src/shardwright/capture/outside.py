@@ -18,7 +18,7 @@ HARMLESS = (type(threading.Lock()), type(threading.RLock()), threading.local, Ba
 
 def hides_state(thing: Any) -> bool:
     """Whether it has memory that Python can't list, and that may change. What hashes by value can't change."""
-    kind = type(thing)
+    kind: Any = type(thing)
     if not _has_own_memory(kind) or isinstance(thing, HARMLESS) or _package(kind.__module__) == "torch":
         return False
     if callable(thing) or hasattr(kind, "__get__"):

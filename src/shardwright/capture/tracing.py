@@ -135,7 +135,9 @@ class Tracing:
         return Guards(self.watch, self.variables.slots, untied)
 
     def _held(self) -> list[tuple[str, Slot, bool]]:
-        return [(name, slot, slots is self._own[0]) for slots in self._own for name, slot in slots.items()]
+        parameters, buffers = self._own
+        plain = {name: slot for name, slot in buffers.items() if not torch_private.is_wrapper(slot.get())}
+        return [(name, slot, slots is parameters) for slots in (parameters, plain) for name, slot in slots.items()]
 
     def _source(self, name: str, slot: Slot, is_parameter: bool) -> Tensor:
         """The stand-in of a parameter or a buffer."""
@@ -165,7 +167,7 @@ class Tracing:
             if found := next(((name, slot) for name, slot in parameters if slot.get() is real), None):
                 return self._source(*found, is_parameter=True)
             if type(real) not in (Tensor, nn.Parameter) or real.layout != torch.strided:
-                raise self.recorder.refuse(f"it reads a {type(real).__name__} that is not the model's")
+                raise self.recorder.refuse(f"it reads a {type(real).__name__} that is none of the model's parameters")
             made = self._source(f"outside {len(self.slots)}", Slot({0: real}, 0), is_parameter=False)
             self.recorder.read_only[self.recorder.value(made)] = "a tensor that is not its own"
             self.watch.meet(real)

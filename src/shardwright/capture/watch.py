@@ -17,7 +17,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence
+from collections.abc import Callable, Collection, Iterable, Iterator, MappingView, MutableSequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ FROZEN = (
     property,
     staticmethod,
     classmethod,
-    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
+    MappingView,
 )
 Memo = type(functools.cache(print))
 

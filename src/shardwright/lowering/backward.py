@@ -38,6 +38,7 @@ class Backward:
         self.forward, self.rank, self.solution = forward, forward.rank, forward.solution
         self.tasks: list[Task] = []
         self.gradients: dict[Value, Local] = {}  # of parameters and inputs
+        self.terms: dict[Value, tuple[Value, Layout]] = {}  # their gradients before any exchange
         self.last_reductions: dict[Op, Replicas] = {}  # by the instruction that starts each
         self._replay = Replay(forward, self.tasks)
         self._buckets = Buckets[Leaving](self.solution)
@@ -133,6 +134,7 @@ class Backward:
         if value.node and value.node.op is parameter:  # which has one user, so that this term is all
             steps = backward_path(self.solution.layout(value), used_as)
             term = self.rank.transfers.cast(term, as_stored(value).dtype, module, self.tasks)
+            self.terms[value] = term.value, gradient_layout(used_as)
             if bucket := self._buckets.add((value, term, steps), as_stored(value), steps):
                 self._reduce(bucket)
             return

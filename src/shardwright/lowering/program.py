@@ -33,6 +33,7 @@ class BackwardPhase(NamedTuple):
     leaves: list[Value]
     saved: list[Value]
     last_reductions: dict[Op, Replicas]
+    terms: dict[Value, tuple[Value, Layout]]  # each leaf's gradient before any exchange
 
 
 class Program:
@@ -92,7 +93,7 @@ class Program:
             ]
             routine = Routine([*saved, *seeds.values()], [*nodes, *finishing], [node.result for node in finishing])
             self.backwards[outputs] = BackwardPhase(
-                tasks, routine, list(backward.gradients), saved, backward.last_reductions
+                tasks, routine, list(backward.gradients), saved, backward.last_reductions, backward.terms
             )
         return self.backwards[outputs]
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.capture import Call
 from shardwright.ops.differentiable import all_gather
-from shardwright.ranks.control import Mark, digest
+from shardwright.ranks.control import Control, Mark, digest
 from shardwright.ranks.world import World, control_of
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "compare_gradient",
     "concatenate_rows",
     "digest",
+    "note_write",
     "require_equal",
 ]
 
@@ -70,18 +71,24 @@ def check_call(
 
 
 def check_backward(
-    world: World, what: str, grads: Sequence[Tensor | None], is_whole: Sequence[bool], facts: Mapping[str, Any]
-) -> None:
-    """One meeting. The gradients of the whole outputs must be equal on all ranks, but for rounding."""
+    world: World,
+    what: str,
+    grads: Sequence[Tensor | None],
+    is_whole: Sequence[bool],
+    facts: Mapping[str, Any],
+    flag: bool = False,
+) -> bool:
+    """One meeting, which tells whether any rank has the flag. Whole outputs' gradients may differ only in rounding."""
     if world.size == 1:
-        return
+        return flag
     marks, world.control.for_backward = world.control.for_backward, []
     with world.control.preparing(what):
         reached = [index for index, grad in enumerate(grads) if grad is not None]
         for index, grad in enumerate(grads):
             if grad is not None and is_whole[index]:
                 marks += _gradient_marks(f"the gradient of output {index}", grad)
-    world.control.meet(what, {**facts, "the outputs that the loss uses": reached}, SAME_BACKWARD, marks=marks)
+    facts = {**facts, "the outputs that the loss uses": reached}
+    return bool(world.control.meet(what, facts, SAME_BACKWARD, marks=marks, number=flag).most)
 
 
 def compare_gradient(mesh: DeviceMesh, whole: Tensor) -> None:
@@ -90,12 +97,22 @@ def compare_gradient(mesh: DeviceMesh, whole: Tensor) -> None:
         control_of(mesh).for_backward += _gradient_marks("the gradient of a gathered output", whole)
 
 
-def are_equal(world: World, state: Mapping[str, Tensor]) -> bool:
+def are_equal(control: Control, state: Mapping[Any, Tensor], more: object = None) -> bool:
     """For where a difference is no fault. The host waits for the device."""
-    if not state:
+    if not state and more is None:
         return True
-    described = tuple((name, x.shape, x.dtype, _checksum(x)[0].item()) for name, x in state.items())
-    return len(set(world.gather(described))) == 1
+    described = [(name, x.shape, x.dtype, _checksum(x.to_dense())[0].item()) for name, x in state.items()]
+    span = control.meet("compare what each rank has", number=digest((described, more)))
+    return span.least == span.most
+
+
+def note_write(control: Control, numbers: tuple[Any, ...], wholes: Sequence[Tensor]) -> None:
+    """Into shards. The next meeting compares the numbers, and the whole operands but for rounding."""
+    control.writes = hash((control.writes, len(wholes), *(x for x in numbers if x == x)))  # NaN hashes by its address
+    for x in wholes:
+        if x.numel() and not x.is_meta:
+            bounds = _bounds(x, max(torch.finfo(x.dtype).eps, 1e-5) if x.is_floating_point() else 1e-5).sum(0).double()
+            control.written[x.device] = control.written.get(x.device, 0) + bounds
 
 
 def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:
@@ -103,14 +120,16 @@ def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:
 
 
 def _gradient_marks(name: str, grad: Tensor) -> list[Mark]:
-    """Its length, and some projections of it."""
+    return [Mark(name, SAME_LOSS, pair) for pair in _bounds(grad, ROUNDING)] if grad.numel() else []
+
+
+def _bounds(grad: Tensor, rounding: float) -> Tensor:
+    """Ranges around its length, and around some projections of it."""
     grad = grad.detach().to_dense()
     grad = torch.atleast_1d((torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).squeeze())
-    if not grad.numel():
-        return []
     if grad.numel() == 1:  # as a loss's is, on nearly every step
-        slack = grad.double().abs() * (ROUNDING / 2)
-        return [Mark(name, SAME_LOSS, torch.cat([grad - slack, grad + slack]).where(grad.isfinite(), -1))]
+        slack = (grad := grad.double()).abs() * (rounding / 2)
+        return torch.cat([grad - slack, grad + slack]).where(grad.isfinite(), -1)[None]
     across, down, between = _weights(grad.device)
     lengths, projections = [], []
     with torch.autocast(grad.device.type, enabled=False):
@@ -120,9 +139,8 @@ def _gradient_marks(name: str, grad: Tensor) -> list[Mark]:
             projections.append((matrix @ across[: matrix.shape[1]] * down[: len(matrix)]).sum(0))
     length = torch.linalg.vector_norm(torch.stack(lengths), dim=0, keepdim=True)
     sums = torch.cat([length, (torch.stack(projections) * between[: len(projections)]).sum(0)])
-    slack = length * (ROUNDING / 2)
-    bounds = torch.stack([sums - slack, sums + slack], 1).where(sums.isfinite().all(), -1)  # overflows are all alike
-    return [Mark(name, SAME_LOSS, pair) for pair in bounds]
+    slack = length * (rounding / 2)
+    return torch.stack([sums - slack, sums + slack], 1).where(sums.isfinite().all(), -1)  # overflows are all alike
 
 
 def _pieces(x: Tensor) -> Iterator[Tensor]:

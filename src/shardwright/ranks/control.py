@@ -29,6 +29,11 @@ GRACE_SECONDS = 2.0  # in which the others may fail as this rank did
 PATIENCE_SECONDS = 30.0
 UNUSED_TAG = 0x5357
 GO_ON = "go on with what all began"
+WRITTEN = "what they wrote into a sharded tensor, of which each holds only a part"
+SAME_WRITES = (
+    "Change weights, gradients and their copies on every rank, with the same numbers and operands: a learning rate or "
+    "a scale that follows a rank's own loss needs an all_reduce first"
+)
 
 
 def digest(description: object) -> int:
@@ -72,6 +77,8 @@ class Control:
         self.groups: weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device] = weakref.WeakKeyDictionary()
         self.ending: str | None = None  # why the job can't go on
         self.for_backward: list[Mark] = []  # that the next backward is to compare
+        self.writes = 0  # a hash of the writes into shards since the last meeting
+        self.written: dict[torch.device, Tensor] = {}  # and bounds that sum up their whole operands
         self._marks: list[Mark] = []
         self._store: Any = store
         self._link: Any = None
@@ -97,10 +104,16 @@ class Control:
             raise ShardwrightError(f"The job can't go on. {self.ending}") from failure
         self.meetings += 1
         facts = {**(facts or {}), "the tensors to compare": [mark.name for mark in marks]}
-        queue = [*self._marks, *marks]
+        self._note_written()
+        queue, writes, self.writes = [*self._marks, *marks], self.writes % 2**48, 0
         ready = next((index for index, mark in enumerate(queue) if not mark.is_ready()), len(queue))
-        numbers = [failure is not None, digest(what), digest(facts), number, ready]
-        (failed, doing, known, span, all_ready), clashes = self._exchange(what, numbers, queue[:ready])
+        numbers = [failure is not None, digest(what), digest(facts), number, ready, writes]
+        (failed, doing, known, span, all_ready, wrote), clashes = self._exchange(what, numbers, queue[:ready])
+        if wrote.least != wrote.most:
+            self.ending = (
+                f"The ranks differ in {WRITTEN}. {SAME_WRITES}, and start the job again from its last checkpoint."
+            )
+            raise ShardwrightError(self.ending) from failure
         if failed.most:
             self._share_failure(failure)
         if doing.least != doing.most:
@@ -114,6 +127,7 @@ class Control:
 
     def begin(self, what: str) -> None:
         """Meet for something other than a step. It waits for the device, so that no mark is left to compare."""
+        self._note_written()
         for mark in self._marks:
             mark.bounds()
         # The others may be in a barrier of the script's own, which nothing tells from being slow.
@@ -198,6 +212,10 @@ class Control:
     @property
     def _timeout(self) -> datetime.timedelta:
         return datetime.timedelta(seconds=self.seconds)
+
+    def _note_written(self) -> None:
+        self._marks += [Mark(WRITTEN, SAME_WRITES, bounds) for bounds in self.written.values()]
+        self.written = {}
 
     def _exchange(self, what: str, numbers: Sequence[float], marks: Sequence[Mark]) -> tuple[list[Span], list[bool]]:
         """Each number's span, and whether the ranks clash in each of the first marks."""

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
+from shardwright.graph.ir import Value
 from shardwright.graph.model import fork
-from shardwright.layout.layout import canonical
+from shardwright.layout.layout import PARTIAL, REPLICATED, canonical
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
 from shardwright.lowering.solution import held_for
@@ -19,6 +20,7 @@ from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.control import digest
 from shardwright.runtime.programs import Built
 from shardwright.symbols import Number, with_numbers
+from shardwright.tensors.sharded import as_whole
 
 if TYPE_CHECKING:
     from shardwright.runtime.captures import Known
@@ -64,13 +66,13 @@ class Binding:
             self._orders[outputs] = digest(([self._names[v] for v in leaves if v in self._shardings], transfers))
         return self._orders[outputs]
 
-    def run(self, seed: Seed, inputs: list[Tensor]) -> Sequence[Tensor]:
-        """This rank's part of each output."""
+    def run(self, seed: Seed, inputs: list[Tensor], is_mine: bool = True) -> Sequence[Tensor]:
+        """This rank's part of each output, of its own call or of one that it serves."""
         for slot in map(self._capture.slots.__getitem__, self._capture.assigned):  # whose old tensors others may hold
             slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
         tensors = {value: slot.get() for value, slot in self._slots.items()}
         tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
-        parts = _Run.apply(self, seed, *(tensors[value] for value in self.executable.sources))
+        parts = _Run.apply(self, seed, is_mine, *(tensors[value] for value in self.executable.sources))
         self._after_call()
         return parts
 
@@ -119,7 +121,8 @@ class Binding:
                     "that reaches it inside the model. Compute the loss outside, from that output alone."
                 )
 
-    def check_backward(self, call: int, grads: Sequence[Tensor | None]) -> None:
+    def check_backward(self, call: int, grads: Sequence[Tensor | None]) -> frozenset[Value]:
+        """Returns the parameters for which some rank wants its own gradient, in place of the mean."""
         facts: dict[str, Any] = {
             "the call that backward is for": f"number {call}",
             "no_sync": self.sharded.accumulation.is_on,
@@ -128,25 +131,53 @@ class Binding:
             facts["the order of the weights' transfers"] = self._order(self.executable.reached(grads))
         is_shared = [sharding is None and not self.sharded.local for sharding in self._outputs]
         self.sharded.plain.gatherer.catch_up()
-        check_backward(self.world, BACKWARD, grads, is_shared, facts)
+        local, trained = self.sharded.local, [value for value in self._shardings if value.requires_grad]
+        wanted = {self._names[v] for v in trained if local.wants_own(self._parameter(v))} if local else set()
+        if check_backward(self.world, BACKWARD, grads, is_shared, facts, bool(wanted)):
+            wanted = wanted.union(*self.world.gather(wanted))
+        return frozenset(value for value in trained if self._names[value] in wanted) if wanted else frozenset()
 
-    def backward(self, saved: dict[Any, Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def _parameter(self, value: Value) -> Tensor:
+        return self.sharded.parameters[self._names[value]]
+
+    def backward(
+        self, saved: dict[Any, Any], grads: Sequence[Tensor | None], own: frozenset[Value], is_mine: bool
+    ) -> list[Tensor | None]:
         """The gradient of each of the program's sources."""
         executable, shardings, accumulation = self.executable, self._shardings, self.sharded.accumulation
+        if local := self.sharded.local:
+            local.averaging.note_backward()
+            for leaf in own:
+                local.averaging.watch(self._parameter(leaf))
         replicas = {v: axes for v, axes in executable.replicas(executable.reached(grads)).items() if v in shardings}
-        parameters = {leaf: (self._slots[leaf].get(), axes) for leaf, axes in replicas.items()}
+        parameters = {leaf: (self._parameter(leaf), axes) for leaf, axes in replicas.items()}
         put_off = replicas if accumulation.is_on else {}
         owed = None if put_off else accumulation.owed(parameters)
-        found = executable.backward(saved, grads, owed)
+        found = executable.backward(saved, grads, owed, own)
         for leaf in owed or ():  # whose new gradients include them
             parameters[leaf][0].grad = None
-        found |= {v: shardings[v].wrap(found[v], put_off.get(v, ())) for v in shardings if v in found}
+        for leaf in (leaf for leaf in shardings if leaf in found):
+            if leaf not in own:
+                found[leaf] = shardings[leaf].wrap(found[leaf], put_off.get(leaf, ()))
+            else:
+                whole = self._own(leaf, found.pop(leaf), executable.reached(grads))
+                found |= {leaf: whole} if is_mine else {}
         return [found.get(value) for value in executable.sources]
+
+    def _own(self, leaf: Value, term: Tensor, outputs: Outputs) -> Tensor:
+        """The whole gradient of one call, from the shares of the mean that the ranks of its team hold."""
+        mesh, layout = self.sharded.mesh, self.executable.term_layout(leaf, outputs)
+        partial = tuple(axis for axis, x in enumerate(layout) if x == PARTIAL and mesh.names[axis] in self._team)
+        sharding = self.sharded.sharding(
+            self._shardings[leaf].shape, tuple(REPLICATED if x == PARTIAL else x for x in layout)
+        )
+        return as_whole(sharding.wrap(term, partial), meet=False).to(self._parameter(leaf).dtype) * self.world.size
 
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, binding: Binding, seed: Seed, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, binding: Binding, seed: Seed, is_mine: bool, *tensors: Tensor) -> Any:
+        ctx.is_mine = is_mine
         ctx.handed = binding.handed = []
         ctx.call = binding.world.control.meetings
         results, ctx.saved, watched = binding.forward(seed, tensors)
@@ -163,11 +194,16 @@ class _Run(torch.autograd.Function):
         with control.preparing(BACKWARD):
             _check_can_run(ctx.versions)
             binding.check_hooks(ctx.handed, grads)
-        binding.check_backward(ctx.call, grads)
+        own = binding.check_backward(ctx.call, grads)
         retains = torch_private.backward_retains_graph()
         ctx.versions = ctx.versions if retains else None
         with binding.sharded.running(BACKWARD):
-            return None, None, *binding.backward(dict(ctx.saved) if retains else ctx.saved, grads)
+            return (
+                None,
+                None,
+                None,
+                *binding.backward(dict(ctx.saved) if retains else ctx.saved, grads, own, ctx.is_mine),
+            )
 
 
 def _check_can_run(versions: list[tuple[Tensor, int]] | None) -> None:

@@ -33,6 +33,7 @@ log = logging.getLogger("shardwright")
 KEPT_KINDS = 16
 ATTRIBUTE = "shardwright_entry"
 OWN_STATE = "each rank has state of its own in it, so no other can serve its call"
+GIVEN_WEIGHTS = "functional_call gives it other weights"
 NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shardwright compile=True in its place."
 
 
@@ -80,7 +81,7 @@ class EntryPoint:
 
     def accepts(self, call: Call) -> bool:
         """Whether a graph can take these arguments."""
-        if obstacle := call.obstacle():
+        if obstacle := call.obstacle() or GIVEN_WEIGHTS * self.sharded.is_given_weights(self.path):
             self._report({self.path: obstacle})
         return not obstacle
 
@@ -94,7 +95,7 @@ class EntryPoint:
             with undisturbed(), torch_private.one_profiled_event(f"prepare to {self.activity}"):
                 known, binding = self._prepare(call, captures, known)
         self._report(known.capture.graph.plain if known else {})
-        if known and binding and self._target.serves_others and not are_equal(self.world, known.buffers()):
+        if known and binding and self._target.serves_others and not are_equal(self.world.control, known.buffers()):
             self._report({self.path: OWN_STATE})
             return None
         if known and known.changes_state and call.grad_enabled and torch_private.is_checkpointed():

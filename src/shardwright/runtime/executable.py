@@ -17,7 +17,7 @@ from shardwright.backend.reuse import reuse_buffers
 from shardwright.backend.views import with_fewer_views
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
-from shardwright.lowering.accumulation import NOTHING, Owed, accumulating
+from shardwright.lowering.accumulation import NOTHING, Owed, accumulating, with_terms
 from shardwright.lowering.biases import with_fused_biases
 from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.packed import with_packed_rows
@@ -49,7 +49,7 @@ class Executable:
         routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
         self._forward = self._function(routine, program.differentiable)
-        self._backwards: dict[tuple[Outputs, bool], Function] = {}
+        self._backwards: dict[tuple[Outputs, bool, frozenset[Value]], Function] = {}
 
     def at(self, values: Sequence[Number]) -> "Executable":
         if not self._symbols.variables:
@@ -97,16 +97,24 @@ class Executable:
         """The gradients that end in one all-reduce, and its axes."""
         return {leaf: axes for leaves, axes in self.phase(outputs).last_reductions.values() for leaf in leaves}
 
+    def term_layout(self, leaf: Value, outputs: Outputs) -> Layout:
+        return self.phase(outputs).terms[leaf][1]
+
     def backward(
-        self, saved: dict[Value, Any], grads: Sequence[Tensor | None], owed: Owed = NOTHING
+        self,
+        saved: dict[Value, Any],
+        grads: Sequence[Tensor | None],
+        owed: Owed = NOTHING,
+        own: frozenset[Value] = frozenset(),
     ) -> dict[Value, Tensor]:
-        """Empties `saved`, so that each activation is freed when backward has passed it."""
-        key = outputs, accumulates = self.reached(grads), owed is None or bool(owed)
+        """Empties `saved`, so that each activation is freed when it has been used. `own` leaves get their terms."""
+        key = outputs, accumulates, _ = self.reached(grads), owed is None or bool(owed), own
         phase = self.phase(outputs)
         if key not in self._backwards:
             given, nodes, gradients = phase.routine
             routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), gradients)
             routine = accumulating(routine, phase.last_reductions) if accumulates else routine
+            routine = with_terms(routine, {i: phase.terms[v][0] for i, v in enumerate(phase.leaves) if v in own})
             with self._symbols.reasoning():
                 self._backwards[key] = self._function(routine, outputs)
         inputs = [*saved.values(), *(grads[index] for index in outputs), *[owed] * accumulates, *self._sizes]

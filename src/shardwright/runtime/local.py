@@ -17,6 +17,7 @@ from shardwright.ranks.agreement import BACKWARD
 from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Binding
 from shardwright.runtime.gathering import OnRequest
+from shardwright.tensors.sharded import ShardedTensor
 
 if TYPE_CHECKING:
     from shardwright.runtime.entry import EntryPoint
@@ -29,9 +30,10 @@ TOO_LARGE = 2**48  # above the digest of any order
 class LocalCalls:
     def __init__(self, sharded: "ShardedModel", gatherer: OnRequest) -> None:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
+        self.averaging = gatherer.averaging
         self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
-        self._versions = _versions(sharded.model.buffers())
+        self._versions = _versions(self._buffers())
 
     def __call__(self, entry: "EntryPoint", call: Call) -> Any:
         plain = self._sharded.plain
@@ -41,7 +43,15 @@ class LocalCalls:
             self._share_buffers(entry.activity)
         if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
             return plain.run(call)  # which needs no other rank, so that one may evaluate alone
+        if call.grad_enabled:
+            self.averaging.before_call()
         return self._run(entry, call)
+
+    def wants_own(self, parameter: Tensor) -> bool:
+        """Plain Python averages on request, which can't tell a program's mean from an own term that it is added to."""
+        return self.averaging.wants_own(parameter) or (
+            self._gatherer.has_trained and self.averaging.is_watched(parameter)
+        )
 
     def _run(self, entry: "EntryPoint", call: Call) -> Any:
         sharded, plain = self._sharded, self._sharded.plain
@@ -86,17 +96,20 @@ class LocalCalls:
         team, sharded, turns = self._team, self._sharded, []
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
-            for call, binding, seed in zip(calls, bindings, seeds, strict=True):
+            for member, (call, binding, seed) in enumerate(zip(calls, bindings, seeds, strict=True)):
                 inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
-                turns.append(binding.run(seed, inputs))
+                turns.append(binding.run(seed, inputs, member == team.rank))
         outputs = _Own.apply(team, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
         return bindings[team.rank].result(outputs, calls[team.rank].tensors)
+
+    def _buffers(self) -> list[Tensor]:
+        return [x for x in self._sharded.model.buffers() if not isinstance(x, ShardedTensor)]
 
     def _share_buffers(self, activity: str) -> None:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
         world, was_due = self._world, self._buffers_are_due
         self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
-        if not was_due or not (shared := list(self._sharded.model.buffers())):
+        if not was_due or not (shared := self._buffers()):
             return
         versions = _versions(shared)
         # An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others.

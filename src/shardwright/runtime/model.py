@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright import torch_private
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.onednn import orders_for_onednn
 from shardwright.capture import Call
@@ -34,16 +35,19 @@ class ShardedModel:
         self.per_rank, is_local = batch == "per-rank", batch == "local"
         self.groups, self.device_mesh = world.groups(self.mesh), world.device_mesh(self.mesh)
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
+        self.parameters: dict[str, Any] = {}  # once they are sharded, whatever takes their places later
         self.seed, self.random_calls = world.from_first(torch.initial_seed), 0
         self.seeds = Seeds(world.device)
         self.accumulation = Accumulation()
         # The ranks that run one call together.
         self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
-        gatherer = (OnRequest if is_local else Gatherer)(world, model, self.shardings)
+        gatherer = (
+            OnRequest(world, self.parameters, self.shardings, self.accumulation, self.team.size == 1)
+            if is_local
+            else Gatherer(world, self.parameters, self.shardings)
+        )
         self.plain = Plain(gatherer, summary.request.precision, summary.regather)
         self.local = LocalCalls(self, gatherer) if isinstance(gatherer, OnRequest) else None
-        for sharding in self.shardings.values():
-            sharding.averages_gradients = is_local
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
         self.programs = Programs(self.team, world.rank, summary, self.groups, fuser)
         self.told = {NOT_COMPILED} if compile else set()  # what the user needs no more warning of
@@ -51,6 +55,7 @@ class ShardedModel:
 
     def open_entry_points(self) -> EntryPoint:
         """Once the parameters are sharded. Returns the model's own."""
+        self.parameters.update(self.model.named_parameters(remove_duplicate=False))
         for path, module in self.model.named_modules():
             names = [name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]
             if names:
@@ -88,9 +93,18 @@ class ShardedModel:
         self._origin += 1
         return self._origin
 
+    def is_given_weights(self, path: str) -> bool:
+        """By torch.func.functional_call, in place of its own."""
+        own = (
+            self.model.get_submodule(path).named_parameters(path, remove_duplicate=False)
+            if torch_private.is_in_functional_call()
+            else ()
+        )
+        return any(tensor is not self.parameters.get(name) for name, tensor in own)
+
     def check_parameters(self, path: str) -> None:
         for name, tensor in self.model.get_submodule(path).named_parameters(path, remove_duplicate=False):
-            if name not in self.shardings or getattr(tensor, "placements", None) != self.shardings[name].placements:
+            if tensor is not self.parameters.get(name):
                 raise ShardwrightError(f"{name} was added or replaced after parallelize. Change the model before it.")
 
 

@@ -19,7 +19,18 @@ from shardwright.backend.inductor import Fuser
 from shardwright.comm import collectives
 from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored
-from shardwright.layout.layout import REPLICATED, Held, Layout, Shape, Split, factored, held, local_shape, splits
+from shardwright.layout.layout import (
+    REPLICATED,
+    Held,
+    Layout,
+    Shape,
+    Split,
+    factored,
+    gradient_layout,
+    held,
+    local_shape,
+    splits,
+)
 from shardwright.layout.mesh import coordinates
 from shardwright.layout.reshard import backward_path
 from shardwright.lowering.accumulation import NOTHING, Owed
@@ -128,6 +139,10 @@ class Pipeline:
         paths = {value: backward_path(pieces.turns.layout(value)[1:], pieces.layout(value)[1:]) for value in trained}
         return {value: steps[-1].axes for value, steps in paths.items() if steps and steps[-1].kind == "all_reduce"}
 
+    def term_layout(self, leaf: Value, outputs: Outputs) -> Layout:
+        home, layout = self.pieces.home(leaf), gradient_layout(self.pieces.layout(leaf)[1:])
+        return tuple(Held(home) if axis == self._axis and home is not None else x for axis, x in enumerate(layout))
+
     def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
         given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
@@ -169,7 +184,11 @@ class Pipeline:
         return [results[value] for value in graph.outputs], {None: progress}, watched
 
     def backward(
-        self, saved: dict[Any, Progress], grads: Sequence[Tensor | None], owed: Owed = NOTHING
+        self,
+        saved: dict[Any, Progress],
+        grads: Sequence[Tensor | None],
+        owed: Owed = NOTHING,
+        own: frozenset[Value] = frozenset(),
     ) -> dict[Value, Tensor]:
         progress, outputs = saved.pop(None), self.reached(grads)
         rounds, progress.rounds, reached = progress.rounds, None, self._reached(outputs)
@@ -181,7 +200,7 @@ class Pipeline:
             rounds = rounds if rounds and is_kept else Rounds(self, progress.seed, progress.given)
             rounds.aim(reached, self._seeds(dict(progress.tail), grads))
             rounds.run(BACKWARD if is_kept else BOTH, join=False)
-        return self._deliver(rounds, reached, owed)
+        return self._deliver(rounds, reached, owed, own)
 
     def itinerary(self, passes: Passes) -> list[Action | Message]:
         return self._itinerary(passes)
@@ -256,7 +275,9 @@ class Pipeline:
         done = [(value, target, transfer.wait()) for value, target, transfer in arriving]
         return [(value, x) for value, target, x in done if target == self.stage]
 
-    def _deliver(self, rounds: Rounds, reached: dict[Value, set[int]], owed: Owed) -> dict[Value, Tensor]:
+    def _deliver(
+        self, rounds: Rounds, reached: dict[Value, set[int]], owed: Owed, own: frozenset[Value]
+    ) -> dict[Value, Tensor]:
         """From the stages' sums to each source's gradient, as it is stored."""
         pieces, leaves = self.pieces, [value for value in self.sources if value in reached]
         returning = [
@@ -270,6 +291,7 @@ class Pipeline:
         rounds.sums.clear()
         for value in (value for value in sums if pieces.home(value) is None and self.line.size > 1):
             sums[value] = collectives.all_reduce(self.line, sums[value]).wait()
+        terms = {v: sums[v].clone() if v in sums else self._nothing(v, pieces.layout(v)) for v in leaves if v in own}
         sums = self._differentiate("prologue", self._prologue, {}, sums, owed) | sums
         stored = pieces.turns.layout
-        return {v: sums[v] if v in sums else self._nothing(v, stored(v), as_stored(v).dtype) for v in leaves}
+        return {v: sums[v] if v in sums else self._nothing(v, stored(v), as_stored(v).dtype) for v in leaves} | terms

@@ -14,7 +14,7 @@ from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.state import own_attributes
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.gathering import Gatherer
-from shardwright.tensors.sharded import ShardedTensor
+from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 
 
 class Gathered(NamedTuple):
@@ -66,7 +66,9 @@ class Plain:
     def _whole(self, module: nn.Module, key: str, name: str | None, parameter: Any) -> Any:
         if not self._depth or parameter is None or is_capturing():
             return parameter
-        if not name or not isinstance(parameter, ShardedTensor):
+        if not name or parameter is not self.gatherer.parameters[name]:
+            if torch_private.is_in_functional_call():
+                return whole_tensor(parameter) if isinstance(parameter, ShardedTensor) else parameter
             raise ShardwrightError(
                 f"{name or key} was added or replaced after parallelize. Change the model before it."
             )
@@ -120,6 +122,8 @@ class _Gather(torch.autograd.Function):
 def _put_back(gathered: Gathered) -> None:
     """Code that takes a weight off its module and returns it, as a parametrization does, leaves the whole one there."""
     parameters, buffers = torch_private.own_tensors(gathered.holder)
+    for key in [key for key, x in parameters.items() if x is gathered.whole]:
+        parameters[key] = gathered.parameter
     for key in [key for key, x in buffers.items() if x is gathered.whole]:
         if key == gathered.name.rpartition(".")[2]:
             del buffers[key]

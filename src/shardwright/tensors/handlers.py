@@ -16,6 +16,7 @@ from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in, written_in
+from shardwright.tensors.differences import minding_differences
 from shardwright.tensors.operators import Action
 from shardwright.tensors.sharded import (
     HANDLERS,
@@ -103,7 +104,9 @@ _LINEAR = {aten.add_.Tensor, aten.add.Tensor, aten.clone.default, aten.zero_.def
 
 
 def _elementwise(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
-    if written in ((), (0,)) and (first := _shared(args, op in _LINEAR)) is not None:
+    # A copy of a rank's own term must keep its meaning after the others have been added.
+    on_terms = op in _LINEAR and (bool(written) or not getattr(args[0], "is_own_term", False))
+    if written in ((), (0,)) and (first := _shared(args, on_terms)) is not None:
         part = op(*map(_own, args), **{name: mapped(as_whole, x) for name, x in kwargs.items()})
         if written:
             return first
@@ -167,7 +170,7 @@ def _collective(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
 
 
 def _random(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
-    """The first rank draws for all, since they may have other seeds."""
+    """The first rank draws for all, since they may have other seeds. One with its own call draws its own results."""
     targets: list[Any] = written_in(written, args, kwargs) or list(tensors_in(args, kwargs))
 
     def drawn(*args: Any, **kwargs: Any) -> Any:
@@ -180,7 +183,8 @@ def _random(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
             x.copy_(first)
         return result
 
-    return _run(drawn if are_ours(targets) else op, args, kwargs, written)
+    is_shared = are_ours(targets) and (written or not targets[0].sharding.averaging)
+    return _run(drawn if is_shared else op, args, kwargs, written)
 
 
 def _reduction(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
@@ -282,11 +286,11 @@ HANDLERS |= {
     Action.VIEW: _view,
     Action.VIEW_IN_PLACE: _view_in_place,
     Action.FACTORY: _factory,
-    Action.ELEMENTWISE: _elementwise,
-    Action.ELEMENTWISE_LISTS: _elementwise_lists,
+    Action.ELEMENTWISE: minding_differences(_elementwise, on_shards=True),
+    Action.ELEMENTWISE_LISTS: minding_differences(_elementwise_lists, on_shards=True),
     Action.UNSCALE: _unscale,
-    Action.REDUCTION: _reduction,
-    Action.RANDOM: _random,
+    Action.REDUCTION: minding_differences(_reduction),
+    Action.RANDOM: minding_differences(_random),
     Action.COLLECTIVE: _collective,
-    Action.WHOLE: _run,
+    Action.WHOLE: minding_differences(_run),
 }

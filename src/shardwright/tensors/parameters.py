@@ -12,19 +12,21 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright import torch_private
-from shardwright.capture.state import has_channels_last, named_buffers
+from shardwright.capture.state import has_channels_last, named_buffers, tensor_slots
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
 from shardwright.tensors import lending
+from shardwright.tensors.aliases import Alias, span
+from shardwright.tensors.differences import notice_optimizers
 from shardwright.tensors.sharded import ShardedTensor
 from shardwright.tensors.shards import Sharding
 
 
-class Replaced(nn.Parameter):
-    """A parameter that the script still holds from before parallelize. Every use of it goes to the sharded one."""
+class Replaced(Tensor):
+    """A parameter, or a view of one, that the script holds from before parallelize. Each use goes to its successor."""
 
-    successor: nn.Parameter
+    successor: Tensor
     path: str
 
     def __getattribute__(self, name: str) -> Any:
@@ -62,7 +64,7 @@ def check_tensors(model: nn.Module) -> None:
             )
         if torch_private.has_backward_hooks(tensor):
             raise ShardwrightError(f"{name} has a hook, and will be replaced. Register the hook after parallelize.")
-    spans = sorted((*_span(x), name) for name, x in model.named_parameters() if x.numel() and not x.is_meta)
+    spans = sorted((*span(x), name) for name, x in model.named_parameters() if x.numel() and not x.is_meta)
     for (_, end, first), (start, _, second) in itertools.pairwise(spans):
         if start < end:
             raise ShardwrightError(
@@ -71,26 +73,36 @@ def check_tensors(model: nn.Module) -> None:
             )
 
 
-def _span(x: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-
-def shard_parameters(model: nn.Module, shardings: dict[str, Sharding], shard: Callable[[str, Tensor], Tensor]) -> None:
+def shard_parameters(
+    model: nn.Module,
+    shardings: dict[str, Sharding],
+    shard: Callable[[str, Tensor], Tensor],
+    gradient: Callable[[str, Tensor], Tensor],
+    aliases: Mapping[str, list[Alias]],
+) -> None:
     """Replace each parameter, keeping ties, by a DTensor of what `shard` gives for its name and its old tensor."""
-    _refuse_stale_optimizers()
-    _shard_loaded_state()
-    _leave_steps_uncompiled()
+    _adapt_optimizers()
     # One at a time, so that each old tensor is freed before the next is cut.
     for first, *others in ties(model.named_parameters(remove_duplicate=False)):
         old, sharding = model.get_parameter(first), shardings[first]
         new = nn.Parameter(sharding.wrap(shard(first, old)), old.requires_grad)
         vars(new).update(vars(old), **{"_channels_last": True} if has_channels_last(old) else {})
-        old.data = old.new_empty(0)
-        old.__dict__, old.__class__ = {"successor": new, "path": first}, Replaced
+        if old.grad is not None:
+            new.grad, old.grad = gradient(first, old.grad.detach().to_dense()), None
+        for alias in aliases.get(first, ()):
+            _replace(alias.tensor, alias.of(new), first)
+        _replace(old, new, first)
         for name in (first, *others):
             setattr(*holder(model, name), new)
+    for slot in tensor_slots(model)[1].values() if aliases else ():
+        slot.table[slot.key] = x.successor if type(x := slot.get()) is Replaced else x
     lending.offer(dict(model.named_parameters()))
+
+
+def _replace(old: Tensor, new: Tensor, path: str) -> None:
+    if isinstance(old, nn.Parameter) or old.untyped_storage().resizable():  # or else an array may point into it
+        old.data = old.new_empty(0)
+    old.__dict__, old.__class__ = {"successor": new, "path": path}, Replaced
 
 
 def broadcast_buffers(model: nn.Module, world: World, loaded: Mapping[str, Tensor] = {}, as_ddp: bool = False) -> None:
@@ -100,6 +112,8 @@ def broadcast_buffers(model: nn.Module, world: World, loaded: Mapping[str, Tenso
     """
     copies, registered = dict[int, Tensor](), set(map(id, model.buffers()))
     for name, tensor in named_buffers(model):
+        if isinstance(tensor, ShardedTensor):  # a view of a parameter
+            continue
         if id(tensor) not in copies:
             mine = loaded.get(name, tensor).detach().to(world.device, copy=True)
             is_own = as_ddp and id(tensor) not in registered and name not in loaded
@@ -113,6 +127,15 @@ def broadcast_buffers(model: nn.Module, world: World, loaded: Mapping[str, Tenso
 
 
 @functools.cache
+def _adapt_optimizers() -> None:
+    _refuse_stale_optimizers()
+    _shard_loaded_state()
+    _leave_steps_uncompiled()
+    notice_optimizers()
+    # Its rank would step only its own shards of its share of the parameters. The plan divides the state already.
+    torch_private.keep_zero_unpartitioned(lambda x: isinstance(x, ShardedTensor))
+
+
 def _refuse_stale_optimizers() -> None:
     def check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         for group in optimizer.param_groups:
@@ -126,7 +149,6 @@ def _refuse_stale_optimizers() -> None:
     register_optimizer_step_pre_hook(check)
 
 
-@functools.cache
 def _leave_steps_uncompiled() -> None:
     """Dynamo gives up on a step over sharded tensors, and would compile its helpers alone, which then misjudge it."""
 
@@ -142,7 +164,6 @@ def _leave_steps_uncompiled() -> None:
     register_optimizer_step_pre_hook(mark_if_compiled)
 
 
-@functools.cache
 def _shard_loaded_state() -> None:
     """What torch.load gives an optimizer is whole. Left so, it would be right, but be gathered in every step."""
     seen: weakref.WeakKeyDictionary[torch.optim.Optimizer, object] = weakref.WeakKeyDictionary()

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
-from shardwright.ops import differentiable
 from shardwright.ranks.agreement import compare_gradient
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.ranks.world import control_of
@@ -76,9 +75,8 @@ class ShardedTensor(_Base):
             return op(*args, **kwargs)
         if action is not Action.ALIAS and torch.is_grad_enabled():
             for x in tensors_in(args, kwargs):
-                if type(x) is cls and not x._lands_gradients and x.requires_grad and x.is_leaf:
-                    x._lands_gradients = True
-                    x.register_hook(functools.partial(_landed, x.sharding))
+                if type(x) is cls:
+                    x._expect_gradient()
         if not written:
             return HANDLERS[action](op, args, kwargs, written)
         changed = [x for x in written_in(written, args, kwargs) if type(x) is cls]
@@ -87,6 +85,39 @@ class ShardedTensor(_Base):
             return HANDLERS[action](op, args, kwargs, written)
         finally:
             _count_writes(changed)
+
+    def _expect_gradient(self) -> None:
+        """From code outside a program, which may give it in any layout."""
+        if not self._lands_gradients and self.requires_grad and self.is_leaf:
+            self._lands_gradients = True
+            if averaging := self.sharding.averaging:
+                averaging.watch(self)
+            else:
+                self.register_hook(functools.partial(_landed, self.sharding))
+
+    def register_hook(self, hook: Any) -> Any:
+        return self._before_ours(super().register_hook(hook))
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self._before_ours(super().register_post_accumulate_grad_hook(hook))
+
+    def _before_ours(self, handle: Any) -> Any:
+        if averaging := self.sharding.averaging:
+            averaging.watch(self)
+        return handle
+
+    def is_like(self, sharding: "Sharding") -> bool:
+        return not self._view and self.sharding.matches(sharding)
+
+    @property
+    def is_split(self) -> bool:
+        return bool((self._view.base if self._view else self).sharding.split_axes)
+
+    @property
+    def is_own_term(self) -> bool:
+        """Whether it is this rank's share of a mean that DDP, under no_sync, would not have taken yet."""
+        averaging = self.sharding.averaging
+        return bool(self.partial and averaging and averaging.keeps_own(self.sharding, self.partial))
 
     @property
     def is_whole(self) -> bool:
@@ -248,8 +279,12 @@ def wrap(local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> 
 
 
 def whole_tensor(x: Tensor) -> Tensor:
-    """Plain and dense. Its gradient must be the same on every rank, and reaches `x` in the layout of `x`."""
-    return _Whole.apply(x) if isinstance(x, ShardedTensor) else as_whole(x).to_dense()
+    """Plain and dense. Unless ranks have calls of their own, its gradient must be the same on all."""
+    if not isinstance(x, ShardedTensor):
+        return as_whole(x).to_dense()
+    if x.sharding.averaging and torch.is_grad_enabled():
+        x._expect_gradient()
+    return _Whole.apply(x)
 
 
 class _Wrap(torch.autograd.Function):
@@ -284,12 +319,14 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        if ctx.sharding.averaging:
+            return grad
         return _landed(ctx.sharding, grad if grad is None or ctx.is_leaf else _compared(ctx.sharding, grad))
 
 
 def _compared(sharding: "Sharding", grad: Tensor) -> Tensor:
     """Once a whole gradient has been cut, nothing shows that the ranks computed different ones."""
-    if not isinstance(grad, ShardedTensor) or grad._view or not grad.sharding.matches(sharding):
+    if not (isinstance(grad, ShardedTensor) and grad.is_like(sharding)):
         compare_gradient(sharding.device_mesh, grad := as_whole(grad))
     return grad
 
@@ -313,10 +350,8 @@ def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
 
 def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
     """A gradient in the layout of its tensor."""
-    if grad is None or (isinstance(grad, ShardedTensor) and not grad._view and grad.sharding.matches(sharding)):
+    if grad is None or (isinstance(grad, ShardedTensor) and grad.is_like(sharding)):
         return grad
-    for group in sharding.groups() if sharding.averages_gradients else ():
-        grad = differentiable.all_reduce(whole_tensor(grad), group, "sum") / group.size
     return grad if grad.is_sparse else _Cut.apply(grad, sharding)
 
 
@@ -332,7 +367,9 @@ def as_whole(x: Tensor, meet: bool = True) -> Tensor:
     if isinstance(x, ShardedTensor):
         if x._view:
             return x._view.of(as_whole(x._view.base, meet))
-        if meet and not x.is_whole:
+        if (averaging := x.sharding.averaging) and averaging.is_due and not torch_private.is_in_backward():
+            averaging.check_readable(x)
+        if meet and not (x.is_whole or x.is_own_term):
             meet_for(x)
         return x.sharding.join(summed(x)) if x.sharding.split_axes else summed(x)
     if isinstance(x, DTensor):
@@ -345,6 +382,8 @@ def as_whole(x: Tensor, meet: bool = True) -> Tensor:
 
 def summed(x: ShardedTensor) -> Tensor:
     local = x._local_tensor
+    if x.is_own_term:
+        return local * x.sharding.mesh.size
     for group in x.sharding.groups(x.partial) if x.partial else ():
         local = collectives.all_reduce(group, local.contiguous()).wait()
     return local
@@ -360,7 +399,7 @@ def holds_part(x: Tensor, sharding: "Sharding | None") -> bool:
 def as_part(x: Tensor, sharding: "Sharding | None") -> Tensor:
     if sharding is None:
         return as_whole(x)
-    if isinstance(x, ShardedTensor) and not x._view and x.sharding.matches(sharding):
+    if isinstance(x, ShardedTensor) and x.is_like(sharding):
         return summed(x)
     return sharding.cut(as_whole(x).to_dense().expand(sharding.shape), x.dtype, x.device)
 
@@ -373,6 +412,8 @@ def store_part(x: Tensor, part: Tensor, sharding: "Sharding | None") -> None:
         base = as_whole(x._view.base)
         x._view.of(base).copy_(sharding.join(part) if sharding else part)
         store_part(x._view.base, base, None)
+    elif x.is_own_term:
+        torch.div(sharding.join(part) if sharding else part, x.sharding.mesh.size, out=x._local_tensor)
     else:
         if sharding is None or not x.sharding.matches(sharding):
             part = x.sharding.cut(sharding.join(part) if sharding else part, part.dtype, part.device)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -17,9 +17,13 @@ from shardwright.comm.pending import explaining_failure
 from shardwright.comm.routes import Box, select
 from shardwright.layout.layout import Held, Layout, Shape, Split, as_chunked, holder, local_shape, replicated
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, peers
+from shardwright.ranks.control import Control
 from shardwright.ranks.world import control_of
 from shardwright.rules.strategy import Groups
 from shardwright.tensors.sharded import wrap
+
+if TYPE_CHECKING:
+    from shardwright.tensors.averaging import Averaging
 
 Block = tuple[Box, Tensor]
 KEPT_REPLICAS = 64
@@ -38,7 +42,7 @@ class Sharding:
         )
         last = (x.place if isinstance(x, Held) else size - 1 for x, size in zip(layout, mesh.shape, strict=True))
         self.has_empty_shards = not all(self.box(tuple(last)))  # among those of its holder, if it has one
-        self.averages_gradients = False  # each rank uses the whole tensor for a loss of its own
+        self.averaging: Averaging | None = None  # where each rank uses the whole tensor for a loss of its own
         self._replicas: dict[Shape, Sharding] = {}
 
     @functools.cached_property
@@ -51,6 +55,10 @@ class Sharding:
             return Shard(x.dim) if self.view == self.shape else torch_private.strided_shard(x.dim, x.outer)
 
         return tuple(map(placement, self.layout))
+
+    @functools.cached_property
+    def control(self) -> Control:
+        return control_of(self.device_mesh)
 
     @property
     def is_holder(self) -> bool:
@@ -69,6 +77,7 @@ class Sharding:
             self._replicas[shape] = Sharding(
                 tuple(shape), replicated(self.mesh), self.mesh, self.here, self.device_mesh
             )
+            self._replicas[shape].averaging = self.averaging
         return self._replicas[shape]
 
     def groups(self, axes: Iterable[int] | None = None) -> list[Group]:

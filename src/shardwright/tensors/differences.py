@@ -1,0 +1,85 @@
+"""Numbers and whole operands may differ between ranks, and the shards of one tensor can't.
+
+Where each rank has a call of its own, a result of such operands is that rank's, whole and plain. A write of them into
+shards can't be right: it is noted, and the ranks compare their notes when they next meet.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwright import torch_private
+from shardwright.ranks.agreement import are_equal, note_write
+from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in, written_in
+from shardwright.tensors.sharded import ShardedTensor, as_whole
+
+aten = torch.ops.aten
+Handler = Callable[[Any, Args, Kwargs, Args], Any]
+NUMBERS = (int, float, bool, complex)
+GATHERING_TERMS = (aten.add.Tensor, aten.clone.default, aten._to_copy.default)  # as autograd does
+CLEARING = (aten.zero_.default, aten._foreach_zero_.default)
+_step = threading.local()
+
+
+def notice_optimizers() -> None:
+    """A step has too many operators to meet for each, and all their results are for writes."""
+    register_optimizer_step_pre_hook(lambda *_: setattr(_step, "is_running", True))
+    register_optimizer_step_post_hook(lambda *_: setattr(_step, "is_running", False))
+
+
+def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
+    """`on_shards` says that the handler gives split results for split operands, without a meeting."""
+
+    def handle(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
+        ours = _sharded(written_in(written, args, kwargs) or tensors_in(args, kwargs))
+        if not ours or ours[0].sharding.mesh.size == 1:
+            return handler(op, args, kwargs, written)
+        averaging, is_backward = ours[0].sharding.averaging, torch_private.is_in_backward()
+        if averaging and averaging.is_due and not is_backward and op not in CLEARING:
+            for x in _sharded(tensors_in(args, kwargs)):
+                averaging.check_readable(x)
+        split = next((x for x in ours if x.is_split), None) if written or on_shards else None
+        numbers, wholes = _unshared(args, kwargs) if split is not None else ((), [])
+        is_stepping = getattr(_step, "is_running", False) and not (is_backward or torch.is_grad_enabled())
+        if split is not None and averaging and not (written or is_stepping) and (numbers or wholes):
+            if not are_equal(split.sharding.control, dict(enumerate(wholes)), repr(numbers)):
+                return op(*mapped(as_whole, args), **{name: mapped(as_whole, x) for name, x in kwargs.items()})
+            split = None
+        result = handler(op, args, kwargs, written)
+        # Ranks with calls of their own add up their gradients in different ways.
+        if split is not None and (numbers or wholes or (written and not is_backward)):
+            note_write(split.sharding.control, numbers, wholes)
+        if averaging and is_backward and not written and op not in GATHERING_TERMS:
+            return mapped(_as_own, result)
+        return result
+
+    return handle
+
+
+def _sharded(tensors: Iterable[Any]) -> list[ShardedTensor]:
+    return [x for x in tensors if type(x) is ShardedTensor]
+
+
+def _unshared(args: Args, kwargs: Kwargs) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """The numbers and the whole tensors. In lists, whole sharded ones pair with their like, and counts with steps."""
+    numbers, wholes = list[Any](), list[Tensor]()
+    for x in (*args, *kwargs.values()):
+        if type(x) in NUMBERS:
+            numbers.append(x)
+        elif type(x) in (Tensor, torch.nn.Parameter):
+            wholes.append(x)
+        elif type(x) is ShardedTensor and x.is_whole:
+            wholes.append(x._local_tensor)
+        elif type(x) is list and x:
+            numbers += x if type(x[0]) in NUMBERS else ()
+            wholes += [item for item in x if type(item) is Tensor and item.ndim]
+    return tuple(numbers), wholes
+
+
+def _as_own(x: Any) -> Tensor:
+    """A term of a gradient that stayed sharded would pass for the same on all ranks."""
+    return x._local_tensor if type(x) is ShardedTensor and x.is_whole else x

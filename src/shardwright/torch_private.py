@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -81,6 +82,36 @@ def written_arguments(op: Any) -> list[str]:
 def is_composite(op: Any) -> bool:
     """Whether the operator is defined, for autograd too, by calls of others."""
     return schema(op) is not None and op._can_decompose()
+
+
+def versions_of(state: Any) -> Any:
+    """What a state dict says of its modules, by their paths, for their code that loads it."""
+    return getattr(state, "_metadata", None)
+
+
+def with_versions(entries: dict[str, Any], versions: Any) -> dict[str, Any]:
+    state: Any = OrderedDict(entries)
+    if versions is not None:
+        state._metadata = versions
+    return state
+
+
+def customises_loading(module: nn.Module) -> bool:
+    """Whether it may take entries that its own state dict lacks, or do without some."""
+    methods = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+    overrides = any(
+        name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name) for name in methods
+    )
+    return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def without_checkpoint_wrappers(path: str) -> str:
+    return path.replace("_checkpoint_wrapped_module.", "")
+
+
+def inside_compiled(module: nn.Module) -> nn.Module:
+    """What torch.compile has wrapped, or else the module itself."""
+    return vars(module)["_modules"].get("_orig_mod", module)
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,10 +1,12 @@
-"""`first_release/` is what `write` saved on two ranks under the first release. It must never be written again."""
+"""The folders are what `write` and `write_wrapped` saved on two ranks under the first release. Keep them so."""
 
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardwright as sw
 from tests.support.compare import compute_bound
@@ -48,3 +50,28 @@ def resume():
 
 def test_a_checkpoint_of_the_first_release_resumes_under_another_plan(ranks):
     ranks(3).run(resume)
+
+
+def tied(wrap, start):
+    model = nn.Sequential(wrap(nn.Linear(4, 4, bias=False)), nn.Linear(4, 4, bias=False))
+    model[1].weight = model[0].weight
+    model[1].weight.data.copy_(X[start : start + 4])
+    return sw.parallelize(model, (X.float(),), cluster=compute_bound(dist.get_world_size()), recipe={"fsdp": "dp"})
+
+
+def write_wrapped(folder):
+    sw.save(folder / "first_release_tied", tied(lambda layer: layer, 0))
+    sw.save(folder / "first_release_wrapped", tied(checkpoint_wrapper, 0))
+
+
+def load_wrapped():
+    model = tied(checkpoint_wrapper, 1)
+    with pytest.raises(sw.ShardwrightError, match=r"model.0.weight lacks the elements \[2:4, 0:4\], and has 8 of 16"):
+        sw.load(FOLDER.with_name("first_release_wrapped"), model)
+    assert sw.full_state_dict(model)["1.weight"].equal(X[1:5].float())
+    sw.load(FOLDER.with_name("first_release_tied"), model)
+    assert sw.full_state_dict(model)["1.weight"].equal(X[:4].float())
+
+
+def test_ties_of_the_first_release_open_and_the_elements_that_it_lost_are_named(ranks):
+    ranks(2).run(load_wrapped)

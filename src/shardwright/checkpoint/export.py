@@ -1,5 +1,6 @@
 """Write a sharded model's weights as ordinary safetensors."""
 
+import contextlib
 import functools
 import json
 import math
@@ -9,35 +10,47 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from shardwright import torch_private
 from shardwright.checkpoint.files import INDEX, WEIGHTS
-from shardwright.checkpoint.folders import make_folder, shared_folder
+from shardwright.checkpoint.folders import owner_of, shared_folder
 from shardwright.checkpoint.libraries import LIBRARIES
+from shardwright.checkpoint.modules import agreed_tensors
+from shardwright.checkpoint.records import serialised
+from shardwright.checkpoint.staging import staged
 from shardwright.checkpoint.stored import Cache, Stored
 from shardwright.comm.routes import Box, select
-from shardwright.runtime.model import sharded_of
 from shardwright.tensors.state import distinct_state, whole_on_cpu
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
+EXTRA_STATE = "extra_state.pt"  # the entries that safetensors has no place for
 
 
 def save_weights(folder: str | os.PathLike[str], model: nn.Module) -> None:
     """Write what `weights=` and `from_pretrained` read: safetensors, and the configuration if the model has one.
 
-    Every rank must call it, and the first one writes.
+    Every rank must call it, and the first one writes. It replaces the folder's earlier weights, atomically.
     """
-    world = sharded_of(model).world
-    folder = shared_folder(folder, world, "export the weights")
-    state = world.together(lambda: distinct_state(model))
-    files = _files(world.together(lambda: _as_saved(model, state)))
-    world.from_first(lambda: _clear(folder))
-    for file, tensors in files.items():
-        wholes: Cache = {}
-        for name in sorted({name for x in tensors.values() for name in x.sources}):
-            whole = whole_on_cpu(state[name])
-            if world.rank == 0:
-                wholes[name] = whole
-        world.from_first(functools.partial(_write, folder / file, tensors, wholes))
-    world.from_first(lambda: _describe(folder, model, files))
+    world = owner_of(model).world
+    path, model = shared_folder(folder, world, "export the weights"), torch_private.inside_compiled(model)
+    if any(library.export(model, path, world) for library in LIBRARIES):
+        return
+    state = world.together(model.state_dict)
+    tensors, others = agreed_tensors(state, world), distinct_state(state)[1]
+    files, extra_state = _files(world.together(lambda: _as_saved(model, tensors))), serialised(others, world)
+    outdated = [EXTRA_STATE, *(name for library in LIBRARIES for name in library.overriding_files)]
+    with contextlib.ExitStack() as stack:
+        new = world.from_first(lambda: stack.enter_context(staged(path, outdated)))
+        for file, contents in files.items():
+            wholes: Cache = {}
+            with world.control.running("gather tensors to export them"):
+                for name in sorted({name for x in contents.values() for name in x.sources}):
+                    whole = whole_on_cpu(tensors[name])
+                    if world.rank == 0:
+                        wholes[name] = whole
+            world.from_first(functools.partial(_write, new / file, contents, wholes))
+        world.from_first(lambda: others and (new / EXTRA_STATE).write_bytes(extra_state))
+        world.from_first(lambda: _describe(new, model, files))
+        world.from_first(stack.close)
 
 
 def _as_saved(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Stored]:
@@ -74,13 +87,6 @@ def _files(saved: dict[str, Stored]) -> dict[str, dict[str, Stored]]:
 
 def _write(file: Path, tensors: dict[str, Stored], wholes: Cache) -> None:
     save_file({name: x.whole(wholes).contiguous() for name, x in tensors.items()}, file, {"format": "pt"})
-
-
-def _clear(folder: Path) -> None:
-    """Readers would prefer, or mix in, the files of an earlier export."""
-    make_folder(folder)
-    for file in (folder / INDEX, folder / WEIGHTS, *folder.glob("model-?????-of-?????.safetensors")):
-        file.unlink(missing_ok=True)
 
 
 def _describe(folder: Path, model: nn.Module, files: dict[str, dict[str, Stored]]) -> None:

@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from shardwright.checkpoint.folders import is_inside
 from shardwright.checkpoint.stored import Cache, Stored
 from shardwright.comm.routes import Box, select
 from shardwright.errors import ShardwrightError
@@ -75,7 +76,7 @@ def _listed(path: Path, kinds: dict[str, Any], open_file: Callable[[], Any]) -> 
 
 
 def _sets(folder: Path) -> list[Path]:
-    files = sorted(folder.iterdir())
+    files = sorted(file for file in folder.iterdir() if file.exists())  # a killed export may leave links to nothing
     return next(filter(None, ([file for file in files if re.fullmatch(form, file.name)] for form in PATTERNS)), [])
 
 
@@ -90,7 +91,10 @@ def _files(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     try:
-        return [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+        names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        if not all(map(is_inside, names)):
+            raise ValueError("it names a file outside its folder")
+        return [path.parent / name for name in names]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ShardwrightError(f"The index {path} is damaged: {error!r}. Copy or download it again.") from error
 

@@ -1,11 +1,22 @@
-"""The folder that a checkpoint or an export is in."""
+"""The folder that a checkpoint or an export is in, and the model that it is of."""
 
 import os
 from pathlib import Path
 
+from torch import nn
+
+from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import require_equal
 from shardwright.ranks.world import World
+from shardwright.runtime.entry import ATTRIBUTE
+from shardwright.runtime.model import ShardedModel, sharded_of
+
+
+def owner_of(model: nn.Module) -> ShardedModel:
+    """A script may have compiled the model after parallelize."""
+    is_wrapper = isinstance(model, nn.Module) and ATTRIBUTE not in vars(model)
+    return sharded_of(torch_private.inside_compiled(model) if is_wrapper else model)
 
 
 def shared_folder(folder: str | os.PathLike[str], world: World, what: str) -> Path:
@@ -23,6 +34,11 @@ def make_folder(folder: Path) -> None:
         raise ShardwrightError(
             f"The folder {folder} can't be made: {error.strerror}. Pass a folder, or a new name in a writable one."
         ) from error
+
+
+def is_inside(name: str) -> bool:
+    """Whether a file that an index names is in the index's folder."""
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _as_path(folder: object) -> Path:

@@ -12,6 +12,8 @@ from shardwright.ranks.world import World
 class Library:
     """Each method leaves alone a model that is not the library's."""
 
+    overriding_files: tuple[str, ...] = ()  # that its loader would apply on top of a whole model's weights
+
     def as_loaded(self, model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
         """The files' tensors, in the names and shapes that the library's own loader would give them."""
         return stored
@@ -19,6 +21,10 @@ class Library:
     def as_saved(self, model: nn.Module, state: dict[str, Stored]) -> dict[str, Stored]:
         """The model's tensors, in the names and shapes that the library's own loader expects."""
         return state
+
+    def export(self, model: nn.Module, folder: Path, world: World) -> bool:
+        """With all ranks. Write a model that the library stores as something else than its state dict."""
+        return False
 
     def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
         """Write what the library's loader needs beside the weights."""

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from shardwright.checkpoint.folders import make_folder
+from shardwright.checkpoint.folders import is_inside, make_folder
 from shardwright.errors import ShardwrightError
+from shardwright.files import sync
 from shardwright.ranks.world import World, job_name
 
 FORMAT, VERSION = "shardwright checkpoint", 1
@@ -78,11 +79,11 @@ def _commit(data: Path, files: dict[str, str]) -> None:
     manifest = {"format": FORMAT, "version": VERSION, "folder": data.name, "files": files}
     try:
         write_durably(_claim(data), json.dumps(manifest, indent=2).encode(), "r+b")
-        _sync(data)
+        sync(data)
         _claim(data).replace(data.parent / MANIFEST)
     except FileNotFoundError as error:
         raise ShardwrightError(f"Another job is saving to {data.parent}. Give each job a folder of its own.") from error
-    _sync(data.parent)
+    sync(data.parent)
     for other in data.parent.iterdir():
         if SUBFOLDER.fullmatch(other.name) and not _claim(other).exists():
             _abandon(other)
@@ -127,6 +128,8 @@ def _read(path: Path) -> tuple[str, dict[str, str]]:
         )
     if not SUBFOLDER.fullmatch(str(manifest.get("folder"))) or not isinstance(manifest.get("files"), dict):
         raise ShardwrightError(f"{path} is damaged: it doesn't list its files. Copy the checkpoint again.")
+    for name in (name for name in manifest["files"] if not is_inside(name)):
+        raise ShardwrightError(f"{path} is damaged: it names {name}, outside its folder. Copy the checkpoint again.")
     return manifest["folder"], manifest["files"]
 
 
@@ -136,11 +139,3 @@ def _fingerprint(path: Path) -> str:
         while chunk := file.read(1 << 24):
             checksum = zlib.crc32(chunk, checksum)
         return f"{file.tell()} bytes, crc32 {checksum:08x}"
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,9 +1,10 @@
 """torch.distributed.checkpoint over blocks of tensors in their original shapes.
 
-Its own planners would store a factored parameter in its factored shape, which no other plan could read.
+Its own planners would store a factored parameter in its factored shape, which no other plan could read, and its own
+reader would run any code in the checkpoint's index.
 """
 
-import warnings
+import io
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
-from shardwright.errors import ShardwrightError
+from shardwright import torch_private
+from shardwright.checkpoint.chunks import Chunk, chunks_in, flaw, read_chunks
+from shardwright.comm.routes import Box, select
+from shardwright.errors import ShardwrightError, refusing
 from shardwright.ranks.world import World
-from shardwright.tensors.shards import Block
+from shardwright.tensors.sharded import ShardedTensor
+from shardwright.tensors.shards import Block, Sharding
 
 
 class Part(NamedTuple):
@@ -26,69 +30,94 @@ class Part(NamedTuple):
     blocks: list[Block]
 
 
+def part_of(x: Tensor) -> Part:
+    """Of a plain tensor, or a sharded one that has blocks. They are its own memory."""
+    if isinstance(x, ShardedTensor):
+        return Part(tuple(x.shape), x.sharding.blocks(torch_private.local_tensor(x).detach()))
+    return Part(tuple(x.shape), [(tuple(map(range, x.shape)), x.detach())] if x.numel() else [])
+
+
+def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype, sharding: Sharding | None) -> Tensor:
+    local = torch.empty(sharding.local_shape if sharding else shape, dtype=dtype, device="cpu")
+    return sharding.wrap(local) if sharding else local
+
+
 def write_parts(folder: Path, parts: dict[str, Part], world: World) -> None:
-    """Each block is written by one of the ranks that hold it."""
+    """Each block is written by one of the ranks that hold it. The first rank must name every tensor."""
+
+    def prove() -> None:
+        if found := _first_flaw([(name, part.shape) for name, part in parts.items()], chunks_in(metadata)):
+            raise ShardwrightError(
+                f"Can't write {folder}: {found}. Give every rank the same model. Any earlier checkpoint is whole."
+            )
+
     try:
         with world.control.running("write a checkpoint"):
             writer, group = dcp.FileSystemWriter(folder), world.everyone.process_group
-            dcp.save({}, storage_writer=writer, planner=_Writing(parts), process_group=group)
+            metadata = dcp.save({}, storage_writer=writer, planner=_Writing(parts), process_group=group)
     except dcp.CheckpointException as error:
-        raise ShardwrightError(f"Can't write {folder}: {_cause(error)}. Any earlier checkpoint is whole.") from error
+        cause = next(iter(error.failures.values()))[0]
+        raise ShardwrightError(f"Can't write {folder}: {cause!r}. Any earlier checkpoint is whole.") from error
+    world.from_first(prove)
 
 
-def read_parts(folder: Path, parts: dict[str, Part]) -> None:
-    """Fill the blocks, however the tensors were cut when they were written. Needs no other rank."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*single process")
-            dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Reading(parts), no_dist=True)
-    except dcp.CheckpointException as error:
-        raise ShardwrightError(f"Can't read {folder}: {_cause(error)}. Load an earlier checkpoint.") from error
+def read_into(folder: Path, tensors: list[tuple[str, Tensor]]) -> None:
+    """Fill the tensors, however those of these names were cut when they were written. Needs no other rank."""
+    chunks = read_chunks(folder)
+    if found := _first_flaw([(name, tuple(x.shape)) for name, x in tensors], chunks):
+        raise ShardwrightError(
+            f"{folder.parent} is incomplete: {found}. Shardwright 0.1 saved only rank 0's shard of a weight that "
+            "state_dict() renames. Load another checkpoint, or start from an export."
+        )
+    for name, tensor in tensors:
+        blocks = part_of(tensor).blocks
+        for chunk in chunks.get(name, ()):
+            if shared := [(both, box, block) for box, block in blocks if all(both := _overlap(box, chunk.box))]:
+                stored = _read(folder, chunk)
+                for both, box, block in shared:
+                    select(block, _within(both, box)).copy_(select(stored, _within(both, chunk.box)))
 
 
-def _cause(error: dcp.CheckpointException) -> str:
-    return repr(next(iter(error.failures.values()))[0])
+def _first_flaw(shapes: list[tuple[str, tuple[int, ...]]], chunks: dict[str, list[Chunk]]) -> str | None:
+    flaws = [f"{name} {x}" for name, shape in shapes if (x := flaw(shape, [c.box for c in chunks.get(name, ())]))]
+    return flaws[0] + f" ({len(flaws)} tensors are not whole)" * (len(flaws) > 1) if flaws else None
 
 
-def _indexed(parts: dict[str, Part]) -> dict[MetadataIndex, Tensor]:
-    return {
-        MetadataIndex(name, [side.start for side in box]): block
-        for name, part in parts.items()
-        for box, block in part.blocks
-    }
+def _read(folder: Path, chunk: Chunk) -> Tensor:
+    with refusing(f"Can't read {folder / chunk.file}", "Load an earlier checkpoint."):
+        with (folder / chunk.file).open("rb") as file:
+            file.seek(chunk.offset)
+            stored = torch.load(io.BytesIO(file.read(chunk.length)), map_location="cpu", weights_only=True)
+        if stored.shape != tuple(map(len, chunk.box)):
+            raise ValueError(f"a block has the shape {list(stored.shape)}, which is not the index's")
+    return stored.detach()
 
 
-def _chunk(index: MetadataIndex, block: Tensor) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(index.offset or ()), block.shape)
+def _overlap(one: Box, other: Box) -> Box:
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+
+
+def _within(inner: Box, outer: Box) -> Box:
+    return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
 
 
 class _Writing(dcp.DefaultSavePlanner):
     def __init__(self, parts: dict[str, Part]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._parts, self._blocks = parts, _indexed(parts)
+        self._parts = parts
+        self._blocks = {
+            MetadataIndex(name, [side.start for side in box]): block
+            for name, part in parts.items()
+            for box, block in part.blocks
+        }
 
     def create_local_plan(self) -> SavePlan:
         items = []
         for index, block in self._blocks.items():
-            shape = torch.Size(self._parts[index.fqn].shape)
-            data = TensorWriteData(_chunk(index, block), TensorProperties(block.dtype), shape)
+            chunk = ChunkStorageMetadata(torch.Size(index.offset or ()), block.shape)
+            data = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(self._parts[index.fqn].shape))
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         return self._blocks[write_item.index].contiguous()
-
-
-class _Reading(dcp.DefaultLoadPlanner):
-    def __init__(self, parts: dict[str, Part]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks = _indexed(parts)
-
-    def create_local_plan(self) -> LoadPlan:
-        stored, items = self.metadata.state_dict_metadata, []  # type: ignore[union-attr]
-        for index, block in self._blocks.items():
-            items += create_read_items_for_chunk_list(index.fqn, stored[index.fqn], [_chunk(index, block)])  # type: ignore[arg-type]
-        return LoadPlan(items)
-
-    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
-        return self.transform_tensor(read_item, self._blocks[read_item.dest_index])

@@ -4,23 +4,30 @@ import contextlib
 import functools
 import inspect
 import logging
+import shutil
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwright.checkpoint.folders import make_folder
 from shardwright.checkpoint.libraries import Library
+from shardwright.checkpoint.staging import staged
+from shardwright.ranks.control import digest
 from shardwright.ranks.roll_call import all_are_here
-from shardwright.ranks.world import World
+from shardwright.ranks.world import World, job_name
 from shardwright.tensors import lending
 from shardwright.tensors.sharded import ShardedTensor
 from shardwright.tensors.state import whole_on_cpu
 
 log = logging.getLogger("shardwright")
-# A rank waits so long for the others to save too. Scripts often save on the first alone, and never on another.
-FIRST_RANKS_SECONDS, OTHER_RANKS_SECONDS = 5, 60
+# A rank waits so long for the others to save too. Scripts often save on the first alone, and seldom on another.
+FIRST_RANKS_SECONDS, WRITERS_SECONDS, OTHER_RANKS_SECONDS = 5, 20, 60
 State = dict[str, Any]
 
 
@@ -49,9 +56,13 @@ def saves_itself(model: nn.Module) -> bool:
     )
 
 
-def gathered_for_saving(model: nn.Module, state: State, world: World) -> State:
-    """With all ranks. What the model's library will write is whole on the first, and adapters are whole on all."""
-    return state | gathered(_to_be_written(model, state), world, keep=world.rank == 0 or has_adapters(model))
+def gathered_for_saving(model: nn.Module, state: State, world: World, writes: bool | None = None) -> State:
+    """With all ranks. What the model's library will write is whole where it `writes`, by default on the first.
+
+    peft looks at its adapters on every rank.
+    """
+    keep = (world.rank == 0 if writes is None else writes) or is_a(model, "peft", "PeftModel")
+    return state | gathered(_to_be_written(model, state), world, keep)
 
 
 def gathered(tensors: Mapping[Any, Tensor], world: World, keep: bool) -> dict[Any, Tensor]:
@@ -91,30 +102,94 @@ def _saving_whole(model: Any, world: World) -> Callable[..., Any]:
 
     @functools.wraps(own)
     def save_pretrained(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(own).bind(*args, **kwargs)
-        given = call.arguments.get("state_dict", kwargs.get("state_dict"))
-        state = dict(model.state_dict(keep_vars=True) if given is None else given)
-        if not (sharded := _to_be_written(model, state)):
-            return own(*args, **kwargs)
-
-        def write(wholes: State) -> Any:
-            wholes = _each_once(wholes, lambda x: x.detach() if isinstance(x, Tensor) else x)
-            holder = call.arguments if "state_dict" in call.arguments else call.arguments.get("kwargs", {})
-            if given is not None:
-                holder["state_dict"] = wholes
-            if world.rank:
-                call.arguments["is_main_process"] = False
-            with _with_state(model, wholes):
-                return own(*call.args, **call.kwargs)
-
-        if not all_are_saving(next(iter(sharded.values())).device_mesh, world, "save_pretrained"):
-            return None if world.rank else write(borrowed_for_saving(model, state))
-        state = gathered_for_saving(model, state, world)
-        if is_a(model, "peft", "PeftModel"):  # which runs a prompt's encoder to save it
-            return world.together(lambda: write(state))
-        return world.from_first(lambda: write(state))
+        save = _Save(model, own, args, kwargs)
+        if not (sharded := _to_be_written(model, save.state)):
+            return save.run(save.state, save.would_write)
+        seconds = (
+            FIRST_RANKS_SECONDS if world.rank == 0 else WRITERS_SECONDS if save.would_write else OTHER_RANKS_SECONDS
+        )
+        if not all_are_here(next(iter(sharded.values())).device_mesh, "save_pretrained", seconds):
+            if not save.would_write or _came_late(save.folder, sharded, world):
+                return make_folder(save.folder)
+            return save.run(borrowed_for_saving(model, save.state), True)
+        world.control.begin("save the model")
+        writes = _is_chosen(save, world)
+        state = gathered_for_saving(model, save.state, world, writes)
+        takes_part = writes or is_a(model, "peft", "PeftModel")  # which runs a prompt's encoder to save it
+        return world.together(lambda: save.run(state, writes) if takes_part else None)
 
     return save_pretrained
+
+
+class _Save:
+    """One rank's call of a library's own save_pretrained."""
+
+    def __init__(self, model: Any, own: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._model, self._own = model, own
+        names = [x.name for x in inspect.signature(own).parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
+        names = names or ["save_directory"]  # an override may take only *args and **kwargs
+        self._first, self._arguments = names[0], dict(zip(names, args, strict=False)) | kwargs
+        if len(args) > len(names) or self._first not in self._arguments:
+            raise TypeError("save_pretrained takes a folder, and then arguments by name")
+        self.folder, given = Path(self._arguments[self._first]), self._arguments.get("state_dict")
+        self.state = dict(model.state_dict(keep_vars=True) if given is None else given)
+        self.is_main = bool(self._arguments.get("is_main_process", True))
+        # As under DDP: diffusers writes its weights whatever it is told, and transformers may look at the rank.
+        self.would_write = self.is_main or is_a(model, "diffusers.models.modeling_utils", "ModelMixin")
+        if hasattr(type(model), "should_save_on_this_rank"):
+            self.would_write = model.should_save_on_this_rank(self.is_main)
+        neutral = (self._first, "state_dict", "is_main_process")
+        self.options = digest({name: x for name, x in self._arguments.items() if name not in neutral})
+
+    def run(self, state: State, writes: bool) -> Any:
+        state = _each_once(state, lambda x: x.detach() if isinstance(x, Tensor) else x)
+        arguments = self._arguments | ({} if writes else {"is_main_process": False})
+        if arguments.get("state_dict") is not None:
+            arguments["state_dict"] = state
+        with contextlib.ExitStack() as stack:
+            if writes and not arguments.get("push_to_hub"):  # which uploads the folder, under that folder's name
+                arguments[self._first] = str(stack.enter_context(staged_with_card(self.folder)))
+            # Not every library's save_pretrained takes a state dict.
+            stack.enter_context(overriding(self._model, state_dict=lambda *args, **kwargs: dict(state)))
+            return self._own(arguments.pop(self._first), **arguments)
+
+
+def _is_chosen(save: _Save, world: World) -> bool:
+    """With all ranks. Of those that would write the same to one folder, one does. A mark shows who shares a folder."""
+
+    def leave_mark() -> None:
+        make_folder(save.folder)
+        if world.rank in marks:
+            marks[world.rank].touch()
+
+    wishes = world.gather((not save.is_main, world.rank, uuid.uuid4().hex, save.would_write and save.options))
+    marks = {rank: save.folder / f".rank-{token}" for _, rank, token, wish in sorted(wishes) if wish == save.options}
+    try:
+        world.together(leave_mark)
+        return world.together(lambda: next((rank for rank, mark in marks.items() if mark.exists()), None) == world.rank)
+    finally:
+        if world.rank in marks:
+            with contextlib.suppress(OSError):
+                marks[world.rank].unlink()
+
+
+def _came_late(folder: Path, tensors: dict[str, ShardedTensor], world: World) -> bool:
+    """Whether the first rank gave up waiting, and wrote these very weights there. It may have ended by now."""
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    key = f"shardwright/saved alone/{job_name()}/{world.ranks[0]}/{world.number}"
+    saved = str(digest((folder.absolute(), [x.writes for x in tensors.values()])))
+    if world.rank == 0:
+        store.set(key, saved)
+    return world.rank > 0 and folder.is_dir() and store.check([key]) and store.get(key).decode() == saved
+
+
+@contextlib.contextmanager
+def staged_with_card(folder: Path) -> Iterator[Path]:
+    """peft adds to the model card that it finds."""
+    with staged(folder) as new:
+        if (folder / "README.md").is_file():
+            shutil.copyfile(folder / "README.md", new / "README.md")
+        yield new
 
 
 def all_are_saving(device_mesh: DeviceMesh, world: World, method: str) -> bool:
@@ -125,7 +200,7 @@ def all_are_saving(device_mesh: DeviceMesh, world: World, method: str) -> bool:
 
 
 def borrowed_for_saving(model: nn.Module, state: State) -> State:
-    """On the first rank alone."""
+    """On one rank alone."""
     return state | _each_once(_to_be_written(model, state), _borrowed)
 
 
@@ -135,13 +210,15 @@ def _borrowed(x: ShardedTensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _with_state(model: nn.Module, state: State) -> Iterator[None]:
-    """Not every library's save_pretrained takes a state dict."""
-    vars(model)["state_dict"] = lambda *args, **kwargs: dict(state)
+def overriding(model: nn.Module, **methods: Callable[..., Any]) -> Iterator[None]:
+    before = {name: vars(model)[name] for name in methods if name in vars(model)}
+    vars(model).update(methods)
     try:
         yield
     finally:
-        del vars(model)["state_dict"]
+        for name in methods:
+            del vars(model)[name]
+        vars(model).update(before)
 
 
 def _hooking_once(model: Any) -> Callable[[], None]:

@@ -15,10 +15,14 @@ from torch import Tensor, nn
 from shardwright.checkpoint.libraries import Library
 from shardwright.checkpoint.stored import Stored, converted
 from shardwright.errors import refusing
-from shardwright.integrations.methods import is_a
+from shardwright.integrations.adapter_export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, export_lora, export_peft
+from shardwright.integrations.methods import has_adapters, is_a
+from shardwright.ranks.world import World
 
 
 class Transformers(Library):
+    overriding_files = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+
     def set_up(self, model: nn.Module, kwargs: Mapping[str, object]) -> None:
         """The first call that asks for hidden states or routers' logits installs the hooks that collect them."""
         hooks = sys.modules.get("transformers.utils.output_capturing")
@@ -46,7 +50,14 @@ class Transformers(Library):
         with refusing("transformers can't convert the weights for saving", "Save sw.full_state_dict(model) instead."):
             return converted(functools.partial(revert_weight_conversion, model), state)
 
+    def export(self, model: nn.Module, folder: Path, world: World) -> bool:
+        if is_ours := has_adapters(model) and not is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+            export_peft(model, folder, world)
+        return is_ours
+
     def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
+        if any(is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer") for module in model.modules()):
+            return  # with a configuration, from_pretrained would open it with random weights in those layers
         config: Any = getattr(model, "config", None)
         if is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
             config = copy.deepcopy(config)
@@ -66,6 +77,11 @@ class Diffusers(Library):
             if rename := getattr(inner, "_fix_state_dict_keys_on_load", None):
                 rename(stored)
         return stored
+
+    def export(self, model: nn.Module, folder: Path, world: World) -> bool:
+        if is_ours := has_adapters(model) and is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+            export_lora(model, folder, world)
+        return is_ours
 
     def describe(self, model: Any, folder: Path, index: Mapping[str, object]) -> None:
         if is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):

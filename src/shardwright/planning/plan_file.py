@@ -1,6 +1,5 @@
 """Plans as JSON, one entry to a line so that they diff well. Reading one only ever builds plain data."""
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -12,6 +11,7 @@ from typing import Any, TypeVar, get_args
 from shardwright.comm.pending import CollectiveKind
 from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
 from shardwright.errors import ShardwrightError
+from shardwright.files import write_text
 from shardwright.graph.blocks import Block
 from shardwright.graph.model import block_of
 from shardwright.layout.layout import REPLICATED, Held, Layout, Split, canonical, holder
@@ -27,14 +27,9 @@ Item = TypeVar("Item")
 
 
 def write_plan(summary: Summary, path: str | os.PathLike[str]) -> None:
-    path = Path(path)
-    unfinished = path.parent / f".{path.name}.{os.getpid()}"
     try:
-        unfinished.write_text(_one_entry_a_line(to_json(summary)), encoding="utf-8")
-        unfinished.replace(path)
+        write_text(path, _one_entry_a_line(to_json(summary)))
     except OSError as error:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
         raise ShardwrightError(f"Can't write the plan to {path}: {error.strerror}. Choose another path.") from error
 
 

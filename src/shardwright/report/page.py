@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
+from shardwright.files import write_text
 from shardwright.formatting import duration, size
 from shardwright.graph.model import block_of
 from shardwright.lowering.prediction import memory_curve, timeline
@@ -35,7 +36,7 @@ def write_page(summary: Summary, outcome: Outcome | None, path: str | os.PathLik
     head = tag("head", HEAD, tag("title", title), tag("style", Markup(sheet)))
     body = tag("body", tag("h1", title), *_sections(summary, outcome))
     try:
-        Path(path).write_text(f"<!doctype html>\n{tag('html', head, body, lang='en')}\n", "utf-8", "backslashreplace")
+        write_text(path, f"<!doctype html>\n{tag('html', head, body, lang='en')}\n", "backslashreplace")
     except OSError as error:
         raise ShardwrightError(f"Can't write the report to {path}: {error.strerror}. Choose another path.") from error
 

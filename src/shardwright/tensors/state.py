@@ -1,27 +1,32 @@
-"""State dicts of a sharded model, which always have the original names and shapes."""
+"""State dicts of a sharded model, which always have the original names and shapes.
 
+Hooks and overrides may rename or remake a state dict's entries, so only a tensor itself says what it is.
+"""
+
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import control_of
-from shardwright.tensors.parameters import ties
-from shardwright.tensors.sharded import ShardedTensor, whole_tensor
+from shardwright.tensors.sharded import ShardedTensor, holds_part, whole_tensor
+from shardwright.tensors.shards import Sharding
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The whole state as plain CPU tensors with their original names and shapes. Every rank must call it."""
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"The model is a {type(model).__name__}. Pass the nn.Module that parallelize returned.")
-    state, wholes = model.state_dict(keep_vars=True), {}
-    for mesh in {x.device_mesh: None for x in state.values() if isinstance(x, ShardedTensor) and not x.is_whole}:
+    state = model.state_dict()
+    tensors = {identity(x): x for x in torch_private.tree_tensors(state)}
+    for mesh in {x.device_mesh: None for x in tensors.values() if isinstance(x, ShardedTensor) and not x.is_whole}:
         control_of(mesh).begin("gather the state dict")
-    for tensor in state.values():
-        if isinstance(tensor, Tensor) and id(tensor) not in wholes:
-            wholes[id(tensor)] = whole_on_cpu(tensor)
-    return {name: wholes.get(id(value), value) for name, value in state.items()}
+    wholes = {key: whole_on_cpu(x) for key, x in tensors.items()}
+    entries = torch_private.tree_map_only(Tensor, lambda x: wholes[identity(x)], dict(state))
+    return torch_private.with_versions(entries, torch_private.versions_of(state))
 
 
 @torch.no_grad()
@@ -30,10 +35,28 @@ def whole_on_cpu(tensor: Tensor) -> Tensor:
     return torch.empty(whole.shape, dtype=whole.dtype, device="cpu").copy_(whole)
 
 
-def distinct_state(model: nn.Module) -> dict[str, Tensor]:
-    """The very parameters and persistent buffers, each under its first name."""
-    state = model.state_dict(keep_vars=True)
-    for name, value in state.items():
-        if not isinstance(value, Tensor):
-            raise ShardwrightError(f"{name} is a {type(value).__name__}, and only tensors are saved. Use a buffer.")
-    return {first: state[first] for first, *_ in ties(state.items())}
+def sharding_of(x: object) -> Sharding | None:
+    """Of a tensor whose own memory is blocks of it. A lazy view has no memory, and a partial sum has only terms."""
+    return x.sharding if isinstance(x, ShardedTensor) and holds_part(x, x.sharding) else None
+
+
+def identity(x: Tensor) -> Hashable:
+    """Equal for a tensor and its detached aliases, while they live."""
+    if isinstance(x, ShardedTensor) and sharding_of(x):
+        return id(torch_private.local_tensor(x))
+    if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided:
+        return id(x)
+    return id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
+
+
+def first_names(state: Mapping[str, Any]) -> dict[str, str]:
+    """For each dense tensor, the first name that it has."""
+    firsts: dict[Hashable, str] = {}
+    dense = {name: x for name, x in state.items() if isinstance(x, Tensor) and x.layout == torch.strided}
+    return {name: firsts.setdefault(identity(x), name) for name, x in dense.items()}
+
+
+def distinct_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The dense tensors, each under its first name, and all that is no such tensor."""
+    firsts = first_names(state)
+    return {name: state[name] for name in firsts.values()}, {k: x for k, x in state.items() if k not in firsts}

@@ -35,7 +35,7 @@ def replacing(folder: Path, world: World) -> Iterator[Path]:
             raise ShardwrightError(f"Not every rank can see {folder}. Save to a file system that all hosts share.")
         yield data
         names = world.from_first(lambda: sorted(file.name for file in data.iterdir()))
-        mine = world.together(lambda: {name: _fingerprint(data / name) for name in names[world.rank :: world.size]})
+        mine = world.together(lambda: {name: _sealed(data / name) for name in names[world.rank :: world.size]})
         files = {name: mark for theirs in world.gather(mine) for name, mark in theirs.items()}
         world.from_first(lambda: _commit(data, files))
     except BaseException:
@@ -131,6 +131,11 @@ def _read(path: Path) -> tuple[str, dict[str, str]]:
     for name in (name for name in manifest["files"] if not is_inside(name)):
         raise ShardwrightError(f"{path} is damaged: it names {name}, outside its folder. Copy the checkpoint again.")
     return manifest["folder"], manifest["files"]
+
+
+def _sealed(path: Path) -> str:
+    sync(path)  # before 2.14, PyTorch syncs a file while its end is still in Python's buffer
+    return _fingerprint(path)
 
 
 def _fingerprint(path: Path) -> str:

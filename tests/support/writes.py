@@ -34,6 +34,7 @@ def before_each_write(action):
         return call
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(os, "fsync", lambda file: None))  # slow, and only for power cuts
         for module, name in WRITES:
             stack.enter_context(mock.patch.object(module, name, watched(getattr(module, name))))
         yield made

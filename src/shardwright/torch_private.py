@@ -270,19 +270,20 @@ def is_asked_for(parameter: torch.Tensor) -> bool:
 
 def keep_zero_unpartitioned(applies: Callable[[torch.Tensor], bool]) -> None:
     """A ZeroRedundancyOptimizer for any such parameter takes its rank for the only one, and broadcasts nothing."""
-    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from torch.distributed.algorithms.join import Joinable  # its base, as importing the class itself is slow
 
-    kind: Any = ZeroRedundancyOptimizer
-    start = kind._init_local_optimizer
+    def start_alone(optimizer: Any) -> None:
+        optimizer.world_size, optimizer.rank = 1, 0
+        optimizer._sync_params = optimizer._build_param_buckets = lambda: None
+        optimizer.consolidate_state_dict = lambda to=0: type(optimizer).consolidate_state_dict(optimizer)
+        type(optimizer)._init_local_optimizer(optimizer)
 
-    def start_alone(self: Any) -> None:
-        if any(map(applies, self._all_params)):
-            self.world_size, self.rank = 1, 0
-            self._sync_params = self._build_param_buckets = lambda: None
-            self.consolidate_state_dict = lambda to=0: kind.consolidate_state_dict(self)
-        start(self)
+    def start(self: Any, own: Any = Joinable.__init__) -> None:
+        own(self)
+        if any(map(applies, vars(self).get("_all_params", ()))):
+            self._init_local_optimizer = functools.partial(start_alone, self)
 
-    kind._init_local_optimizer = start_alone
+    Joinable.__init__ = start  # type: ignore[method-assign]
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -42,19 +42,30 @@ def test_four_ranks_resume_on_three_or_one(ranks, tmp_path, name):
             assert_same(state, dict(plain.state_dict()), 1e-5)
 
 
-def resumed_dropout(folder):
-    model, other = (parallel(net(seed, dropout=0.5), **FSDP) for seed in (0, 1))
+def resumed_dropout(folder, options):
+    model, other = (parallel(net(seed, dropout=0.5), **options) for seed in (0, 1))
+    torch.manual_seed(dist.get_rank())
     optimizer, others = adamw(model), adamw(other)
     optimizer.param_groups[0]["lr"] = 0.02
     train(model, optimizer, [batch(0)])
     sw.save(folder, model, optimizer)
+    expected = train(model, optimizer, [batch(1), batch(2)])
     sw.load(folder, other, others)
-    assert train(other, others, [batch(1), batch(2)]) == train(model, optimizer, [batch(1), batch(2)])
-    assert_same(sw.full_state_dict(other), sw.full_state_dict(model), 0)
+    assert train(other, others, [batch(1), batch(2)]) == expected
+    assert_same(*({name: whole(p) for name, p in each.named_parameters()} for each in (other, model)), 0)
+    if "batch" not in options:  # where each rank's buffers are its own until the next call
+        assert_same(sw.full_state_dict(other), sw.full_state_dict(model), 0)
 
 
-def test_dropout_buffers_and_settings_resume_exactly(ranks, tmp_path):
-    ranks(2).run(resumed_dropout, tmp_path)
+def next_number(folder):
+    sw.load(folder, parallel(net(dropout=0.5), **FSDP))
+    return torch.rand(()).item()
+
+
+@pytest.mark.parametrize("options", [FSDP, FSDP | {"batch": "local"}])
+def test_dropout_buffers_and_settings_resume_exactly(ranks, tmp_path, options):
+    ranks(2).run(resumed_dropout, tmp_path, options)
+    assert len(set(ranks(3).run(next_number, tmp_path))) == 3, "generators that differed stay apart"
 
 
 def scheduled(model):
@@ -202,7 +213,7 @@ def bad_checkpoints(folder, messages):
 
 
 def wrong_arguments(folder):
-    model, rank = parallel(net(), **FSDP), torch.distributed.get_rank()
+    model, rank = parallel(net(), **FSDP), dist.get_rank()
     for function in (sw.save, sw.save_weights, sw.load):
         with pytest.raises(sw.ShardwrightError, match="differ in the folder"):
             function(folder / f"rank{rank}", model)

@@ -280,6 +280,7 @@ def saved_by_the_first():
         if dist.get_rank() == 0:
             with pytest.raises(sw.ShardwrightError, match=r"up\.weight: rank 1 has gone on and changed it"):
                 torch.save(model.state_dict(), file)
+            model.up.weight.data.view(22, 10).mul_(2)
         dist.barrier()
 
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -35,6 +36,7 @@ def save(
     _check_optimizer(optimizer, world)
     state = world.together(owner.model.state_dict)
     record, parts = world.together(lambda: _contents(owner, state, optimizer, extra))
+    record["generators"] = owner.seeds.states(world)
     contents, parts = serialised(record, world), model_parts(state, world) | parts
     with manifest.replacing(path, world) as data:
         write_parts(data, parts, world)
@@ -55,7 +57,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
         world.together(saved.load)
         if optimizer is not None:
             world.together(lambda: optimizer.load_state_dict(moments))
-    owner.seed, owner.random_calls = record["random"]
+    owner.seeds.resume(_generator_states(record), world.rank)
     return record["extra"]
 
 
@@ -70,7 +72,7 @@ def _check_optimizer(optimizer: object, world: World) -> None:
 def _contents(
     owner: ShardedModel, state: State, optimizer: Optimizer | None, extra: Any
 ) -> tuple[dict[str, Any], dict[str, Part]]:
-    record = {"shapes": _shapes(state), "random": (owner.seed, owner.random_calls), "extra": extra}
+    record = {"shapes": _shapes(state), "extra": extra}
     record |= described(state)
     if optimizer is None:
         return record, {}
@@ -88,6 +90,14 @@ def _read(
     read_into(data, saved.tensors + (moments.tensors if moments else []))
     saved.check_ties()
     return record, saved, moments.state_dict(owner.world) if moments else {}
+
+
+def _generator_states(record: dict[str, Any]) -> list[torch.Tensor]:
+    """The first releases kept a seed and a count of calls, which still decide the masks that follow."""
+    if "generators" in record:
+        return record["generators"]
+    seed, calls = record["random"]
+    return [torch.Generator().manual_seed(hash((seed, calls)) % 2**63).get_state()] if calls else []
 
 
 def _shapes(state: State) -> dict[str, list[int]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError, did_you_mean
+from shardwright.files import write_text
 
 FilePath = str | os.PathLike[str]
 
@@ -46,7 +47,7 @@ def read_table(path: FilePath) -> dict[str, Any]:
 def write_table(path: FilePath, table: Mapping[str, Any]) -> None:
     try:
         text = "".join(f"{key} = {_format(value)}\n" for key, value in table.items())
-        Path(path).expanduser().write_text(text, encoding="utf-8")
+        write_text(Path(path).expanduser(), text)
     except OSError as error:
         raise ShardwrightError(f"Can't write the cluster file {path}: {error.strerror}. Choose another path.") from None
 

@@ -36,7 +36,7 @@ class ShardedModel:
         self.groups, self.device_mesh = world.groups(self.mesh), world.device_mesh(self.mesh)
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
         self.parameters: dict[str, Any] = {}  # once they are sharded, whatever takes their places later
-        self.seed, self.random_calls = world.from_first(torch.initial_seed), 0
+        self.seed = world.from_first(torch.initial_seed)
         self.seeds = Seeds(world.device)
         self.accumulation = Accumulation()
         # The ranks that run one call together.

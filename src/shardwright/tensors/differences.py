@@ -42,16 +42,16 @@ def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
         if averaging and averaging.is_due and not is_backward and op not in CLEARING:
             for x in _sharded(tensors_in(args, kwargs)):
                 averaging.check_readable(x)
-        split = next((x for x in ours if x.is_split), None) if written or on_shards else None
-        numbers, wholes = _unshared(args, kwargs) if split is not None else ((), [])
+        split = next((x for x in ours if x.is_split), None) if written or (on_shards and averaging) else None
+        numbers, wholes = ((), []) if split is None else _unshared(args, kwargs)
         is_stepping = getattr(_step, "is_running", False) and not (is_backward or torch.is_grad_enabled())
-        if split is not None and averaging and not (written or is_stepping) and (numbers or wholes):
-            if not are_equal(split.sharding.control, dict(enumerate(wholes)), repr(numbers)):
-                return op(*mapped(as_whole, args), **{name: mapped(as_whole, x) for name, x in kwargs.items()})
-            split = None
-        result = handler(op, args, kwargs, written)
         # Ranks with calls of their own add up their gradients in different ways.
-        if split is not None and (numbers or wholes or (written and not is_backward)):
+        is_noted = (written or is_stepping) and (not is_backward or (averaging and (numbers or wholes)))
+        is_asked = split is not None and (numbers or wholes) and not (written or is_stepping)
+        if is_asked and not are_equal(ours[0].sharding.control, dict(enumerate(wholes)), repr(numbers)):
+            return op(*mapped(as_whole, args), **{name: mapped(as_whole, x) for name, x in kwargs.items()})
+        result = handler(op, args, kwargs, written)
+        if split is not None and is_noted:
             note_write(split.sharding.control, numbers, wholes)
         if averaging and is_backward and not written and op not in GATHERING_TERMS:
             return mapped(_as_own, result)

@@ -19,6 +19,7 @@ from shardwright.lowering.program import Outputs
 from shardwright.lowering.rank import Jobs, Rank
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import part_of
+from shardwright.ops.statistics import precise
 from shardwright.pipeline.turns import Turns
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Groups, Strategy, choices_of
@@ -106,7 +107,12 @@ class Pieces:
     def sums(self, chunk: Piece) -> dict[Value, torch.dtype]:
         """For each weight among a chunk's own sources, the type that its gradients are added up in."""
         pairs = zip(chunk.solution.graph.sources(), chunk.sources, strict=True)
-        return {own: as_stored(value).dtype for own, value in pairs if value in self.weights}
+        return {own: self.as_summed(value).dtype for own, value in pairs if value in self.weights}
+
+    def as_summed(self, value: Value) -> Value:
+        """A source's gradient while micro-batches add to it. In 16 bits, each addition would round it."""
+        stored, has_terms = as_stored(value), self.mesh.shape[0] > 1 and not isinstance(self.layout(value)[0], Split)
+        return Value(stored.shape, precise(stored.dtype)) if has_terms else stored
 
     def prologue(self, stage: int) -> Piece:
         read = dict.fromkeys(value for each in range(self.staging.stages) for value in self.leaves(each))

@@ -14,6 +14,7 @@ from shardwright.graph.model import as_stored
 from shardwright.layout.layout import PARTIAL, Split
 from shardwright.lowering.instructions import Seed
 from shardwright.ops.deferred import Deferred
+from shardwright.ops.statistics import precise
 from shardwright.pipeline.halves import Sum
 from shardwright.pipeline.timetable import Action, Message, Passes
 
@@ -29,7 +30,7 @@ class Rounds:
         self._pipeline, self._pieces, self._seed, self._given = pipeline, pipeline.pieces, seed, given
         self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
         self.sums: dict[Value, Sum] = {}  # of the weights' and the inputs' gradients
-        self._terms: dict[Value, list[Tensor]] = {}
+        self._terms: dict[Value, list[Tensor]] = {}  # a running sum, or the deferred rows of each turn
         self._saved: dict[tuple[int, int], dict[Value, Any]] = {}
         self._delayed: dict[tuple[int, int], Callable[[], object]] = {}
         self._mail: dict[Message, list[Tensor | Arriving]] = {}
@@ -64,9 +65,15 @@ class Rounds:
             found.tensor, found.is_empty = found.tensor.zero_(), False
         return found.tensor
 
+    def take(self, value: Value) -> Tensor:
+        """The finished sum, rounded to the type of its source."""
+        total = self.total(value)
+        del self.sums[value]
+        return total.to(as_stored(value).dtype)
+
     def _sum(self, value: Value) -> Sum:
         if value not in self.sums:
-            self.sums[value] = Sum(self._pipeline.new(value, None, as_stored(value).dtype))
+            self.sums[value] = Sum(self._pipeline.new(value, None, self._pieces.as_summed(value).dtype))
         return self.sums[value]
 
     def _contents(self, message: Message) -> list[Value]:
@@ -119,7 +126,11 @@ class Rounds:
 
     def _join(self, value: Value, x: Tensor, turn: int) -> None:
         layout = self._pieces.joining(value)
-        if layout[0] == PARTIAL or (isinstance(x, Deferred) and isinstance(layout[0], Split)):
+        if layout[0] == PARTIAL and turn:
+            self._terms[value][0].add_(x)
+        elif layout[0] == PARTIAL:
+            self._terms[value] = [x.to(precise(x.dtype), memory_format=torch.contiguous_format, copy=True)]
+        elif isinstance(x, Deferred) and isinstance(layout[0], Split):
             self._terms.setdefault(value, []).append(x)
         elif isinstance(layout[0], Split):
             if not turn:
@@ -131,7 +142,7 @@ class Rounds:
     def _together(self, value: Value, terms: list[Tensor]) -> Tensor:
         pipeline, layout = self._pipeline, self._pieces.joining(value)
         if layout[0] == PARTIAL:
-            return torch.stack(terms).sum(0, dtype=value.dtype)
+            return terms[0].to(value.dtype)
 
         def make() -> Tensor:
             whole = pipeline.new(value, None, layout=layout)

@@ -260,13 +260,13 @@ class Pipeline:
         """From the stages' sums to each source's gradient, as it is stored."""
         pieces, leaves = self.pieces, [value for value in self.sources if value in reached]
         returning = [
-            (value, rounds.total(value) if reader == self.stage else None, as_stored(value).dtype, reader, home)
+            (value, rounds.total(value) if reader == self.stage else None, pieces.as_summed(value).dtype, reader, home)
             for value, home, reader in self._visits
             if value in reached
         ]
         for value, term in self._exchange(returning):
             rounds.total(value).add_(term)
-        sums = {value: rounds.total(value) for value in leaves if pieces.home(value) in (None, self.stage)}
+        sums = {value: rounds.take(value) for value in leaves if pieces.home(value) in (None, self.stage)}
         rounds.sums.clear()
         for value in (value for value in sums if pieces.home(value) is None and self.line.size > 1):
             sums[value] = collectives.all_reduce(self.line, sums[value]).wait()

@@ -13,6 +13,7 @@ from shardwright.ops.blockwise import RunningGradients, RunningOutput, Tiling, z
 from shardwright.ops.fused import can_fuse, stock_operands
 from shardwright.ops.masks import Mask, both
 from shardwright.ops.tiles import Tile, dense_side
+from shardwright.ops.unfused import is_unfused, unfused_attention
 
 
 def attention(
@@ -44,7 +45,7 @@ def attention(
     query_span, key_span = range(query_start, query_start + q.shape[2]), range(k.shape[2])
     mask = Mask.of(keys, rows, cols, relations, causal).within(query_span, key_span)
     masked = bias is not None or bool(mask.terms) or bool(mask.causal and query_start)
-    unfused = bool(dropout) and q.is_cpu  # the stock kernel would keep every score
+    unfused = bool(dropout) and q.is_cpu  # tiles keep nothing of the scores
     # A GPU's kernels skip what causality and bands hide, so they beat a dense mask at any length.
     worth_tiles = max(len(query_span), len(key_span)) > dense_side(q.device) or (q.is_cuda and can_fuse(q, v, dropout))
     if bias is None and (masked or unfused) and worth_tiles:
@@ -56,6 +57,8 @@ def attention(
     dense = _fold(bias, mask.visible(query_span, key_span, q.device)) if masked else None
     causal = mask.causal and not masked
     q, k, v, dense = stock_operands(q, k, v, dense, causal, dropout)
+    if is_unfused(q, k, v, dense, causal, dropout):
+        return unfused_attention(q, k, v, dense, causal, scale, dropout)
     grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, dense, dropout, causal, scale=scale, enable_gqa=grouped)
 

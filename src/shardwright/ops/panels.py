@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from shardwright.comm.collectives import Arriving, shift
 from shardwright.comm.group import Group
 from shardwright.comm.pending import Traffic
+from shardwright.ops.sums import add_product
 
 
 class Panels(NamedTuple):
@@ -88,7 +89,7 @@ class _GatherThenMultiply(torch.autograd.Function):
             grad_x = panels.scatter(lambda owner: grads[owner] @ weight.T)
         if x is not None:
             for owner, panel in panels.gather(x):
-                grad_weight = _add_product(grad_weight, panel, grads[owner])
+                grad_weight = _add_product(grad_weight, panel, grads[owner], panels)
         return grad_x, grad_weight, None
 
 
@@ -107,7 +108,7 @@ class _MultiplyThenScatter(torch.autograd.Function):
             if weight is not None:
                 grads[owner] = panel @ weight.T
             if x is not None:
-                grad_weight = _add_product(grad_weight, panels.of(x)[owner], panel)
+                grad_weight = _add_product(grad_weight, panels.of(x)[owner], panel, panels)
         return _joined(grads, panels.dim) if grads else None, grad_weight, None
 
 
@@ -121,7 +122,7 @@ def _joined(by_owner: dict[int, Tensor], dim: int) -> Tensor:
     return torch.cat([by_owner[owner] for owner in sorted(by_owner)], dim)
 
 
-def _add_product(total: Tensor | None, x: Tensor, grad: Tensor) -> Tensor:
-    """`total + x.T @ grad`, made as its transpose, which is how a linear layer holds its weight."""
+def _add_product(total: Tensor | None, x: Tensor, grad: Tensor, panels: Panels) -> Tensor:
+    """`total + x.T @ grad`, made as its transpose, which is how a linear layer holds its weight. Autograd rounds it."""
     x, grad = x.flatten(0, -2), grad.flatten(0, -2)
-    return (grad.T @ x if total is None else total.T.addmm_(grad.T, x)).T
+    return add_product(None if total is None else total.T, grad.T, x, panels.group.size).T

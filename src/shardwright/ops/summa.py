@@ -18,6 +18,7 @@ from shardwright.comm.collectives import Arriving
 from shardwright.comm.group import Group
 from shardwright.comm.pending import CollectiveKind, Traffic, rooted_traffic
 from shardwright.layout.mesh import chunk_sizes
+from shardwright.ops.sums import add_product
 
 Form = Literal["AB", "ABT", "ATB"]
 
@@ -143,8 +144,8 @@ def _stream(*matrices: _Panels) -> Iterator[list[Tensor]]:
 def _sum_of_products(a: _Panels, b: _Panels) -> Tensor:
     total = None
     for pair in _stream(a, b):
-        total = torch.mm(*pair) if total is None else torch.addmm(total, *pair, out=total)
-    return a.block.new_zeros(a.block.shape[0], b.block.shape[1]) if total is None else total
+        total = add_product(total, pair[0], pair[1], len(a.panels))
+    return a.block.new_zeros(a.block.shape[0], b.block.shape[1]) if total is None else total.to(a.block.dtype)
 
 
 def _reduced_products(fixed: Tensor, moving: _Panels, dim: int, group: Group, targets: Sequence[_Panel]) -> Tensor:

@@ -147,7 +147,9 @@ def _implementation(node: Node, single_heads: bool, around_ring: bool) -> Rule:
                 items += math.prod(share.operand_shapes[node.operands.index(node["bias"])])
         elif not around_ring and (terms or (node["causal"] and rows < queries)) and length <= SMALL_MASK_SIDE:
             items += examples * rows * columns
-        return items * q.dtype.itemsize + examples * own_heads * rows * precise(q.dtype).itemsize
+        has_bits = node["dropout"] and not around_ring and (node["bias"] is not None or length <= SMALL_MASK_SIDE)
+        by_row = precise(q.dtype).itemsize + (columns // 8 if has_bits else 0)  # without a kernel, dropout's mask
+        return items * q.dtype.itemsize + examples * own_heads * rows * by_row
 
     saved = [*[0] * (not reorders_queries), *[1, 2] * (not copies_keys), *range(3, len(node.operands))]
     roles: dict[str, Role] = {"heads": "heads", "queries": "ring"} if around_ring else {"heads": "heads"}

@@ -1,3 +1,3 @@
 """The sharded tensors that users hold. Importing the package gives them their operators."""
 
-from shardwright.tensors import handlers  # noqa: F401
+from shardwright.tensors import handlers, optimizers  # noqa: F401

@@ -112,9 +112,15 @@ def test_following_a_plan_decides_what_the_search_would_and_warns_of_the_limit(a
     memory = planned(model, batch, MESH, recipe={"fsdp": "dp"}).peak_bytes
     plan = planned(model, batch, MESH, recipe={"fsdp": "dp"}, memory=memory)
     prepared, request = prepared_for(model, {"x": batch["x"].repeat(4, 1, 1)}, plan=plan)
-    followed, room = follow(prepared, request)
-    assert room < 1 and not caplog.text
-    assert follow(prepared, replace(request, recompute="none"))[1] == math.inf and "over the limit" in caplog.text
+    figures = plan._summary.figures
+    followed, forecast = follow(prepared, request, figures)
+    assert forecast.room < 1 and not caplog.text
+    assert "the limit is" in follow(prepared, replace(request, recompute="none"), figures)[1].refusal
+    with pytest.raises(sw.ShardwrightError, match="Make the plan again for this batch"):
+        search(prepared, request)
+    small = replace(request.cluster, device=replace(request.cluster.device, memory=memory))
+    request = replace(request, memory=None, cluster=small, recompute="none")
+    assert follow(prepared, request, figures)[1].room == math.inf and "over the limit" in caplog.text
     searched = search(prepared, request).program.solution
     assert [s.choices for s in followed.strategies.values()] == [s.choices for s in searched.strategies.values()]
 

@@ -1,10 +1,12 @@
 """Predictions for one step, read off the busiest rank's scheduled program."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.comm.pending import CollectiveKind
+from shardwright.cost.update import temporary_bytes
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import parameter
 from shardwright.lowering.liveness import liveness
@@ -12,6 +14,7 @@ from shardwright.lowering.program import Program
 from shardwright.lowering.tasks import Task
 
 Phase = Literal["forward", "backward"]
+RESTING = ("parameters", "optimizer state", "buffers and inputs")
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,19 @@ def memory_curve(program: Program) -> list[tuple[float, int]]:
     resting = sum(resting_bytes(program).values())
     totals = dict(zip(*held_bytes(program)[:2], strict=True))
     spans = (span for span in timeline(program) if not span.axes and span.task.nodes)
-    return [(span.start, resting + max(totals[node] for node in span.task.nodes)) for span in spans]
+    curve = [(span.start, resting + max(totals[node] for node in span.task.nodes)) for span in spans]
+    update = _while_updating(resting_bytes(program), trained_bytes(program))
+    return [*curve, (max((span.end for span in timeline(program)), default=0.0), sum(update.values()))]
+
+
+def or_update(memory: dict[str, int], trained: Sequence[int]) -> dict[str, int]:
+    """The peak of forward and backward, or else the optimizer's step on shards of these bytes, if that is higher."""
+    return max(memory, _while_updating(memory, trained), key=lambda moment: sum(moment.values()))
+
+
+def _while_updating(memory: dict[str, int], trained: Sequence[int]) -> dict[str, int]:
+    resting = {kind: count * (kind in RESTING) for kind, count in memory.items()}
+    return resting | {"gradients": sum(trained), "optimizer temporaries": temporary_bytes(trained)}
 
 
 def _phases(program: Program) -> dict[Phase, list[Task]]:
@@ -106,21 +121,18 @@ def held_bytes(program: Program) -> tuple[list[Node], list[int], dict[Value, int
 def resting_bytes(program: Program) -> dict[str, int]:
     given = program.rank.given
     stored = sum(given[value].bytes for value in set(program.solution.graph.parameters.values()))
-    trained = sum(given[leaf].bytes for leaf in program.backward(program.usual).leaves if leaf in program.rank.weights)
-    trained += _plain_gradients(program)
     others = sum(value.bytes for value in given.values()) - stored
-    return {"parameters": stored, "optimizer state": 2 * trained, "buffers and inputs": others}
+    return {"parameters": stored, "optimizer state": 2 * sum(trained_bytes(program)), "buffers and inputs": others}
 
 
-def _plain_gradients(program: Program) -> int:
-    """Where there is plain Python, it is taken to train every parameter that the graph doesn't."""
-    graph = program.solution.graph
-    unseen = set(graph.parameters.values()) - set(program.backward(program.usual).leaves) if graph.plain else ()
-    return sum(program.rank.given[value].bytes for value in unseen if value.requires_grad)
+def trained_bytes(program: Program) -> list[int]:
+    """Of each shard that gets a gradient."""
+    rank = program.rank
+    return [rank.given[leaf].bytes for leaf in program.backward(program.usual).leaves if leaf in rank.weights]
 
 
 def _memory(program: Program) -> dict[str, int]:
-    memory = resting_bytes(program) | {"gradients": _plain_gradients(program), "activations": 0, "gathered weights": 0}
+    memory = resting_bytes(program) | {"gradients": 0, "activations": 0, "gathered weights": 0}
     owners = {node: (phase, task) for phase, tasks in _phases(program).items() for task in tasks for node in task.nodes}
     nodes, totals, last_uses = held_bytes(program)
     moment = max(range(len(totals)), key=totals.__getitem__, default=0)
@@ -131,4 +143,4 @@ def _memory(program: Program) -> dict[str, int]:
             memory["gathered weights"] += value.bytes
         else:
             memory["gradients" if not task or task.for_weights else "activations"] += value.bytes
-    return memory
+    return or_update(memory, trained_bytes(program))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwright.graph.ir import Value
 from shardwright.graph.model import block_of, parameter
-from shardwright.lowering.prediction import Span, held_bytes, resting_bytes, timeline
+from shardwright.lowering.prediction import Span, held_bytes, or_update, resting_bytes, timeline, trained_bytes
 from shardwright.lowering.program import Program
 
 
@@ -34,7 +34,11 @@ def unfolded(program: Program, repeated: Sequence[Repeated]) -> tuple[float, int
         for value in node.results
         if turn <= (use := last_uses.get(value, 0)) < len(nodes)
     ]
-    resting, trained = sum(resting_bytes(program).values()), set(program.backward(program.usual).leaves)
+    resting, shards, trained = (
+        resting_bytes(program),
+        trained_bytes(program),
+        set(program.backward(program.usual).leaves),
+    )
     all_weights = sum(value.bytes for value in updates) or 1
     extra = [0] * (len(totals) + 1)  # the changes in what the periods left out would hold
     phases = [[span for span in spans if span.phase == phase] for phase in ("forward", "backward")]
@@ -52,16 +56,18 @@ def unfolded(program: Program, repeated: Sequence[Repeated]) -> tuple[float, int
             ends.append((positions[phase[first].task.nodes[-1]], positions[phase[last].task.nodes[-1]]))
         (_, stop), (reached, released) = ends
         saved = sum(size for size, use, block in kept if (block in own if block else reached < use <= released))
-        gradients = sum(rank.given[value].bytes for value in parameters if value in trained)
+        gradients = [rank.given[value].bytes for value in parameters if value in trained]
         extra[stop] += more * saved
-        extra[released] += more * (gradients - saved)
-        resting += more * (sum(rank.given[value].bytes for value in parameters) + 2 * gradients)
+        extra[released] += more * (sum(gradients) - saved)
+        resting["parameters"] += more * sum(rank.given[value].bytes for value in parameters)
+        resting["optimizer state"] += more * 2 * sum(gradients)
+        shards += more * gradients
         seconds += more * sum(updates[value] for value in parameters)
     peak = held = 0
     for total, change in zip(totals, extra, strict=False):
         held += change
         peak = max(peak, total + held)
-    return seconds, resting + peak
+    return seconds, sum(or_update(resting | {"activations": peak}, shards).values())
 
 
 def _last_of(phase: list[Span], names: tuple[str, ...]) -> int | None:

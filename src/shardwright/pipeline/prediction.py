@@ -6,12 +6,13 @@ from collections.abc import Hashable
 from shardwright.comm.pending import CollectiveKind, Traffic
 from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored, block_of, is_loss
-from shardwright.layout.layout import REPLICATED, Layout, local_shape, replicated
+from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, local_shape, replicated
 from shardwright.layout.mesh import coordinates
-from shardwright.lowering.prediction import Collective, Figures, Phase
+from shardwright.lowering.prediction import Collective, Figures, Phase, or_update
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
 from shardwright.lowering.solution import Solution, held_for
+from shardwright.ops.statistics import precise
 from shardwright.pipeline.bills import Bill, bill
 from shardwright.pipeline.pieces import Pieces
 from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Kind, Passes, Slot, order, timed
@@ -113,7 +114,7 @@ class Stages:
         for value, home, reader in pieces.visits():
             ends = (home, reader) if phase == "forward" else (reader, home)
             if stage in ends[: 2 - sending] and (phase == "forward" or value in self._reached):
-                like = pieces.as_used(value) if phase == "forward" else as_stored(value)
+                like = pieces.as_used(value) if phase == "forward" else pieces.as_summed(value)
                 sent += self._transfer(phase, "send", self._bytes(value, pieces.layout(value), like), value.name)
         return sent
 
@@ -125,9 +126,10 @@ class Stages:
             c for count in sizes for c in self._transfer("forward", "broadcast", count * (stages - 1) // stages, "")
         ]
 
-    def _joined_bytes(self, value: Value) -> int:
+    def _joined_bytes(self, value: Value, is_running: bool = False) -> int:
         value, layout = held_for(value, self.pieces.strategies) or (value, self.pieces.joining(value))
-        return self._bytes(value, (REPLICATED, *layout[1:]))
+        like = Value((), precise(value.dtype)) if is_running and layout[0] == PARTIAL else value
+        return self._bytes(value, (REPLICATED, *layout[1:]), like)
 
     def _sending(self, action: Action) -> float:
         return sum(collective.seconds for collective in self._sends[action[:2]])
@@ -177,13 +179,16 @@ class Stages:
     def _memory(self, stage: int) -> dict[str, int]:
         pieces, graph, stages = self.pieces, self.solution.graph, self._staging.stages
         shards = {v: self._bytes(v, pieces.turns.layout(v), as_stored(v)) for v in self._stored(stage)}
-        trained = sum(count for value, count in shards.items() if self._is_trained(value))
+        trained = [count for value, count in shards.items() if self._is_trained(value)]
         leaving = [value for value, home, _ in pieces.visits() if home == stage]
         used = [value for value in dict.fromkeys((*pieces.leaves(stage), *leaving)) if value in pieces.weights]
-        sums = sum(self._bytes(v, pieces.layout(v), as_stored(v)) for v in used if v in self._reached)
+        summed = [v for v in (*used, *graph.inputs.values()) if v in self._reached]
+        sums = [self._bytes(v, (REPLICATED, *pieces.layout(v)[1:]), pieces.as_summed(v)) for v in summed]
+        # Wide sums are rounded one by one, when the activations are gone.
+        is_wide = any(pieces.as_summed(v).dtype != as_stored(v).dtype for v in summed)
+        peak, held = max(sums) // 2 if is_wide else 0, dict[tuple[int, int], int]()
         visiting = sum(self._bytes(v, pieces.layout(v), pieces.as_used(v)) for v in used if v not in shards)
         joined = [v for v, maker in pieces.joined.items() if maker % stages == stage or v not in graph.outputs]
-        peak, held = 0, dict[tuple[int, int], int]()
         for number, passes in enumerate(self.rounds):
             outputs = self._tail.leaves["forward"] * number  # which the caller holds through a later round
             for kind, chunk, turn in order(self._staging, stage, passes):
@@ -192,14 +197,15 @@ class Stages:
                 if kind != "weights" and (passes != FORWARD or BACKWARD in self.rounds):
                     held[chunk, turn] = self._chunks[chunk].leaves[kind]
             peak = max(peak, sum(held.values()) + max(self._tail.peaks.values()))
-        return {
+        memory = {
             "parameters": sum(shards.values()),
-            "optimizer state": 2 * trained,
+            "optimizer state": 2 * sum(trained),
             "buffers and inputs": sum(value.bytes for value in graph.sources() if value not in pieces.weights),
-            "gradients": max(sums, trained),
-            "activations": peak + sum(map(self._joined_bytes, joined)),
+            "gradients": max(sum(sums), sum(trained)),
+            "activations": peak + sum(self._joined_bytes(value, is_running=True) for value in joined),
             "gathered weights": self._prologues[stage].leaves["forward"] + visiting,
         }
+        return or_update(memory, trained)
 
     def _collectives(self, stage: int) -> list[Collective]:
         def of(piece: Bill, phase: str) -> list[Collective]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardwright.errors import ShardwrightError
 from shardwright.formatting import duration, size
 from shardwright.graph.model import block_of
-from shardwright.lowering.prediction import memory_curve, timeline
+from shardwright.lowering.prediction import RESTING, memory_curve, timeline
 from shardwright.lowering.program import Program
 from shardwright.pipeline.prediction import Stages
 from shardwright.report import text
@@ -27,7 +27,6 @@ WITHOUT_GRAPH = (
     "This plan came from a file, which doesn't hold the model's graph, so the page lacks the comparison with FSDP, "
     "the block, the timeline and the memory curve. For those, call sw.plan(model, ..., plan=loaded).html(path)."
 )
-RESTING = ("parameters", "optimizer state", "buffers and inputs")
 
 
 def write_page(summary: Summary, outcome: Outcome | None, path: str | os.PathLike[str]) -> None:

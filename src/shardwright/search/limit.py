@@ -13,6 +13,7 @@ from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.unfolding import Repeated, unfolded
 from shardwright.pipeline.prediction import Stages
+from shardwright.search.plain import plain_memory
 from shardwright.search.problem import Problem
 from shardwright.search.progress import stage
 from shardwright.search.request import Request
@@ -21,6 +22,10 @@ from shardwright.search.tradeoffs import Estimate, Tradeoffs
 ATTEMPTS = 4
 HOPEFUL = 1.5  # an estimate counts every gradient and activation at once, so it may be this much too high
 CLOSE = 0.95  # a peak above this share of the limit leaves little to gain
+
+
+class NoPlanFits(ShardwrightError):
+    least = 0  # the bytes that would do
 
 
 class Outcome(NamedTuple):
@@ -56,11 +61,12 @@ def solution_of(estimate: Estimate) -> Solution:
 
 def lower(estimate: Estimate) -> Outcome:
     stage(f"Scheduling a plan on {estimate.problem.mesh}")
-    if estimate.staging:
-        stages = Stages(solution_of(estimate))
-        return Outcome(estimate.problem, stages, stages.figures(), estimate.gap)
-    program = Program(solution_of(estimate), 0)
-    return Outcome(estimate.problem, program, figures(program), estimate.gap)
+    solution = solution_of(estimate)
+    program = Stages(solution) if estimate.staging else Program(solution, 0)
+    found = program.figures() if isinstance(program, Stages) else figures(program)
+    if solution.graph.plain:
+        found = found._replace(memory=plain_memory(estimate.problem, solution))
+    return Outcome(estimate.problem, program, found, estimate.gap)
 
 
 def exactly(estimate: Estimate) -> Trial:
@@ -89,7 +95,10 @@ def tried(estimate: Estimate) -> Trial:
             repeated.append(Repeated(before, period.names, after, parameters, count - 1))
     strategies = {copies[node]: s for node, s in problem.strategies(estimate.chosen).items() if node in copies}
     program = Program(Solution(graph, problem.prices, strategies, estimate.regather, frozenset(recomputed)), 0)
-    return Trial(estimate, *unfolded(program, repeated), None)
+    seconds, peak = unfolded(program, repeated)
+    if problem.survey.graph.plain:
+        peak = sum(plain_memory(problem, solution_of(estimate)).values())
+    return Trial(estimate, seconds, peak, None)
 
 
 def ranked(trials: Iterable[Trial], limit: int) -> list[Trial]:
@@ -133,11 +142,11 @@ def _best_estimate(spaces: list[Tradeoffs], aim: float) -> Estimate:
     return min(found, key=lambda estimate: (max(estimate.bytes, aim), estimate.seconds))
 
 
-def too_large(smallest: Outcome, request: Request) -> ShardwrightError:
-    memory = smallest.figures.memory
+def too_large(smallest: Outcome, request: Request) -> NoPlanFits:
+    memory, plain = smallest.figures.memory, smallest.problem.survey.graph.plain
     largest = max(memory, key=memory.__getitem__)
     fixes = {
-        "use more devices": True,
+        "use more devices": not plain or largest not in ("activations", "gathered weights"),
         "use a smaller batch": largest == "activations",
         "freeze some parameters": largest != "activations",
         "pass precision='bf16'": not request.precision,
@@ -145,8 +154,12 @@ def too_large(smallest: Outcome, request: Request) -> ShardwrightError:
         "drop the recipe or the pins": request.recipe or request.pins,
         "turn the search on": not request.search,
     }
-    return ShardwrightError(
+    for module, reason in itertools.islice(plain.items(), 1):
+        fixes[f"let {module or 'the model'} be captured: it runs as plain Python, because {reason}"] = True
+    error = NoPlanFits(
         f"No plan fits in {request.limit:,} bytes a device. The smallest found, on {smallest.problem.mesh}, needs "
         f"{smallest.peak:,} bytes ({size(smallest.peak)}), {memory[largest] / smallest.peak:.0%} of it for "
         f"{largest}. Allow that much memory, or {', or '.join(fix for fix, applies in fixes.items() if applies)}."
     )
+    error.least = smallest.peak
+    return error

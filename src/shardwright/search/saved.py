@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from shardwright.graph.ir import Node, Value, is_view
-from shardwright.graph.model import block_of, parameter
+from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.layout import REPLICATED
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.local import local_code
@@ -31,6 +31,7 @@ class Saved:
             reads[node] = traced[rule]
         # Q, K and V keep one input between them.
         keepers = Counter(_owner(_tensors(node)[index]) for node, (indices, _) in reads.items() for index in indices)
+        self._reads, self._weights = reads, survey.weights
         leaving = survey.graph.leaving_blocks()
 
         def kept(value: Value) -> float:
@@ -52,6 +53,18 @@ class Saved:
 
     def of(self, node: Node) -> Kept:
         return self._kept[node]
+
+    def whole(self, node: Node) -> tuple[list[Value], int]:
+        """Where nothing is resharded: the activations whose memory it keeps, and the bytes of what else it does."""
+        indices, inner = self._reads[node]
+        kept = (_tensors(node)[index] for index in indices)
+        return [origin(value) for value in kept if value not in self._weights], inner
+
+
+def origin(value: Value) -> Value:
+    while (value := _owner(value)).node and value.node.op is fork:
+        value = value.node.operands[0]
+    return value
 
 
 def _tensors(node: Node) -> tuple[Value, ...]:
@@ -76,4 +89,5 @@ def _trace(node: Node, survey: Survey) -> tuple[list[int], int]:
         results = [len(node.operands) + index for index in range(len(node.results)) if saves.result(index)]
         return [*filter(saves.operand, range(len(node.operands))), *results], saves.more(share)
     code = local_code(share)
-    return code.reads, sum(value.bytes for value in code.kept)
+    results = [len(node.operands) + index for index, value in enumerate(code.results) if value in code.kept]
+    return [*code.reads, *results], sum(value.bytes for value in code.kept if value not in code.results)

@@ -4,12 +4,16 @@ import itertools
 import logging
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
-from shardwright.graph.model import block_of, fork, parameter
+from shardwright.graph.model import as_stored, block_of, fork, parameter
+from shardwright.layout.layout import largest_share
 from shardwright.layout.mesh import Mesh
+from shardwright.lowering.prediction import Figures
 from shardwright.lowering.solution import Solution
+from shardwright.lowering.staging import Staging, possible_count
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.folding import Folding
 from shardwright.search.forks import Prepared
@@ -22,9 +26,9 @@ from shardwright.search.request import Request
 from shardwright.search.saved import Saved
 from shardwright.search.stages import Staged
 from shardwright.search.survey import Survey
-from shardwright.search.tradeoffs import SLACK, Tradeoffs
+from shardwright.search.tradeoffs import SLACK, Estimate, Tradeoffs
 
-__all__ = ["Outcome", "build_problems", "follow", "search"]
+__all__ = ["Forecast", "Outcome", "build_problems", "follow", "search"]
 
 log = logging.getLogger("shardwright")
 MAX_OPERATORS = 200_000  # a model of 405 billion parameters in 126 layers has about 9,000
@@ -38,7 +42,16 @@ GROWTH = (
 WORTH_STAGING = 0.95  # of the best plan without, as a pipeline is the more sensitive to uneven and small batches
 TIE = 0.002  # of a step's time
 Contender = tuple[Trial, list[Tradeoffs]]  # with the spaces that it is the best of
+TOO_LARGE = "This batch is predicted to need {:,} bytes a device, and the limit is {:,}. {}, or allow that much memory."
 OVER_LIMIT = "This batch is predicted to need %s bytes a device, over the limit of %s. Plan for the largest batch."
+
+
+class Forecast(NamedTuple):
+    """Of a call under a plan that is settled."""
+
+    room: float = math.inf  # how many times larger a batch may be without a new one. Below 1, this one can't run so
+    working: int = 0  # the bytes at its peak, beyond the weights, their gradients and the optimizer's state
+    refusal: str = ""  # if recomputing more wouldn't help
 
 
 @no_garbage_collection()
@@ -48,6 +61,9 @@ def search(prepared: Prepared, request: Request) -> Outcome:
     spaces = [_space(problem, blocks) for problem in problems]
     if request.precedent:
         outcome = lower(spaces[0].fastest())
+        shapes = {name: value.shape for name, value in prepared.graph.inputs.items()}
+        if request.memory and outcome.peak > request.memory and request.precedent.inputs not in (None, shapes):
+            raise ShardwrightError(TOO_LARGE.format(outcome.peak, request.memory, "Make the plan again for this batch"))
         _warn_if_over(outcome.peak, request.limit)
         return outcome._replace(gap=max(outcome.gap, request.precedent.gap))
 
@@ -84,31 +100,75 @@ def search(prepared: Prepared, request: Request) -> Outcome:
             pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].survey.has_experts)
             contenders = _challenged(contenders, [narrowed(*pair) for pair in pairs], request.limit, WORTH_STAGING)
     winner = _settled(contenders, request.limit)
-    if winner.peak > request.limit:
+    # Plain Python may checkpoint itself or take another branch, so its forecast refuses only under the user's limit.
+    is_doubtful = prepared.graph.plain and not request.memory
+    if winner.peak - (winner.figures.memory["activations"] if is_doubtful else 0) > request.limit:
         raise too_large(winner, request)
+    _warn_if_over(winner.peak, request.limit)
     # Whatever found it, the plan is explained against all that the user's own request allows.
     return winner._replace(problem=next((p for p in problems if p.mesh == winner.problem.mesh), winner.problem))
 
 
 @no_garbage_collection()
-def follow(prepared: Prepared, request: Request) -> tuple[Solution, float]:
-    """What `search` would decide under a precedent, without the exact figures, which take most of its time.
-
-    With its room: how many times larger a batch may be without a new forecast. Below 1, more must be recomputed.
-    """
+def follow(prepared: Prepared, request: Request, planned: Figures) -> tuple[Solution, Forecast]:
+    """What `search` would decide under a precedent, without the exact figures, which take most of its time."""
     blocks = _blocks(prepared, request)
     if request.precedent and request.recompute == "full":
         request = replace(request, precedent=replace(request.precedent, recomputed=tuple(blocks)))
     (problem,) = build_problems(prepared, request)
     space = _space(problem, blocks)
     estimate = space.fastest()
-    may_save = request.recompute in ("auto", "frugal") and not set(blocks) <= set(estimate.recomputed)
-    limit = min(request.limit, space.allowance) if may_save else request.limit
-    peak = tried(estimate).peak if estimate.bytes * FAR_BELOW > limit else round(estimate.bytes)
-    if may_save and (growing := space.activation_bytes(estimate)):
-        return solution_of(estimate), 1 + (limit * SLACK - peak) / (GROWTH * growing)
-    _warn_if_over(peak, request.limit)
-    return solution_of(estimate), math.inf
+    solution, growing = solution_of(estimate), GROWTH * space.activation_bytes(estimate)
+    may_save = request.recompute in ("auto", "frugal") and not set(blocks) <= set(estimate.recomputed) and growing > 0
+    aim = min(request.limit, space.allowance) if may_save else request.limit
+    is_roomy = not request.memory and estimate.bytes * FAR_BELOW <= aim
+    peak = round(estimate.bytes) if is_roomy else tried(estimate).peak
+    room = 1 + (aim * SLACK - peak) / growing if may_save else math.inf
+    if not request.memory:
+        _warn_if_over(0 if may_save else peak, request.limit)
+        return solution, Forecast(room)
+
+    forecast = _strictly(estimate, solution, peak, growing, planned)
+    if forecast.refusal and may_save:  # which is for good, so a batch that is refused all the same must not cause it
+        forecast = forecast._replace(refusal=follow(prepared, replace(request, recompute="full"), planned)[1].refusal)
+    elif forecast.refusal and request.precedent and (staging := _thriftier(solution, request)):
+        return follow(prepared, replace(request, precedent=replace(request.precedent, staging=staging)), planned)
+    return solution, forecast._replace(room=min(room, forecast.room))
+
+
+def _thriftier(solution: Solution, request: Request) -> Staging | None:
+    """A delayed gradient holds what recomputing would drop. Failing that, micro-batches can be smaller."""
+    if not (staging := solution.staging):
+        return None
+    if staging.delays:
+        return replace(staging, delays=False)
+    count = possible_count(solution.graph.rows(), 2 * staging.micro_batches)
+    may_cut = not request.micro_batches and not staging.unsplit and count > staging.micro_batches
+    return replace(staging, micro_batches=count) if may_cut else None
+
+
+def _strictly(estimate: Estimate, solution: Solution, peak: int, growing: float, planned: Figures) -> Forecast:
+    """Under the user's own limit, or what a plan that they gave needs."""
+    request, graph, mesh = estimate.problem.request, solution.graph, solution.mesh
+    limit = max(request.limit, sum(planned.memory.values()))
+    shards = {v: as_stored(v).bytes * largest_share(solution.layout(v), mesh) for v in graph.parameters.values()}
+    stages = solution.staging.stages if solution.staging else 1
+    trained = sum(count for value, count in shards.items() if value.requires_grad) / stages
+    trained *= any(output.requires_grad for output in graph.outputs)
+    own, resting = (
+        sum(shards.values()) / stages + 2 * trained,
+        planned.memory["parameters"] + planned.memory["optimizer state"],
+    )
+    # An evaluation has no optimizer's state in its figures, and a submodule has only its own.
+    is_whole_step = trained and request.precedent and len(graph.parameters) == len(request.precedent.storage)
+    elsewhere = 0 if is_whole_step else max(0, round(resting - own))
+    if limit / SLACK < peak + elsewhere < limit * SLACK:  # within the error of folding
+        peak = exactly(estimate).peak
+    working, peak = max(0, round(peak - own - trained)), peak + elsewhere
+    if peak > limit:
+        return Forecast(0.0, working, TOO_LARGE.format(peak, limit, "Use a smaller one, plan for the largest"))
+    # What grows may grow with the square of a length.
+    return Forecast(math.sqrt(1 + (limit - peak) / max(min(growing or math.inf, peak - resting), 1)), working)
 
 
 def _space(problem: Problem, blocks: list[str]) -> Tradeoffs:

@@ -1,0 +1,101 @@
+"""The peak of a step with plain Python, which no program shows. Every rank repeats such code on whole tensors."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from shardwright.graph.ir import Node, Value
+from shardwright.graph.model import as_stored, block_of, fork, parameter
+from shardwright.layout.layout import largest_share
+from shardwright.lowering.prediction import or_update
+from shardwright.lowering.solution import Solution
+from shardwright.search.problem import Problem
+from shardwright.search.saved import origin
+
+BESIDE_SAVED = 3  # times the largest saved tensor: an operator's backward has two gradients and a temporary
+BESIDE_WEIGHT = 2  # times the largest weight: its gradient, and a copy in transit
+GATHERED = 2  # times the largest of them, that the weights which plain code has let go of may take
+
+
+def plain_memory(problem: Problem, solution: Solution) -> dict[str, int]:
+    """It has all gradients beside all activations, as the count that a running call keeps does."""
+    graph, mesh = solution.graph, solution.mesh
+    stored, homes = set(graph.parameters.values()), solution.staging.homes if solution.staging else {}
+    shards = {value: round(as_stored(value).bytes * largest_share(solution.layout(value), mesh)) for value in stored}
+    stages = ([value for value in stored if homes.get(value.name, home) == home] for home in {0, *homes.values()})
+    own = max(stages, key=lambda values: sum(shards[value] * (1 + 3 * value.requires_grad) for value in values))
+    trained = [shards[value] for value in own if value.requires_grad]
+    entries = _entries(solution)
+    memory = {
+        "parameters": sum(map(shards.__getitem__, own)),
+        "optimizer state": 2 * sum(trained),
+        "buffers and inputs": sum(value.bytes for value in graph.sources() if value not in stored),
+        "gradients": sum(trained),
+        "activations": _activations(problem, solution, entries),
+        "gathered weights": _gathered(solution, entries),
+    }
+    return or_update(memory, trained)
+
+
+def _entries(solution: Solution) -> dict[Node, str]:
+    """For each node that a program runs, the outermost module that is captured, or the block in it."""
+    graph = solution.graph
+    # Capture copies a block that it has seen twice, and names only those two.
+    repeated = {name for name, count in Counter(map(_unnumbered, graph.plain)).items() if count > 1}
+    modules = {prefix for node in solution.strategies for prefix in _prefixes(node.module)}
+    causes = [*graph.plain, *(module for module in modules if _unnumbered(module) in repeated)]
+    plain = {prefix for module in causes for prefix in _prefixes(module)}
+    holders = {prefix for name in graph.parameters for prefix in _prefixes(name)} - plain
+    found = {
+        node: max(entry, block_of(node.module), key=len)
+        for node in solution.strategies
+        if (entry := next((prefix for prefix in _prefixes(node.module) if prefix in holders), None))
+    }
+    return {} if graph.is_local else found  # ranks with calls of their own run all of a call alike
+
+
+def _unnumbered(module: str) -> str:
+    return re.sub(r"\b\d+\b", "*", module)
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts) + 1)]
+
+
+def _activations(problem: Problem, solution: Solution, entries: dict[Node, str]) -> int:
+    checkpoints = problem.request.recompute == "frugal"  # which a trainer asks for where the model itself does
+    saved, held, largest = problem.folding.saved, 0, 0
+    replayed, wholes = Counter[str](), set[Value]()
+    for node, strategy in solution.strategies.items():
+        kept, (values, inner), block = saved.of(node), saved.whole(node), block_of(node.module)
+        shares = [largest_share(layout, solution.mesh) for layout in (*strategy.operands, *strategy.results)]
+        count = round(np.dot(kept.bytes, shares) if node in entries else sum(kept.bytes))
+        if (block in solution.recomputed) if node in entries else (block and checkpoints):
+            replayed[block] += count
+            held += kept.leaving_bytes
+        elif node in entries:  # a program's part of an input holds all of it
+            wholes.update(value for value in values if value.node and entries.get(value.node) != entries[node])
+            held += count
+        else:
+            wholes.update(value for value in values if value.node)
+            held += inner
+        largest = max([largest, *(value.bytes for value in values)])
+    return held + sum(value.bytes for value in wholes) + max(replayed.values(), default=0) + BESIDE_SAVED * largest
+
+
+def _gathered(solution: Solution, entries: dict[Node, str]) -> int:
+    """A weight that the graph doesn't use is taken to be read by plain code."""
+    stored = set(solution.graph.parameters.values())
+    reads = [
+        (origin(v), node) for node in solution.strategies if node.op not in (fork, parameter) for v in node.operands
+    ]
+    plainly = (stored - {value for value, _ in reads}) | (
+        stored & {value for value, node in reads if node not in entries}
+    )
+    sizes = [as_stored(value).bytes for value in plainly]
+    largest, by_block = max(sizes, default=0), Counter[str]()
+    for value in stored - plainly:
+        by_block[block_of(value.name) or value.name] += as_stored(value).bytes
+    return min(sum(sizes), GATHERED * largest) + BESIDE_WEIGHT * max([largest, *by_block.values()])

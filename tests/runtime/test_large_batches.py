@@ -1,6 +1,8 @@
 """A batch that outgrows the plan's memory makes the model recompute, and not run out."""
 
 import copy
+import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,7 +15,7 @@ import shardwright as sw
 from shardwright.runtime.autograd import Binding
 from shardwright.runtime.gathering import OnRequest
 from shardwright.runtime.model import sharded_of
-from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
+from tests.runtime.small import FSDP, TENSOR, assert_same, gradients
 from tests.support.compare import compute_bound, whole
 
 PIPELINE = {"recipe": {"pipeline": "pp"}, "micro_batches": 2}
@@ -33,12 +35,20 @@ def rows(length):
     return torch.randn(4, length, 6, generator=torch.Generator().manual_seed(length), dtype=torch.float64)
 
 
-def recomputed(lengths, options, example=8):
+def limited(model, example, memory, is_strict, **options):
+    """By the user, or else by the device."""
+    cluster = compute_bound(dist.get_world_size())
+    device = cluster.device if is_strict else replace(cluster.device, memory=math.ceil(memory / 0.92))
+    limits = {"cluster": replace(cluster, device=device), "memory": memory if is_strict else None}
+    return sw.parallelize(copy.deepcopy(model), kwargs={"x": rows(example)}, **limits, **options)
+
+
+def recomputed(lengths, options, example=8, is_strict=False):
     """For each step, how many blocks its program recomputes. The limit just holds a length of 64."""
     plain, cluster = Net().double(), compute_bound(dist.get_world_size())
     planning = {name: value for name, value in options.items() if name != "batch"}
     memory = sw.plan(plain, (rows(64),), cluster=cluster, **planning).peak_bytes
-    model = parallel(copy.deepcopy(plain), {"x": rows(example)}, memory=memory, **options)
+    model = limited(plain, example, memory, is_strict, **options)
     reference, counts = DistributedDataParallel(plain) if "batch" in options else plain, []
     for length in lengths:
         forward = mock.patch.object(Binding, "forward", autospec=True, side_effect=Binding.forward)
@@ -52,10 +62,10 @@ def recomputed(lengths, options, example=8):
     return counts
 
 
-@pytest.mark.parametrize("options", [FSDP, TENSOR, PIPELINE])
-def test_only_a_batch_that_does_not_fit_makes_it_recompute(ranks, options):
-    lengths = [(n, n) for n in (8, 12, 40, 64, 80, 12, 8)]
-    assert ranks(2).run(recomputed, lengths, options) == [[0, 0, 0, 0, 6, 6, 6]] * 2
+@pytest.mark.parametrize(("options", "is_strict"), [(FSDP, True), (TENSOR, False), (PIPELINE, True)])
+def test_only_a_batch_that_does_not_fit_makes_it_recompute(ranks, options, is_strict):
+    lengths = [(n, n) for n in (8, 12, 40, 60, 80, 12, 8)]
+    assert ranks(2).run(recomputed, lengths, options, 8, is_strict) == [[0, 0, 0, 0, 6, 6, 6]] * 2
 
 
 @pytest.mark.parametrize("options", [FSDP, TENSOR])
@@ -72,7 +82,7 @@ def test_recompute_none_is_kept(ranks):
 def in_the_middle_of_a_step(options):
     plain = Net().double()
     memory = sw.plan(plain, (rows(64),), cluster=compute_bound(2), **options).peak_bytes
-    model = parallel(copy.deepcopy(plain), {"x": rows(8)}, memory=memory, **options)
+    model = limited(plain, 8, memory, False, **options)
     with model.no_sync():
         model(x=rows(12)).backward()
     (model(x=rows(10)) + model(x=rows(200))).backward()

@@ -1,6 +1,8 @@
 """Run what can't be captured as it is, on weights that are gathered as it asks for them."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +15,15 @@ from shardwright.capture.patches import is_capturing
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.state import own_attributes
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.gathering import Gatherer
+from shardwright.runtime.budget import Budget, Claim
+from shardwright.runtime.gathering import Gatherer, OnRequest
+from shardwright.runtime.memory import OutOfMemoryError
+from shardwright.search.plain import GATHERED
+from shardwright.search.summary import Summary
 from shardwright.tensors.sharded import ShardedTensor
+
+NOTHING = torch.empty(0)
+KEPT_SHARE = 0.25  # of the memory that the plan leaves. The rest is for activations, which it may not have seen
 
 
 class Gathered(NamedTuple):
@@ -23,14 +32,18 @@ class Gathered(NamedTuple):
     whole: Tensor
     holder: nn.Module
     version: int  # of `whole`, when it last equalled the parameter
+    depth: int  # of the call that asked for it
+    claim: Claim | None
 
 
 class Plain:
-    def __init__(self, gatherer: Gatherer, precision: str | None, regather: bool) -> None:
-        """Without `regather` a weight is kept until the outermost call returns, and for backward."""
-        self.gatherer, self._in_bf16, self._regather = gatherer, precision == "bf16", regather
+    def __init__(self, gatherer: Gatherer, summary: Summary, budget: Budget) -> None:
+        self.gatherer, self._summary, self._budget = gatherer, summary, budget
+        self._in_bf16 = summary.request.precision == "bf16"
         self._depth = 0
         self._gathered: dict[int, Gathered] = {}  # by the parameter
+        self._whole_bytes: dict[int, int] = {}  # by the parameter
+        self._has_shards = False
 
     @property
     def is_running(self) -> bool:
@@ -38,30 +51,54 @@ class Plain:
 
     def serve(self, module: nn.Module, names: dict[str, str]) -> None:
         """From now on, plain code that reads one of the module's parameters gets it whole. `names` are the model's."""
+        for x in module.parameters(recurse=False):
+            self._whole_bytes[id(x)] = x.numel() * x.itemsize
+            self._has_shards |= isinstance(x, ShardedTensor) and bool(x.sharding.split_axes)
         torch_private.on_reading_parameter(module, lambda key, x: self._whole(module, key, names.get(key), x))
 
-    def run(self, call: Call) -> Any:
-        outer, is_outermost = len(self._gathered), not self._depth
+    def run(self, call: Call, together: bool = False) -> Any:
+        """`together` says that all ranks run a call now, though each has its own and may need no other."""
+        budget, is_outermost, regathers = self._budget, not self._depth, self._regathers()
+        outer, results = budget.module, list[Any]()
         with contextlib.ExitStack() as stack:
             if is_outermost:
+                together |= self._has_shards or not isinstance(self.gatherer, OnRequest)
+                stack.push(lambda failed, *_: results.clear() if failed else None)  # an error holds on to its frames
+                stack.enter_context(budget.counting(call.tensors, together and not torch_private.is_in_backward()))
                 stack.enter_context(self.gatherer.running())
                 stack.enter_context(MixedPrecision() if self._in_bf16 else contextlib.nullcontext())
-            if self._regather and torch.is_grad_enabled() and not torch_private.has_saved_tensor_hooks():
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()))
-            self._depth += 1
+            if regathers and torch.is_grad_enabled() and not torch_private.has_saved_tensor_hooks():
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda packed: packed[0]()))
+            self._depth, budget.module = self._depth + 1, budget.path_of(getattr(call.forward, "__self__", None), outer)
             try:
-                result = call.forward(*call.arguments[0], **call.arguments[1])
+                results.append(call.forward(*call.arguments[0], **call.arguments[1]))
             finally:
-                self._depth -= 1
-                while len(self._gathered) > outer and (is_outermost or self._regather):
-                    _put_back(_write_back(self._gathered.popitem()[1], unseen_too=True))
+                self._depth, budget.module = self._depth - 1, outer
+                for key in reversed(list(self._gathered)) if is_outermost or regathers else ():
+                    if self._gathered[key].depth > self._depth:
+                        _put_back(_write_back(self._gathered.pop(key), unseen_too=True))
         if is_outermost:
-            self.gatherer.note_result(result)
-        return result
+            self.gatherer.note_result(results[0])
+        return results.pop()
 
     def write_back(self) -> None:
         """What plain code has done to a weight, before a program reads its shards."""
         self._gathered = {key: _write_back(gathered, unseen_too=False) for key, gathered in self._gathered.items()}
+
+    def _room(self) -> float:
+        """For whole weights. It is the same on all ranks. Under the user's limit, training may need all there is."""
+        request = self._summary.request
+        if request.memory and torch.is_grad_enabled():
+            return 0
+        return KEPT_SHARE * (request.limit - sum(self._summary.figures.memory.values()))
+
+    def _regathers(self) -> bool:
+        """Or else a weight is kept until the outermost call returns, and for backward."""
+        return self._summary.regather or self._all_bytes > self._room()
+
+    @functools.cached_property
+    def _all_bytes(self) -> int:
+        return sum(self._whole_bytes.values())
 
     def _whole(self, module: nn.Module, key: str, name: str | None, parameter: Any) -> Any:
         if not self._depth or parameter is None or is_capturing():
@@ -72,21 +109,50 @@ class Plain:
             )
         if id(parameter) not in self._gathered:
             dtype = torch.bfloat16 if self._in_bf16 and parameter.dtype == torch.float32 else parameter.dtype
+            self._make_room(parameter.numel() * dtype.itemsize)
             with torch.enable_grad():  # a later reader may want the gradient
                 whole = _Gather.apply(parameter, self.gatherer, name, dtype)
             vars(whole).update(own_attributes(parameter))
-            self._gathered[id(parameter)] = Gathered(name, parameter, whole, module, torch_private.version(whole))
+            version, claim = torch_private.version(whole), self._budget.claim(whole, is_weight=True)
+            self._gathered[id(parameter)] = Gathered(name, parameter, whole, module, version, self._depth, claim)
         return self._gathered[id(parameter)].whole
 
+    def _make_room(self, count: int) -> None:
+        """One forward may read many weights. Those that its code has let go of are dropped, if they take too much."""
+        if self._all_bytes <= (room := self._room()):
+            return
+        sizes = [count, *(gathered.whole.nbytes for gathered in self._gathered.values())]
+        for key in list(self._gathered) if sum(sizes) > max(room, GATHERED * max(sizes)) else ():
+            if torch_private.has_aliases(self._gathered[key].whole):
+                continue
+            whole = weakref.ref(_write_back(self._gathered[key], unseen_too=True).whole)
+            rest = self._gathered.pop(key)._replace(whole=NOTHING)
+            if (held := whole()) is not None:
+                self._gathered[key] = rest._replace(whole=held, version=torch_private.version(held))
+
     @torch_private.outside_dynamo
-    def _pack(self, x: Tensor) -> Callable[[], Tensor]:
-        """Backward gathers a weight again, in place of keeping it."""
+    def _pack(self, x: Tensor) -> tuple[Callable[[], Tensor], Claim | None]:
+        """Backward gathers a weight again, in place of keeping it or autocast's copy of it."""
         memory = x.untyped_storage() if type(x) is Tensor and x.layout == torch.strided else None
-        for name, parameter, whole, _, version in self._gathered.values():
-            if whole.untyped_storage() is memory and torch_private.version(whole) == version:
-                dtype, view = x.dtype, (x.shape, x.stride(), x.storage_offset())
-                return _unless_changed(parameter, lambda _: _copy(self.gatherer.gather(name), dtype).as_strided(*view))  # noqa: B023
-        return _unless_changed(x.detach(), lambda x: x)
+        cast_from = memory is not None and torch_private.cast_from(x)
+        for name, parameter, whole, _, version, *_ in self._gathered.values():
+            is_copy = whole.untyped_storage() is memory or (
+                cast_from and cast_from is whole.grad_fn and x.device == whole.device
+            )
+            if is_copy and torch_private.version(whole) == version:
+                return self._again(name, parameter, whole.dtype, x), None
+        claim = self._budget.claim(x)
+        return _dropped if self._budget.is_passed else _unless_changed(x.detach(), lambda x: x), claim
+
+    def _again(self, name: str, parameter: Tensor, first: torch.dtype, x: Tensor) -> Callable[[], Tensor]:
+        dtype, view = x.dtype, (x.shape, x.stride(), x.storage_offset())
+        return _unless_changed(
+            parameter, lambda _: _copy(self.gatherer.gather(name), first).to(dtype).as_strided(*view)
+        )
+
+
+def _dropped() -> Tensor:
+    raise OutOfMemoryError("This call has passed the limit on memory, and has saved nothing for backward.")
 
 
 def _unless_changed(x: Tensor, unpack: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
@@ -128,7 +194,7 @@ def _put_back(gathered: Gathered) -> None:
 
 def _write_back(gathered: Gathered, unseen_too: bool) -> Gathered:
     """A change through `.data` counts in no version. A narrower copy is written only if it is known to have changed."""
-    _, parameter, whole, _, version = gathered
+    _, parameter, whole, _, version, *_ = gathered
     if torch_private.version(whole) != version or (unseen_too and whole.dtype == parameter.dtype):
         local = torch_private.local_tensor(parameter).data
         local.copy_(parameter.sharding.cut(whole.detach(), local.dtype, local.device))

@@ -19,10 +19,13 @@ from shardwright.lowering.solution import Solution
 from shardwright.ranks.control import digest
 from shardwright.ranks.world import World
 from shardwright.rules.strategy import Groups
+from shardwright.runtime.budget import Budget, Counted
 from shardwright.runtime.executable import Executable
+from shardwright.runtime.memory import OutOfMemoryError
 from shardwright.runtime.pipeline import Pipeline
 from shardwright.runtime.solving import follow_together
 from shardwright.search.forks import prepare
+from shardwright.search.search import Forecast
 from shardwright.search.summary import Summary
 from shardwright.symbols import Number, Symbols, with_numbers
 
@@ -39,17 +42,20 @@ class Built(NamedTuple):
     origin: int  # numbers the programs that the ranks have built together
     executable: Executable | Pipeline
     serves: Callable[[Sequence[Number]], bool]
-    fits: bool = True  # or else the model must recompute more before it runs
+    fits: bool = True  # or else the model must recompute more before it runs, or refuse
 
 
 class Programs:
-    def __init__(self, world: World, rank: int, summary: Summary, groups: Groups, fuser: Fuser | None) -> None:
+    def __init__(
+        self, world: World, rank: int, summary: Summary, groups: Groups, fuser: Fuser | None, budget: Budget
+    ) -> None:
         """`world` has the ranks that run a program together, and `rank` is this one's place in the whole mesh."""
-        self._rank = rank
+        self._rank, self._budget = rank, budget
         self._world, self._summary, self._groups, self._fuser = world, summary, groups, fuser
         self._shelves: dict[Hashable, list[Built]] = {}
         self._strikes = Counter[Hashable]()
         self._origin = self._dropped = 0
+        self._refused: dict[int, str] = {}  # by origin, and with the reason until all ranks have been told
 
     def form(self, capture: Capture) -> tuple[Hashable, int]:
         """What decides a capture's programs, and a digest of it for other ranks to compare."""
@@ -73,10 +79,16 @@ class Programs:
         return [built for built in reversed(self._shelves.get(form, [])) if built.serves(values)]
 
     def is_current(self, origin: int) -> bool:
-        return origin > self._dropped
+        return origin > self._dropped and origin not in self._refused
 
     def recompute_all(self) -> None:
-        """With all the model's ranks, and for good, as the next large batch would need a program again."""
+        """With all the model's ranks, and for good, as the next large batch would need a program again.
+
+        If some rank's batch would pass the user's limit even so, all refuse it, and nothing changes.
+        """
+        reasons, self._refused = self._refused.values(), dict.fromkeys(self._refused, "")
+        if refusal := max(self._budget.world.gather(max(reasons, default=""))):
+            raise OutOfMemoryError(refusal)
         if self._rank == 0:
             log.log(logging.INFO if self._summary.request.recompute == "frugal" else logging.WARNING, RECOMPUTING)
         self._summary = replace(self._summary, request=replace(self._summary.request, recompute="full"))
@@ -93,14 +105,22 @@ class Programs:
 
     @no_garbage_collection()
     def build(
-        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution, room: float = math.inf
+        self,
+        capture: Capture,
+        form: Hashable,
+        values: Sequence[Number],
+        solution: Solution,
+        forecast: Forecast = Forecast(),  # noqa: B008
     ) -> Built:
-        """With all ranks. It serves inputs of up to `room` times the size of these."""
-        self._origin += 1
-        built = self._for_all_sizes(capture, form, values, solution, room) if values and room >= 1 else None
+        """With all ranks. It serves inputs as much larger than these as the forecast has room for."""
+        self._origin, room = self._origin + 1, forecast.room
+        built = self._for_all_sizes(capture, form, values, solution, forecast) if values and room >= 1 else None
         if built is None:
-            executable = self._world.together(lambda: self._executable(solution))
+            executable = self._world.together(lambda: self._executable(solution, forecast))
             built = Built(self._origin, executable, lambda others: repr(others) == repr(values), room >= 1)
+        if forecast.refusal:
+            self._refused[built.origin] = forecast.refusal
+            return built
         shelf = self._shelves[form] = self._shelves.pop(form, [])[1 - KEPT :]
         shelf.append(built)
         if len(self._shelves) > KEPT:
@@ -108,7 +128,7 @@ class Programs:
         return built
 
     def _for_all_sizes(
-        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution, room: float
+        self, capture: Capture, form: Hashable, values: Sequence[Number], solution: Solution, forecast: Forecast
     ) -> Built | None:
         if max(self._world.gather(self._strikes[form])) >= STRIKES:
             return None
@@ -116,14 +136,14 @@ class Programs:
         try:
             with symbols.reasoning():
                 graph = self._prepared(capture.graph.with_numbers(numbers))
-                executable = self._executable(with_symbols(solution, graph), symbols)
+                executable = self._executable(with_symbols(solution, graph), forecast, symbols)
             fault = "an operator needs it as a plain number" if symbols.fixed() else ""
         except Exception as error:  # PyTorch's own formulas don't all take symbols
             log.debug("Lowering with symbols stopped", exc_info=True)
             fault = f"{type(error).__name__}: {error}".splitlines()[0]
         if not (fault := max(self._world.gather(fault))):
             del self._strikes[form]
-            holds, has_room = symbols.test(), _no_larger(capture, values, room)
+            holds, has_room = symbols.test(), _no_larger(capture, values, forecast.room)
             return Built(self._origin, executable, lambda others: holds(others) and has_room(others))
         self._strikes[form] += 1
         if self._strikes[form] == STRIKES and self._world.is_first:
@@ -133,10 +153,13 @@ class Programs:
     def _prepared(self, graph: Graph) -> Graph:
         return prepare(graph, self._summary.as_precedent()).graph
 
-    def _executable(self, solution: Solution, symbols: Symbols | None = None) -> Executable | Pipeline:
+    def _executable(
+        self, solution: Solution, forecast: Forecast, symbols: Symbols | None = None
+    ) -> Executable | Pipeline:
         if solution.staging:
             return Pipeline(solution, self._rank, self._groups, self._world.device, self._fuser, symbols)
-        return Executable(Program(solution, self._rank, self._groups), self._world.device, self._fuser, symbols)
+        program = Program(solution, self._rank, self._groups)
+        return Counted(program, self._world.device, self._fuser, symbols, budget=self._budget, working=forecast.working)
 
 
 def _no_larger(capture: Capture, values: Sequence[Number], room: float) -> Callable[[Sequence[Number]], bool]:

@@ -16,7 +16,7 @@ from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Choice, Cut, Strategy
 from shardwright.search.forks import Prepared, prepare
 from shardwright.search.request import Request
-from shardwright.search.search import follow
+from shardwright.search.search import Forecast, follow
 from shardwright.search.summary import Summary
 
 
@@ -49,17 +49,17 @@ def solve_together(world: World, graph: Graph, request: Request) -> Solved:
     return Solved(summary, _received(sent, prepared, request), prepared)
 
 
-def follow_together(world: World, graph: Graph, summary: Summary) -> tuple[Solution, float]:
-    """For another call, mode or entry point under a plan that is settled. With its room, as `follow` gives it."""
+def follow_together(world: World, graph: Graph, summary: Summary) -> tuple[Solution, Forecast]:
+    """For another call, mode or entry point under a plan that is settled."""
     request = summary.as_precedent()
     prepared = _prepare_together(world, graph, request)
 
-    def decide() -> tuple[Sent, float]:
-        solution, room = follow(prepared, request)
-        return _sent(solution), room
+    def decide() -> tuple[Sent, Forecast]:
+        solution, forecast = follow(prepared, request, summary.figures)
+        return _sent(solution), forecast
 
-    sent, room = world.from_first(decide)
-    return _received(sent, prepared, request), room
+    sent, forecast = world.from_first(decide)
+    return _received(sent, prepared, request), forecast
 
 
 def _prepare_together(world: World, graph: Graph, request: Request) -> Prepared:

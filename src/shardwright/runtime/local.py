@@ -61,7 +61,7 @@ class LocalCalls:
         if not orders.least == orders.most != 0:
             self._has_run_plain = True
             with sharded.running(entry.activity):
-                return plain.run(call)
+                return plain.run(call, together=True)
         return self._in_turns(calls, found)
 
     def _calls_of_team(self, entry: "EntryPoint", call: Call) -> list[Call]:

@@ -18,6 +18,7 @@ from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.instructions import Seed
 from shardwright.ranks.world import World
+from shardwright.runtime.budget import Budget
 from shardwright.runtime.entry import ATTRIBUTE, NOT_COMPILED, EntryPoint, whole_call
 from shardwright.runtime.gathering import Gatherer, OnRequest
 from shardwright.runtime.local import LocalCalls
@@ -40,12 +41,13 @@ class ShardedModel:
         # The ranks that run one call together.
         self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
         gatherer = (OnRequest if is_local else Gatherer)(world, model, self.shardings)
-        self.plain = Plain(gatherer, summary.request.precision, summary.regather)
+        budget = Budget(world, model, summary)
+        self.plain = Plain(gatherer, summary, budget)
         self.local = LocalCalls(self, gatherer) if isinstance(gatherer, OnRequest) else None
         for sharding in self.shardings.values():
             sharding.averages_gradients = is_local
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
-        self.programs = Programs(self.team, world.rank, summary, self.groups, fuser)
+        self.programs = Programs(self.team, world.rank, summary, self.groups, fuser, budget)
         self.told = {NOT_COMPILED} if compile else set()  # what the user needs no more warning of
         self._origin = 0
 

@@ -16,6 +16,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerator import check_accelerator, is_parallelized
 from shardwright.integrations.first_call import first_call, keeping_random_state
 from shardwright.integrations.methods import all_are_saving, borrowed_for_saving, gathered, gathered_for_saving, is_a
+from shardwright.integrations.reference import shard_both
 from shardwright.ranks.world import World
 from shardwright.runtime.model import sharded_of
 from shardwright.tensors.parameters import Replaced
@@ -46,7 +47,7 @@ def attach(trainer: Trainer, **options: Any) -> Trainer:
     world = World.of(options.get("mesh"), options.get("timeout"))
     world.together(lambda: _check(trainer, world, options))
     with keeping_random_state(*vars(trainer).values()):
-        _shard(trainer, options | {"batch": "local"})
+        _shard(trainer, world, options | {"batch": "local"})
     return trainer
 
 
@@ -116,7 +117,7 @@ def _check_version(trainer: Any) -> None:
         )
 
 
-def _shard(trainer: Any, options: dict[str, Any]) -> None:
+def _shard(trainer: Any, world: World, options: dict[str, Any]) -> None:
     model, reference = trainer.model, getattr(trainer, "ref_model", None)
     trains = trainer.train_dataset is not None
     setting = _checkpointing_name(trainer.args)
@@ -127,15 +128,18 @@ def _shard(trainer: Any, options: dict[str, Any]) -> None:
     with _in_mode(model, trains):
         if "args" not in options and "kwargs" not in options:
             options["args"], options["kwargs"] = first_call(trainer)
-        with trainer.accelerator.autocast():
-            parallelize(model, **defaults | options)
+
+    def shard(more: dict[str, Any]) -> None:
+        with _in_mode(model, trains), trainer.accelerator.autocast():
+            parallelize(model, **defaults | options | more)
+
+    if isinstance(reference, nn.Module) and reference is not model:
+        shard_both(world, model, reference, options, shard)
+    else:
+        shard({})
     trainer.__class__ = _with_sharded_checkpoints(trainer.__class__)
     if trainer.optimizer is not None:
         _move_optimizer(trainer.optimizer)
-    if isinstance(reference, nn.Module) and reference is not model:
-        # Frozen, so that its plan has no room for gradients. A saved plan and `weights` are the trained model's.
-        own = {name: value for name, value in options.items() if name not in ("plan", "weights")}
-        parallelize(reference.requires_grad_(False), **own)
 
 
 def _enable_checkpointing(model: Any, given: dict[str, Any] | None) -> None:

@@ -35,6 +35,8 @@ def share(folder):
     assert all(x.requires_grad for x in trainer.ref_model.parameters())
     total = int(re.search(r"Allow ([\d,]+)", str(caught.value))[1].replace(",", ""))
     assert peak(attached(trainer, memory=total)) <= total
+    for model in (trainer.model, trainer.ref_model):
+        assert model(**unmasked(ROWS[:2])).loss.isfinite()
     assert peak(attached(memory=total, plan=trainer.model.plan)) <= total
 
     device = dataclasses.replace(compute_bound(2).device, memory=int(total / 0.9))

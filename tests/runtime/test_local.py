@@ -89,7 +89,7 @@ def test_own_rows_own_loss_and_own_branches(ranks, size, options):
 
 def programs_for_four_sizes():
     ddp, model = twins(FSDP, example={"x": own_rows(0).requires_grad_()})
-    with mock.patch.object(programs, "Executable", wraps=programs.Executable) as lowering:
+    with mock.patch.object(programs, "Counted", wraps=programs.Counted) as lowering:
         assert_steps_alike(ddp, model, lambda m, x: m(x=x)[0].square().mean(), steps=4)
     return {"any size" if call.args[3] else "one size" for call in lowering.call_args_list}
 

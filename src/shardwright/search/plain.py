@@ -39,7 +39,7 @@ def plain_memory(problem: Problem, solution: Solution) -> dict[str, int]:
 
 
 def _entries(solution: Solution) -> dict[Node, str]:
-    """For each node that a program runs, the outermost module that is captured, or the block in it."""
+    """For each node that a program runs, the outermost module that is captured, or its member if that is a list."""
     graph = solution.graph
     # Capture copies a block that it has seen twice, and names only those two.
     repeated = {name for name, count in Counter(map(_unnumbered, graph.plain)).items() if count > 1}
@@ -48,7 +48,7 @@ def _entries(solution: Solution) -> dict[Node, str]:
     plain = {prefix for module in causes for prefix in _prefixes(module)}
     holders = {prefix for name in graph.parameters for prefix in _prefixes(name)} - plain
     found = {
-        node: max(entry, block_of(node.module), key=len)
+        node: block if (block := block_of(node.module)).rpartition(".")[0] == entry else entry
         for node in solution.strategies
         if (entry := next((prefix for prefix in _prefixes(node.module) if prefix in holders), None))
     }
@@ -71,6 +71,8 @@ def _activations(problem: Problem, solution: Solution, entries: dict[Node, str])
     for node, strategy in solution.strategies.items():
         kept, (values, inner), block = saved.of(node), saved.whole(node), block_of(node.module)
         shares = [largest_share(layout, solution.mesh) for layout in (*strategy.operands, *strategy.results)]
+        if node not in entries:  # which makes the logits that a program wouldn't
+            values += [node.results[index] for index in strategy.rule.deferred]
         count = round(np.dot(kept.bytes, shares) if node in entries else sum(kept.bytes))
         if (block in solution.recomputed) if node in entries else (block and checkpoints):
             replayed[block] += count
@@ -81,7 +83,8 @@ def _activations(problem: Problem, solution: Solution, entries: dict[Node, str])
         else:
             wholes.update(value for value in values if value.node)
             held += inner
-        largest = max([largest, *(value.bytes for value in values)])
+        share = max(shares) if node in entries else 1
+        largest = max([largest, *(round(share * value.bytes) for value in values)])
     return held + sum(value.bytes for value in wholes) + max(replayed.values(), default=0) + BESIDE_SAVED * largest
 
 

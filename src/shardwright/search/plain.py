@@ -76,7 +76,7 @@ def _activations(problem: Problem, solution: Solution, entries: dict[Node, str])
         count = round(np.dot(kept.bytes, shares) if node in entries else sum(kept.bytes))
         if (block in solution.recomputed) if node in entries else (block and checkpoints):
             replayed[block] += count
-            held += kept.leaving_bytes
+            held += round(kept.leaving_bytes * (shares[-1] if node in entries else 1))
         elif node in entries:  # a program's part of an input holds all of it
             wholes.update(value for value in values if value.node and entries.get(value.node) != entries[node])
             held += count
@@ -85,7 +85,7 @@ def _activations(problem: Problem, solution: Solution, entries: dict[Node, str])
             held += inner
         share = max(shares) if node in entries else 1
         largest = max([largest, *(round(share * value.bytes) for value in values)])
-    return held + sum(value.bytes for value in wholes) + max(replayed.values(), default=0) + BESIDE_SAVED * largest
+    return held + sum(value.bytes for value in wholes) + max([BESIDE_SAVED * largest, *replayed.values()])
 
 
 def _gathered(solution: Solution, entries: dict[Node, str]) -> int:

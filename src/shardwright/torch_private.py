@@ -244,15 +244,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def will_accumulate(parameter: torch.Tensor) -> bool:
-    """Whether the running backward adds to the parameter's `grad`, which torch.autograd.grad doesn't."""
-    try:
-        with torch.enable_grad():
-            return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
-    except RuntimeError:
-        return False
-
-
 def backward_names_inputs() -> bool:
     """From within a function's backward, and not from a hook."""
     return not torch.autograd._is_checkpoint_valid()

@@ -1,13 +1,16 @@
 """no_sync() saves the all-reduces of gradients, and whatever follows it still sees their true sum."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 import shardwright as sw
 from shardwright.comm.pending import recording
-from tests.runtime.small import FSDP, assert_same, batch, gradients, pair
+from shardwright.search.tradeoffs import Tradeoffs
+from tests.runtime.small import FSDP, assert_same, batch, gradients, pair, parallel
+from tests.runtime.test_local import own_rows, twins, usual
 from tests.support.compare import whole
 
 DATA = {"recipe": {"data": "dp"}}
@@ -63,3 +66,65 @@ def unusual_endings():
 
 def test_hooks_autograd_grad_and_an_early_step_see_the_true_gradients(ranks):
     ranks(2).run(unusual_endings)
+
+
+def traffic_of_a_step(options, between=lambda model: None):
+    """Each call's kinds of collective, in a step of three."""
+    with mock.patch.object(Tradeoffs, "_regathers", lambda self: (False,)):  # as the search decides where all fits
+        ddp, model = twins(FSDP | options)
+    kinds = []
+    for step in range(3):
+        for each in (ddp, model):
+            with recording() as sent, contextlib.nullcontext() if step == 2 else each.no_sync():
+                usual(each, own_rows(step)).backward()
+            between(each.module)
+        kinds.append({traffic.kind for traffic in sent})
+    assert_same(gradients(model), gradients(ddp.module))
+    assert all(p.grad is None or p.grad.placements == p.placements for p in model.parameters())
+    return kinds
+
+
+def halving(model):
+    model.head.weight.data.mul_(0.5)
+
+
+def test_with_room_a_step_gathers_once_and_reduces_once(ranks):
+    assert ranks(2).run(traffic_of_a_step, {})[0] == [{"all_gather"}, set(), {"reduce_scatter"}]
+
+
+def test_a_weight_that_changes_within_a_step_is_gathered_again(ranks):
+    assert all("all_gather" in kinds for kinds in ranks(2).run(traffic_of_a_step, {}, halving)[0])
+
+
+def test_without_room_each_call_gathers_and_reduces(ranks):
+    assert ranks(2).run(traffic_of_a_step, {"recompute": "frugal"})[0] == [{"all_gather", "reduce_scatter"}] * 3
+
+
+class Twins(torch.nn.Module):
+    """Two weights get the very same gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.ones(4, 6).double()) for _ in range(2))
+
+    def forward(self, x):
+        return (x @ (self.a + self.b).T).sin().sum()
+
+
+def adding_in_place(options):
+    plain, x = Twins(), torch.arange(24.0).view(4, 6).double()
+    model = parallel(Twins(), {"x": x}, **options)
+    for step in range(5):
+        held = model.a.grad
+        plain(x + step).backward()
+        with model.no_sync() if step in (2, 3) else contextlib.nullcontext():
+            model(x + step).backward()
+        assert held is None or model.a.grad is held
+        for each in (plain, model):
+            each.b.grad.mul_(0.5)
+        assert_same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("options", [DATA, FSDP, FSDP | {"micro_batches": 2}, DATA | {"compile": True}])
+def test_later_gradients_are_added_into_the_first(ranks, options):
+    ranks(2).run(adding_in_place, options)

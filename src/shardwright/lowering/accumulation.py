@@ -1,49 +1,91 @@
-"""Backwards that give gradients unreduced: by putting off their last all-reduce, or as they are before any exchange."""
+"""Backwards that add to earlier gradients as they go, and that may leave the rest of a reduction to a later one."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwright.comm.buckets import reduce_bucket
-from shardwright.comm.group import Group
-from shardwright.comm.pending import Pending
-from shardwright.graph.ir import Node, Op, Routine, Value, users
-from shardwright.lowering.backward import Replicas
-from shardwright.lowering.instructions import Start
-from shardwright.lowering.program import copy
+from shardwright.graph.ir import Node, Routine, Value, users
+from shardwright.lowering.program import BackwardPhase, finishing
 
-Owed = Mapping[Value, Tensor] | None  # this rank's terms of earlier gradients, or None to put these off too
-NOTHING: Owed = {}
-ALONE = Group((), size=1, index=0)
+aten = torch.ops.aten
+Taps = Mapping[Value, int]  # for some leaves, a place on their gradients' way to their storage
+NONE: Mapping[Any, Any] = MappingProxyType({})
 
 
-def accumulating(routine: Routine, reductions: Mapping[Op, Replicas]) -> Routine:
-    """The routine with what is Owed as one more input."""
-    owed = Value((0,), torch.uint8, name="owed")
+@dataclass
+class Sum:
+    """Of a weight's gradients. Its first term is written, which spares filling it with zeros."""
 
-    def changed(node: Node) -> Node:
-        if not isinstance(node.op, Start) or node.op not in reductions:
-            return node
-        return node.calling(_reduction(node.op, reductions[node.op].leaves), (owed, *node.args), {})
-
-    return Routine([*routine.inputs, owed], list(map(changed, routine.nodes)), routine.outputs)
+    tensor: Tensor
+    is_empty: bool = True
 
 
-def with_terms(routine: Routine, terms: Mapping[int, Value]) -> Routine:
-    """Some outputs become copies of earlier values, taken before a reduction can overwrite them."""
-    copies = {index: Node(copy, (term,), {}, [Value.like(term)]) for index, term in terms.items()}
-    waiting, nodes = users(copies.values()), []
-    for node in routine.nodes:
-        nodes += [*(made for operand in node.operands for made in waiting.pop(operand, ())), node]
-    outputs = [copies[index].result if index in copies else value for index, value in enumerate(routine.outputs)]
-    return Routine(routine.inputs, nodes, outputs)
+def add_to(total: Sum, term: Tensor) -> Tensor:
+    (total.tensor.copy_ if total.is_empty else total.tensor.add_)(term.reshape(total.tensor.shape))
+    total.is_empty = False
+    return total.tensor
 
 
-def _reduction(start: Start, leaves: tuple[Value, ...]) -> Op:
-    def start_or_put_off(owed: Owed, *terms: Tensor) -> Pending[list[Tensor]]:
-        if owed is None:
-            return reduce_bucket(ALONE, terms, owned=start.in_place)
-        return start(*(x + owed[v].view(x.shape) if v in owed else x for v, x in zip(leaves, terms, strict=True)))
+def add_product(total: Sum, left: Tensor, right: Tensor, transposed: bool) -> Tensor:
+    left, right = (right.t(), left.t()) if transposed else (left, right)
+    torch.addmm(total.tensor, left, right, beta=int(not total.is_empty), out=total.tensor)
+    total.is_empty = False
+    return total.tensor
 
-    return start_or_put_off
+
+vars(add_to)["in_place"] = vars(add_product)["in_place"] = True  # for liveness
+
+
+class Additions:
+    """Adds terms to sums as soon as they are made. A product that nothing else reads is made in its sum's memory."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self.first: list[Node] = []  # for terms that the nodes are given
+        self.becomes = {node: [node] for node in nodes}
+        self._makers, self._readers = {result: node for node in nodes for result in node.results}, users(nodes)
+
+    def add(self, total: Value, term: Value, readers: int = 0, fuses: bool = True) -> Value:
+        """The new sum. So many `readers` of the term will read that in its place."""
+        chain, source, transposed, result = [], term, False, Value.like(total)
+        while (maker := self._makers.get(source)) and len(self._readers.get(source, ())) == readers and _keeps(maker):
+            chain.append(maker)
+            source, readers, transposed = maker.operands[0], 1, transposed ^ (maker.op is aten.t.default)
+        is_own = len(self._readers.get(source, ())) == readers and source.dtype == total.dtype
+        if fuses and maker and maker.op is aten.mm.default and is_own:
+            self.becomes |= {node: [] for node in chain}
+            self.becomes[maker] = [Node(add_product, (total, *maker.args, transposed), {}, [result], maker.module)]
+        else:
+            place = self.becomes[self._makers[term]] if term in self._makers else self.first
+            place.append(Node(add_to, (total, term), {}, [result]))
+        return result
+
+
+def _keeps(node: Node) -> bool:
+    """Whether it gives the same matrix, or its transpose."""
+    is_same = node.op is aten.reshape.default and node.result.shape == node.operands[0].shape
+    return node.result.ndim == 2 and (is_same or node.op is aten.t.default)
+
+
+def accumulating(phase: BackwardPhase, stops: Taps, added: Taps, fuses: bool) -> Routine:
+    """Gradients end at their `stops`. The routine also takes a Sum for each leaf of `added`, and adds to it there."""
+    ways = {leaf: phase.taps[leaf][: stops[leaf] + 1] if leaf in stops else phase.taps[leaf] for leaf in phase.leaves}
+    spared = {node for taps in phase.taps.values() for tap in taps for node in tap.onward}
+    spared -= {node for taps in ways.values() for tap in taps[:-1] for node in tap.onward}
+    nodes = [node for task in phase.tasks for node in task.nodes if node not in spared]
+    additions, totals, new = Additions(nodes), [], dict[Value, Value]()
+    for leaf, place in added.items():
+        term, _, onward = phase.taps[leaf][place]
+        totals.append(Value.like(term, "sum"))
+        readers = sum(node.operands.count(term) for node in onward if node not in spared)
+        new[term] = additions.add(totals[-1], term, readers, fuses)
+    for leaf, place in added.items():
+        for node in (node for node in phase.taps[leaf][place].onward if node not in spared):
+            arguments = node.arguments(lambda value: new.get(value, value))
+            additions.becomes[node][0] = node.calling(node.op, *arguments)
+    nodes = [*additions.first, *(each for node in nodes for each in additions.becomes[node])]
+    last = finishing(nodes, [new.get(taps[-1].value, taps[-1].value) for taps in ways.values()])
+    return Routine([*phase.routine.inputs, *totals], [*nodes, *last], [node.result for node in last])

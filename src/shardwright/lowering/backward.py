@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwright.graph.ir import Node, Op, Value, inline, needed
+from shardwright.graph.ir import Node, Value, inline, needed
 from shardwright.graph.model import as_stored, is_loss, parameter
 from shardwright.layout.layout import Layout, data_layout, gradient_layout, largest_share, replicated
 from shardwright.layout.reshard import Step, backward_path, forward_path, path
@@ -23,11 +23,12 @@ aten = torch.ops.aten
 Leaving = tuple[Value, Local, Sequence[Step]]  # a parameter, its gradient so far, and the way to its storage
 
 
-class Replicas(NamedTuple):
-    """Gradients that end in one all-reduce over these axes."""
+class Tap(NamedTuple):
+    """A gradient somewhere on the way to its storage."""
 
-    leaves: tuple[Value, ...]
-    axes: tuple[int, ...]
+    value: Value
+    layout: Layout
+    onward: list[Node]  # that take it to the next place, with the rest of its bucket
 
 
 class Backward:
@@ -37,9 +38,8 @@ class Backward:
         self._rows = {node: Local(value, None) for node, value in known.items()}  # that a product works on
         self.forward, self.rank, self.solution = forward, forward.rank, forward.solution
         self.tasks: list[Task] = []
-        self.gradients: dict[Value, Local] = {}  # of parameters and inputs
-        self.terms: dict[Value, tuple[Value, Layout]] = {}  # their gradients before any exchange
-        self.last_reductions: dict[Op, Replicas] = {}  # by the instruction that starts each
+        self.taps: dict[Value, list[Tap]] = {}  # of parameters and inputs
+        self._tapped: set[Value] = set()
         self._replay = Replay(forward, self.tasks)
         self._buckets = Buckets[Leaving](self.solution)
         self._last_waits: list[Task] = []
@@ -134,7 +134,11 @@ class Backward:
         if value.node and value.node.op is parameter:  # which has one user, so that this term is all
             steps = backward_path(self.solution.layout(value), used_as)
             term = self.rank.transfers.cast(term, as_stored(value).dtype, module, self.tasks)
-            self.terms[value] = term.value, gradient_layout(used_as)
+            if term.value in self._tapped:  # as both operands of a sum get, and each may be added to
+                alias = Node(aten.alias.default, (term.value,), {}, [Value.like(term.value)], module)
+                self.tasks.append(Task("light", [alias], after(term), module))
+                term = Local(alias.result, self.tasks[-1])
+            self._tapped.add(term.value)
             if bucket := self._buckets.add((value, term, steps), as_stored(value), steps):
                 self._reduce(bucket)
             return
@@ -169,9 +173,15 @@ class Backward:
     def _reduce(self, bucket: list[Leaving]) -> None:
         wholes, terms, paths = zip(*bucket, strict=True)
         module, are_weights = wholes[-1].node.module, self.rank.weights.issuperset(wholes)
-        reduced = self.rank.transfers.emit([*map(as_stored, wholes)], terms, paths, module, self.tasks, are_weights)
-        self.gradients.update(zip(wholes, reduced, strict=True))
+        stored, parts = [*map(as_stored, wholes)], list(terms)
+        for steps in zip(*paths, strict=True):
+            start = len(self.tasks)
+            moved = self.rank.transfers.emit(stored, parts, [[step] for step in steps], module, self.tasks, are_weights)
+            onward = [node for task in self.tasks[start:] for node in task.nodes]
+            for whole, part, step in zip(wholes, parts, steps, strict=True):
+                self.taps.setdefault(whole, []).append(Tap(part.value, step.source, onward))
+            parts = moved
+        for whole, part in zip(wholes, parts, strict=True):
+            self.taps.setdefault(whole, []).append(Tap(part.value, gradient_layout(self.solution.layout(whole)), []))
         if paths[0] and paths[0][-1].kind == "all_reduce":  # holds no memory but the gradient's own
             self._last_waits.append(self.tasks.pop())
-            if are_weights:
-                self.last_reductions[self.tasks[-1].nodes[0].op] = Replicas(wholes, paths[0][-1].axes)

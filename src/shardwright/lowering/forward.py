@@ -41,6 +41,8 @@ class Forward:
     def __init__(self, rank: Rank, tasks: list[Task]) -> None:
         self.rank, self.solution, self.tasks = rank, rank.solution, tasks
         self._parts: dict[tuple[Value, Layout], Local] = {}
+        self.gathered: dict[tuple[Value, Layout], Value] = {}  # the parameters that come from other ranks
+        self.gathering: set[Node] = set()  # and what brings them
         self._runs: dict[Hashable, Run] = {}
         self._rows: dict[Node, Local] = {}  # that a product works on
 
@@ -55,10 +57,14 @@ class Forward:
             else:
                 uses = self.rank.gathered_with.get(use, [use])
                 wholes, paths = [v for v, _ in uses], [forward_path(self.solution.layout(v), to) for v, to in uses]
-                parts, for_weights = [self.result(whole) for whole in wholes], value in self.rank.weights
+                start, for_weights = len(self.tasks), value in self.rank.weights
+                parts = [self.result(whole) for whole in wholes]
                 cause = self.solution.cause(value, module)
                 moved = self.rank.transfers.emit(wholes, parts, paths, cause, self.tasks, for_weights)
                 self._parts.update(zip(uses, moved, strict=True))
+                if for_weights and value in self.rank.given and any(step.communicates for step in paths[0]):
+                    self.gathered.update(zip(uses, (part.value for part in moved), strict=True))
+                    self.gathering.update(node for task in self.tasks[start:] for node in task.nodes)
         return self._parts[use]
 
     def live_rows(self) -> Rows:

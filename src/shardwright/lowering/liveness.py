@@ -42,12 +42,12 @@ class Ownership:
     """Says which values nothing else can see, so that they may be overwritten or given away."""
 
     def __init__(self, nodes: Sequence[Node], outputs: Iterable[Value]) -> None:
-        self._nodes = set(nodes)
+        self._made = {result for node in nodes for result in node.results}
         self._uses = Counter([*(operand for node in nodes for operand in node.operands), *outputs])
 
     def is_exclusive(self, value: Value) -> bool:
         node = value.node
-        if node not in self._nodes or self._uses[value] != 1 or is_eager(node):
+        if not node or value not in self._made or self._uses[value] != 1 or is_eager(node):
             return False
         if node.op is differentiate:
             return (taped := node.operands[0].node) is not None and _rule_of(taped).owns_gradients

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from shardwright.graph.garbage import no_garbage_collection
-from shardwright.graph.ir import Node, Op, Routine, Value, root_of
+from shardwright.graph.ir import Node, Routine, Value, root_of
 from shardwright.graph.model import is_loss, parameter
 from shardwright.layout.layout import Layout, largest_share, replicated
-from shardwright.lowering.backward import Backward, Replicas
+from shardwright.lowering.backward import Backward, Tap
 from shardwright.lowering.balance import balanced
 from shardwright.lowering.forward import Forward
 from shardwright.lowering.instructions import Start
@@ -32,8 +32,7 @@ class BackwardPhase(NamedTuple):
     routine: Routine  # from what forward saved and the outputs' gradients, to the gradients of `leaves`
     leaves: list[Value]
     saved: list[Value]
-    last_reductions: dict[Op, Replicas]
-    terms: dict[Value, tuple[Value, Layout]]  # each leaf's gradient before any exchange
+    taps: dict[Value, list[Tap]]
 
 
 class Program:
@@ -59,6 +58,7 @@ class Program:
                     self._forward.run(node, strategy)
             ends = [*graph.outputs, *graph.updates.values()]
             self._ends = [self._forward.fetch(value, solution.layout(value), "").value for value in ends]
+        self.gathered, self.gathering = self._forward.gathered, self._forward.gathering
         self.backwards: dict[Outputs, BackwardPhase] = {}
         self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
         self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
@@ -84,17 +84,11 @@ class Program:
             made = {*seeds.values(), *(result for node in nodes for result in node.results)}
             read = [*(v for node in nodes for v in node.operands), *self._rows.values()]  # for any fewer outputs too
             saved = list(dict.fromkeys(value for value in read if value not in made))
-            gradients = [gradient.value for gradient in backward.gradients.values()]
-            ownership = _reduce_in_place(nodes, gradients)
-            # Optimizers and clipping write into gradients, so no two may share memory.
-            finishing = [
-                Node(aten.contiguous.default if ownership.is_exclusive(v) else copy, (v,), {}, [Value.like(v)])
-                for v in gradients
-            ]
-            routine = Routine([*saved, *seeds.values()], [*nodes, *finishing], [node.result for node in finishing])
-            self.backwards[outputs] = BackwardPhase(
-                tasks, routine, list(backward.gradients), saved, backward.last_reductions, backward.terms
-            )
+            gradients = [taps[-1].value for taps in backward.taps.values()]
+            _reduce_in_place(nodes, gradients)
+            last = finishing(nodes, gradients)
+            routine = Routine([*saved, *seeds.values()], [*nodes, *last], [node.result for node in last])
+            self.backwards[outputs] = BackwardPhase(tasks, routine, list(backward.taps), saved, backward.taps)
         return self.backwards[outputs]
 
     def light_seconds(self, outputs: Outputs) -> dict[Value, float]:
@@ -117,16 +111,21 @@ class Program:
         return nodes[-1].result
 
 
+def finishing(nodes: Sequence[Node], gradients: Sequence[Value]) -> list[Node]:
+    """Optimizers and clipping write into gradients, so no two may share memory."""
+    owns = Ownership(nodes, gradients).is_exclusive
+    return [Node(aten.contiguous.default if owns(v) else copy, (v,), {}, [Value.like(v)]) for v in gradients]
+
+
 def copy(x: torch.Tensor) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _reduce_in_place(nodes: Sequence[Node], outputs: Sequence[Value]) -> Ownership:
+def _reduce_in_place(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
     ownership = Ownership(nodes, outputs)
     for node in nodes:
         if isinstance(node.op, Start) and node.op.kind == "all_reduce" and len(node.operands) == 1:
             node.op.in_place = ownership.is_exclusive(node.operands[0])
-    return ownership
 
 
 @contextlib.contextmanager

@@ -8,11 +8,12 @@ import torch
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import Node, Op, Routine, Value, root_of
 from shardwright.graph.model import block_of
+from shardwright.lowering.accumulation import add_product, add_to
 from shardwright.lowering.liveness import liveness
 from shardwright.lowering.prediction import Collective, collectives_of, timeline
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
-from shardwright.pipeline.halves import add_product, add_to, halves
+from shardwright.pipeline.halves import halves
 from shardwright.pipeline.pieces import Piece
 from shardwright.pipeline.timetable import BOTH, Kind
 

@@ -12,15 +12,15 @@ from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Value
 from shardwright.graph.model import fork
-from shardwright.layout.layout import PARTIAL, REPLICATED, canonical
+from shardwright.layout.layout import canonical
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
 from shardwright.lowering.solution import held_for
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.control import digest
+from shardwright.runtime.gradients import Delivery
 from shardwright.runtime.programs import Built
 from shardwright.symbols import Number, with_numbers
-from shardwright.tensors.sharded import as_whole
 
 if TYPE_CHECKING:
     from shardwright.runtime.captures import Known
@@ -44,6 +44,8 @@ class Binding:
         self._team = set(sharded.team.everyone.axes)
         self._names = {value: mine.name for value, mine in own.items()}
         self._shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
+        self._parameters = {value: sharded.parameters[own[value].name] for value in graph.parameters.values()}
+        self.gathered = [(own[value].name, value.dtype, layout) for value, layout in self.executable.gathered]
         split = tuple(
             (v.shape, self.executable.output_layout(v)) if graph.stays_split(v) else None for v in graph.outputs
         )
@@ -66,13 +68,15 @@ class Binding:
             self._orders[outputs] = digest(([self._names[v] for v in leaves if v in self._shardings], transfers))
         return self._orders[outputs]
 
-    def run(self, seed: Seed, inputs: list[Tensor], is_mine: bool = True) -> Sequence[Tensor]:
+    def run(
+        self, seed: Seed, inputs: list[Tensor], is_mine: bool = True, weights: list[Tensor] | None = None
+    ) -> Sequence[Tensor]:
         """This rank's part of each output, of its own call or of one that it serves."""
         for slot in map(self._capture.slots.__getitem__, self._capture.assigned):  # whose old tensors others may hold
             slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
         tensors = {value: slot.get() for value, slot in self._slots.items()}
         tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
-        parts = _Run.apply(self, seed, is_mine, *(tensors[value] for value in self.executable.sources))
+        parts = _Run.apply(self, seed, is_mine, weights, *(tensors[value] for value in self.executable.sources))
         self._after_call()
         return parts
 
@@ -99,9 +103,9 @@ class Binding:
             for x in written
         )
 
-    def forward(self, seed: Seed, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    def forward(self, seed: Seed, tensors: Sequence[Tensor], weights: Any) -> tuple[Any, ...]:
         with self.sharded.running(self.activity):
-            return self.executable.forward(seed, self._shardings, tensors)
+            return self.executable.forward(seed, self._shardings, tensors, weights)
 
     def check_hooks(self, handed: Handed, grads: Sequence[Tensor | None]) -> None:
         """To autograd the outputs are siblings, so what flows from one to another passes no hook."""
@@ -132,55 +136,38 @@ class Binding:
         is_shared = [sharding is None and not self.sharded.local for sharding in self._outputs]
         self.sharded.plain.gatherer.catch_up()
         local, trained = self.sharded.local, [value for value in self._shardings if value.requires_grad]
-        wanted = {self._names[v] for v in trained if local.wants_own(self._parameter(v))} if local else set()
+        wanted = {self._names[v] for v in trained if local.wants_own(self._parameters[v])} if local else set()
         if check_backward(self.world, BACKWARD, grads, is_shared, facts, bool(wanted)):
             wanted = wanted.union(*self.world.gather(wanted))
         return frozenset(value for value in trained if self._names[value] in wanted) if wanted else frozenset()
-
-    def _parameter(self, value: Value) -> Tensor:
-        return self.sharded.parameters[self._names[value]]
 
     def backward(
         self, saved: dict[Any, Any], grads: Sequence[Tensor | None], own: frozenset[Value], is_mine: bool
     ) -> list[Tensor | None]:
         """The gradient of each of the program's sources."""
-        executable, shardings, accumulation = self.executable, self._shardings, self.sharded.accumulation
         if local := self.sharded.local:
             local.averaging.note_backward()
             for leaf in own:
-                local.averaging.watch(self._parameter(leaf))
-        replicas = {v: axes for v, axes in executable.replicas(executable.reached(grads)).items() if v in shardings}
-        parameters = {leaf: (self._parameter(leaf), axes) for leaf, axes in replicas.items()}
-        put_off = replicas if accumulation.is_on else {}
-        owed = None if put_off else accumulation.owed(parameters)
-        found = executable.backward(saved, grads, owed, own)
-        for leaf in owed or ():  # whose new gradients include them
-            parameters[leaf][0].grad = None
-        for leaf in (leaf for leaf in shardings if leaf in found):
-            if leaf not in own:
-                found[leaf] = shardings[leaf].wrap(found[leaf], put_off.get(leaf, ()))
+                local.averaging.watch(self._parameters[leaf])
+        ways = self.executable.ways(self.executable.reached(grads))
+        delivery = Delivery(self._parameters, ways, own, self.sharded.accumulation)
+        found: dict[Value, Any] = self.executable.backward(saved, grads, delivery.stops, delivery.sums)
+        for leaf in (leaf for leaf in self._parameters if leaf in found):
+            if leaf in own:
+                whole = delivery.of_one_call(leaf, found[leaf], self._team)
+                found[leaf] = whole if is_mine else None
             else:
-                whole = self._own(leaf, found.pop(leaf), executable.reached(grads))
-                found |= {leaf: whole} if is_mine else {}
-        return [found.get(value) for value in executable.sources]
-
-    def _own(self, leaf: Value, term: Tensor, outputs: Outputs) -> Tensor:
-        """The whole gradient of one call, from the shares of the mean that the ranks of its team hold."""
-        mesh, layout = self.sharded.mesh, self.executable.term_layout(leaf, outputs)
-        partial = tuple(axis for axis, x in enumerate(layout) if x == PARTIAL and mesh.names[axis] in self._team)
-        sharding = self.sharded.sharding(
-            self._shardings[leaf].shape, tuple(REPLICATED if x == PARTIAL else x for x in layout)
-        )
-        return as_whole(sharding.wrap(term, partial), meet=False).to(self._parameter(leaf).dtype) * self.world.size
+                found[leaf] = delivery.for_autograd(leaf, found[leaf])
+        return [found.get(value) for value in self.executable.sources]
 
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, binding: Binding, seed: Seed, is_mine: bool, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, binding: Binding, seed: Seed, is_mine: bool, weights: Any, *tensors: Tensor) -> Any:
         ctx.is_mine = is_mine
         ctx.handed = binding.handed = []
         ctx.call = binding.world.control.meetings
-        results, ctx.saved, watched = binding.forward(seed, tensors)
+        results, ctx.saved, watched = binding.forward(seed, tensors, weights)
         ctx.binding, ctx.versions = binding, [(tensor, torch_private.version(tensor)) for tensor in watched]
         outputs = tuple(result.detach() for result in results)  # a saved output would hold its own autograd node
         ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in binding.executable.differentiable))
@@ -198,12 +185,7 @@ class _Run(torch.autograd.Function):
         retains = torch_private.backward_retains_graph()
         ctx.versions = ctx.versions if retains else None
         with binding.sharded.running(BACKWARD):
-            return (
-                None,
-                None,
-                None,
-                *binding.backward(dict(ctx.saved) if retains else ctx.saved, grads, own, ctx.is_mine),
-            )
+            return *[None] * 4, *binding.backward(dict(ctx.saved) if retains else ctx.saved, grads, own, ctx.is_mine)
 
 
 def _check_can_run(versions: list[tuple[Tensor, int]] | None) -> None:

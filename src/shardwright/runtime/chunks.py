@@ -8,8 +8,9 @@ from torch import Tensor
 
 from shardwright.backend.remaking import with_remade
 from shardwright.graph.ir import Node, Routine, Value
+from shardwright.lowering.accumulation import Sum
 from shardwright.lowering.program import Outputs
-from shardwright.pipeline.halves import Sum, halves
+from shardwright.pipeline.halves import halves
 from shardwright.runtime.executable import Executable, Function
 
 

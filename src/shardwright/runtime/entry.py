@@ -67,6 +67,7 @@ class EntryPoint:
             return sharded.local(self, call)
         sharded.plain.write_back()
         if (binding := self.binding_for(call)) and not binding.fits:
+            sharded.accumulation.give_up_room()
             sharded.programs.recompute_all()
             binding = self.binding_for(call)
         if binding:

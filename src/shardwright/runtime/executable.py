@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from shardwright.backend.reuse import reuse_buffers
 from shardwright.backend.views import with_fewer_views
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
-from shardwright.lowering.accumulation import NOTHING, Owed, accumulating, with_terms
+from shardwright.lowering.accumulation import NONE, Sum, Taps, accumulating
 from shardwright.lowering.biases import with_fused_biases
 from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.packed import with_packed_rows
@@ -29,6 +29,7 @@ from shardwright.symbols import Number, Symbols
 from shardwright.tensors.shards import Sharding
 
 Function = Callable[[list[Any]], Any]
+Sums = Mapping[Value, tuple[int, Tensor]]  # earlier gradients, each with its place on the way to its storage
 
 
 class Executable:
@@ -48,8 +49,10 @@ class Executable:
         ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
         routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
-        self._forward = self._function(routine, program.differentiable)
-        self._backwards: dict[tuple[Outputs, bool, frozenset[Value]], Function] = {}
+        self._routine, self._forwards = routine, {(False, False): self._function(routine, program.differentiable)}
+        self._backwards: dict[Hashable, Function] = {}
+        self._ways: dict[Outputs, dict[Value, list[Layout]]] = {}
+        self.gathered = list(program.gathered)
 
     def at(self, values: Sequence[Number]) -> "Executable":
         if not self._symbols.variables:
@@ -59,18 +62,41 @@ class Executable:
         sized._sizes = [Sizes(self._lookups.entries, sized.numbers)]
         return sized
 
-    def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        """This rank's part of each output, and what backward needs. The `tensors` with `shardings` are DTensors."""
+    def forward(
+        self,
+        seed: Seed,
+        shardings: dict[Value, Sharding],
+        tensors: Sequence[Tensor],
+        weights: list[Tensor] | None = None,
+    ) -> tuple[Any, ...]:
+        """This rank's part of each output, and what backward needs. The `tensors` with `shardings` are DTensors.
+
+        `weights` has what an earlier call has gathered. If it is empty, it gets what this one does.
+        """
         given = dict(zip(self.sources, tensors, strict=True))
         local = {value: local_part(tensor, shardings.get(value)).to(self.device) for value, tensor in given.items()}
         local |= {value: local[value].clone() for value in self._updated}  # backward may need the old contents
-        results = self._forward([seed, *local.values(), *self._sizes])
+        results = self._forward(bool(weights), weights is not None and not weights)(
+            [seed, *local.values(), *(weights or ()), *self._sizes]
+        )
+        if weights is not None and not weights:
+            weights += [results.pop() for _ in self.gathered][::-1]
         outputs, updates = len(self.graph.outputs), len(self._updated)
         for value, update in zip(self._updated, results[outputs : outputs + updates], strict=True):
             given[value].copy_(update)
         saved = dict(zip(self.saved, results[outputs + updates :], strict=True))
         read = [given[value] for value in shardings if self.program.rank.given[value] in saved]
         return results[:outputs], saved, [*read, *(x for x in saved.values() if isinstance(x, Tensor))]
+
+    def _forward(self, takes: bool, gives: bool) -> Function:
+        """That takes the gathered weights as more inputs, or gives them as more outputs."""
+        if (takes, gives) not in self._forwards:
+            (inputs, nodes, outputs), weights = self._routine, list(self.program.gathered.values())
+            nodes = [node for node in nodes if not (takes and node in self.program.gathering)]
+            with self._symbols.reasoning():
+                routine = Routine(inputs + weights * takes, nodes, outputs + weights * gives)
+                self._forwards[takes, gives] = self._function(routine, self.differentiable)
+        return self._forwards[takes, gives]
 
     def phase(self, outputs: Outputs) -> BackwardPhase:
         """The backward of these outputs alone."""
@@ -93,31 +119,30 @@ class Executable:
             return leaves, (transfers_of_weights(self.program.tasks, team), backward)
         return self.phase(outputs).leaves, transfers_of_weights(self.phase(outputs).tasks, team)
 
-    def replicas(self, outputs: Outputs) -> dict[Value, tuple[int, ...]]:
-        """The gradients that end in one all-reduce, and its axes."""
-        return {leaf: axes for leaves, axes in self.phase(outputs).last_reductions.values() for leaf in leaves}
-
-    def term_layout(self, leaf: Value, outputs: Outputs) -> Layout:
-        return self.phase(outputs).terms[leaf][1]
+    def ways(self, outputs: Outputs) -> dict[Value, list[Layout]]:
+        """The layouts that each leaf's gradient takes, on the way to its storage."""
+        if outputs not in self._ways:
+            self._ways[outputs] = {
+                leaf: [tap.layout for tap in taps] for leaf, taps in self.phase(outputs).taps.items()
+            }
+        return self._ways[outputs]
 
     def backward(
-        self,
-        saved: dict[Value, Any],
-        grads: Sequence[Tensor | None],
-        owed: Owed = NOTHING,
-        own: frozenset[Value] = frozenset(),
+        self, saved: dict[Value, Any], grads: Sequence[Tensor | None], stops: Taps = NONE, sums: Sums = NONE
     ) -> dict[Value, Tensor]:
-        """Empties `saved`, so that each activation is freed when it has been used. `own` leaves get their terms."""
-        key = outputs, accumulates, _ = self.reached(grads), owed is None or bool(owed), own
-        phase = self.phase(outputs)
+        """Empties `saved`, so that each activation is freed when backward has passed it."""
+        outputs, added = self.reached(grads), {leaf: place for leaf, (place, _) in sums.items()}
+        key, phase = (outputs, tuple(stops.items()), tuple(added.items())), self.phase(outputs)
         if key not in self._backwards:
-            given, nodes, gradients = phase.routine
-            routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), gradients)
-            routine = accumulating(routine, phase.last_reductions) if accumulates else routine
-            routine = with_terms(routine, {i: phase.terms[v][0] for i, v in enumerate(phase.leaves) if v in own})
             with self._symbols.reasoning():
+                # A compiled product has a kernel of its own, which can't add.
+                given, nodes, ends = (
+                    accumulating(phase, stops, added, not self._fuser) if stops or sums else phase.routine
+                )
+                routine = Routine([*self.saved, *given[len(phase.saved) :]], with_remade(nodes, self._recipes), ends)
                 self._backwards[key] = self._function(routine, outputs)
-        inputs = [*saved.values(), *(grads[index] for index in outputs), *[owed] * accumulates, *self._sizes]
+        totals = (Sum(total, is_empty=False) for _, total in sums.values())
+        inputs = [*saved.values(), *(grads[index] for index in outputs), *totals, *self._sizes]
         saved.clear()
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 

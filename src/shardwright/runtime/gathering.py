@@ -14,7 +14,7 @@ from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.world import World
-from shardwright.tensors.accumulation import Accumulation
+from shardwright.runtime.accumulation import Accumulation
 from shardwright.tensors.averaging import Averaging
 from shardwright.tensors.sharded import whole_tensor
 from shardwright.tensors.shards import Sharding
@@ -96,7 +96,7 @@ class OnRequest(Gatherer):
     ) -> None:
         super().__init__(world, parameters, shardings)
         self.is_in_backward = self.has_trained = False
-        self.averaging = Averaging(parameters, accumulation, self._average, is_apart)
+        self.averaging = Averaging(parameters, lambda: accumulation.is_on, self._average, is_apart)
         for sharding in shardings.values():
             sharding.averaging = self.averaging
         self._names = ["", *shardings]  # a request is a name's number to gather it, and the negative for its gradient

@@ -62,17 +62,20 @@ class LocalCalls:
         is_captured = len(found) == self._team.size
         order = hash(tuple(binding.order_of_weights for binding in found)) % TOO_LARGE if is_captured else 0
         order = order if all(binding.fits for binding in found) else TOO_LARGE
-        orders = self._world.control.meet(
-            entry.activity, {"the model that they call": self._world.number}, SAME_CALLS, number=order
-        )
-        if orders.most == TOO_LARGE:  # all must recompute alike, or they would pass weights in different orders
+        keys = found[0].gathered if is_captured and self._team.size == 1 else []
+        has_weights, facts = sharded.accumulation.has_weights(keys), {"the model that they call": self._world.number}
+        least, most = self._world.control.meet(entry.activity, facts, SAME_CALLS, number=2 * order + has_weights)
+        if most // 2 == TOO_LARGE:  # all must recompute alike, or they would pass weights in different orders
+            sharded.accumulation.give_up_room()
             sharded.programs.recompute_all()
             return self._run(entry, call)
-        if not orders.least == orders.most != 0:
+        if not least // 2 == most // 2 != 0:
             self._has_run_plain = True
+            sharded.accumulation.drop_weights()  # which plain code may change, uncounted
             with sharded.running(entry.activity):
                 return plain.run(call, together=True)
-        return self._in_turns(calls, found)
+        with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
+            return self._in_turns(calls, found, weights)
 
     def _calls_of_team(self, entry: "EntryPoint", call: Call) -> list[Call]:
         """Or none, if some can't be captured."""
@@ -92,13 +95,13 @@ class LocalCalls:
             calls.append(call if member == team.rank else theirs.with_tensors(given))
         return calls
 
-    def _in_turns(self, calls: list[Call], bindings: list[Binding]) -> Any:
+    def _in_turns(self, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
         team, sharded, turns = self._team, self._sharded, []
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
             for member, (call, binding, seed) in enumerate(zip(calls, bindings, seeds, strict=True)):
                 inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
-                turns.append(binding.run(seed, inputs, member == team.rank))
+                turns.append(binding.run(seed, inputs, member == team.rank, weights))
         outputs = _Own.apply(team, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
         return bindings[team.rank].result(outputs, calls[team.rank].tensors)
 

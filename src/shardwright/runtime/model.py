@@ -17,6 +17,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import coordinates
 from shardwright.ranks.world import World
+from shardwright.runtime.accumulation import Accumulation
 from shardwright.runtime.budget import Budget
 from shardwright.runtime.entry import ATTRIBUTE, NOT_COMPILED, EntryPoint, whole_call
 from shardwright.runtime.gathering import Gatherer, OnRequest
@@ -26,7 +27,6 @@ from shardwright.runtime.plain import Plain
 from shardwright.runtime.programs import Programs
 from shardwright.runtime.seeds import Seeds
 from shardwright.search.summary import Summary
-from shardwright.tensors.accumulation import Accumulation
 from shardwright.tensors.shards import Sharding
 
 
@@ -39,7 +39,7 @@ class ShardedModel:
         self.parameters: dict[str, Any] = {}  # once they are sharded, whatever takes their places later
         self.seed = world.from_first(torch.initial_seed)
         self.seeds = Seeds(world.device)
-        self.accumulation = Accumulation()
+        self.accumulation = Accumulation(self.parameters, summary)
         # The ranks that run one call together.
         self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
         gatherer = (

@@ -26,14 +26,14 @@ from shardwright.layout.layout import (
     Shape,
     Split,
     factored,
-    gradient_layout,
     held,
     local_shape,
     splits,
+    unheld,
 )
 from shardwright.layout.mesh import coordinates
 from shardwright.layout.reshard import backward_path
-from shardwright.lowering.accumulation import NOTHING, Owed
+from shardwright.lowering.accumulation import NONE, Taps
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs, Program
 from shardwright.lowering.rank import Jobs
@@ -43,7 +43,7 @@ from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Mess
 from shardwright.rules.registry import is_random
 from shardwright.rules.strategy import Groups
 from shardwright.runtime.chunks import Chunk
-from shardwright.runtime.executable import Executable, local_part
+from shardwright.runtime.executable import Executable, Sums, local_part
 from shardwright.runtime.rounds import Rounds
 from shardwright.symbols import Number, Symbols, with_numbers
 from shardwright.tensors.shards import Sharding
@@ -104,7 +104,8 @@ class Pipeline:
         self._loss = None if loss is None else (loss,)
         self._runs_ahead = [self._loss]  # which the copies for other sizes share
         self._reached = functools.cache(lambda outputs: pieces.reached(outputs, masks))
-        self._visits = pieces.visits()
+        self._visits, self._way = pieces.visits(), functools.cache(self._find_way)
+        self.gathered: list[tuple[Value, Layout]] = []  # none are kept from call to call
         self._links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
         self._itinerary = functools.cache(lambda passes: itinerary(staging, self.stage, passes, self._links))
 
@@ -133,17 +134,19 @@ class Pipeline:
         moved = [value for value in self.pieces.weights if reached is None or value in reached]
         return moved, [self.pieces.layout(value)[1:] for value in moved]
 
-    def replicas(self, outputs: Outputs) -> dict[Value, tuple[int, ...]]:
-        reached, pieces = self._reached(outputs), self.pieces
-        trained = (value for value in pieces.weights if value in reached)
-        paths = {value: backward_path(pieces.turns.layout(value)[1:], pieces.layout(value)[1:]) for value in trained}
-        return {value: steps[-1].axes for value, steps in paths.items() if steps and steps[-1].kind == "all_reduce"}
+    def ways(self, outputs: Outputs) -> dict[Value, list[Layout]]:
+        reached = self._reached(outputs)
+        return {value: self._way(value) for value in self.pieces.weights if value in reached}
 
-    def term_layout(self, leaf: Value, outputs: Outputs) -> Layout:
-        home, layout = self.pieces.home(leaf), gradient_layout(self.pieces.layout(leaf)[1:])
-        return tuple(Held(home) if axis == self._axis and home is not None else x for axis, x in enumerate(layout))
+    def _find_way(self, value: Value) -> list[Layout]:
+        stored, home = self.pieces.turns.layout(value)[1:], self.pieces.home(value)
+        way = [*(step.source for step in backward_path(stored, self.pieces.layout(value)[1:])), stored]
+        held_by = {} if home is None else {self._axis: Held(home)}
+        return [tuple(held_by.get(axis, x) for axis, x in enumerate(layout)) for layout in way]
 
-    def forward(self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    def forward(
+        self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor], weights: None = None
+    ) -> tuple[Any, ...]:
         graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
         given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
         # A second run reads inputs and buffers again, which their owners may change meanwhile.
@@ -187,8 +190,8 @@ class Pipeline:
         self,
         saved: dict[Any, Progress],
         grads: Sequence[Tensor | None],
-        owed: Owed = NOTHING,
-        own: frozenset[Value] = frozenset(),
+        stops: Taps = NONE,
+        sums: Sums = NONE,
     ) -> dict[Value, Tensor]:
         progress, outputs = saved.pop(None), self.reached(grads)
         rounds, progress.rounds, reached = progress.rounds, None, self._reached(outputs)
@@ -200,7 +203,7 @@ class Pipeline:
             rounds = rounds if rounds and is_kept else Rounds(self, progress.seed, progress.given)
             rounds.aim(reached, self._seeds(dict(progress.tail), grads))
             rounds.run(BACKWARD if is_kept else BOTH, join=False)
-        return self._deliver(rounds, reached, owed, own)
+        return self._deliver(rounds, reached, stops, sums)
 
     def itinerary(self, passes: Passes) -> list[Action | Message]:
         return self._itinerary(passes)
@@ -250,11 +253,14 @@ class Pipeline:
         results, saved, _ = self._programs[name].forward(seed, {}, [given[value] for value in piece.sources])
         return dict(zip(piece.results, results, strict=True)), saved
 
-    def _differentiate(self, name: str, piece: Piece, saved: Any, grads: dict[Value, Any], owed: Owed = NOTHING) -> Any:
+    def _differentiate(
+        self, name: str, piece: Piece, saved: Any, grads: dict[Value, Any], stops: Taps = NONE, sums: Sums = NONE
+    ) -> Any:
         program: Executable = self._programs[name]
         wholes = dict(zip(program.sources, piece.sources, strict=True))
-        owed = owed and {own: owed[value] for own, value in wholes.items() if value in owed}
-        found = program.backward(saved, [grads.pop(value, None) for value in piece.results], owed)
+        own_stops = {own: stops[value] for own, value in wholes.items() if value in stops}
+        own_sums = {own: sums[value] for own, value in wholes.items() if value in sums}
+        found = program.backward(saved, [grads.pop(value, None) for value in piece.results], own_stops, own_sums)
         return {wholes[value]: grad for value, grad in found.items()}
 
     def _seeds(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> dict[Value, Tensor]:
@@ -276,7 +282,7 @@ class Pipeline:
         return [(value, x) for value, target, x in done if target == self.stage]
 
     def _deliver(
-        self, rounds: Rounds, reached: dict[Value, set[int]], owed: Owed, own: frozenset[Value]
+        self, rounds: Rounds, reached: dict[Value, set[int]], stops: Taps, earlier: Sums
     ) -> dict[Value, Tensor]:
         """From the stages' sums to each source's gradient, as it is stored."""
         pieces, leaves = self.pieces, [value for value in self.sources if value in reached]
@@ -291,7 +297,8 @@ class Pipeline:
         rounds.sums.clear()
         for value in (value for value in sums if pieces.home(value) is None and self.line.size > 1):
             sums[value] = collectives.all_reduce(self.line, sums[value]).wait()
-        terms = {v: sums[v].clone() if v in sums else self._nothing(v, pieces.layout(v)) for v in leaves if v in own}
-        sums = self._differentiate("prologue", self._prologue, {}, sums, owed) | sums
-        stored = pieces.turns.layout
-        return {v: sums[v] if v in sums else self._nothing(v, stored(v), as_stored(v).dtype) for v in leaves} | terms
+        for value in (value for value in earlier if value in sums and value not in self._prologue.results):
+            sums[value] = earlier[value][1].add_(sums[value])
+        sums = self._differentiate("prologue", self._prologue, {}, sums, stops, earlier) | sums
+        ends = {v: (REPLICATED, *unheld(self._way(v)[stops.get(v, -1)])) for v in leaves if v not in sums}
+        return sums | {v: self._nothing(v, layout, as_stored(v).dtype) for v, layout in ends.items()}

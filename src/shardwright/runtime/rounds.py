@@ -12,10 +12,10 @@ from shardwright.comm.collectives import Arriving
 from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored
 from shardwright.layout.layout import PARTIAL, Split
+from shardwright.lowering.accumulation import Sum
 from shardwright.lowering.instructions import Seed
 from shardwright.ops.deferred import Deferred
 from shardwright.ops.statistics import precise
-from shardwright.pipeline.halves import Sum
 from shardwright.pipeline.timetable import Action, Message, Passes
 
 if TYPE_CHECKING:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
-from shardwright.tensors.accumulation import Accumulation
 from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ class Averaging:
     def __init__(
         self,
         parameters: Mapping[str, Any],
-        accumulation: Accumulation,
+        puts_off: Callable[[], bool],
         average: Callable[[str, Tensor], Tensor],
         is_apart: bool,
     ) -> None:
@@ -33,7 +32,7 @@ class Averaging:
         `is_apart` says that no rank works on the call of another.
         """
         self._is_apart = is_apart
-        self._parameters, self._accumulation, self._average = parameters, accumulation, average
+        self._parameters, self._puts_off, self._average = parameters, puts_off, average
         self._hooks: dict[int, list[Any]] = {}  # ours, by parameter
         self.is_due = False  # whether the last backward was under no_sync
         self._reduced: set[int] | None = None
@@ -43,7 +42,7 @@ class Averaging:
         return {id(p): name for name, p in reversed(list(self._parameters.items()))}
 
     def note_backward(self) -> None:
-        self.is_due, self._reduced = self._accumulation.is_on, None
+        self.is_due, self._reduced = self._puts_off(), None
 
     def keeps_own(self, sharding: "Sharding", partial: tuple[int, ...]) -> bool:
         """Whether a gradient with terms on these axes holds this rank's own, and nothing of any other's."""
@@ -57,11 +56,10 @@ class Averaging:
     def is_watched(self, parameter: Tensor) -> bool:
         return id(parameter) in self._hooks
 
-    def wants_own(self, parameter: Tensor) -> bool:
+    def wants_own(self, parameter: Any) -> bool:
         """Within a function's backward. A plain gradient, as from before parallelize, is the rank's own too."""
-        has_hooks = sum(torch_private.count_hooks(parameter)) > 2 * self.is_watched(parameter)
         is_asked_for = torch_private.backward_names_inputs() and torch_private.is_asked_for(parameter)
-        return has_hooks or is_asked_for or type(parameter.grad) is Tensor
+        return parameter.has_hooks or is_asked_for or type(parameter.grad) is Tensor
 
     def watch(self, parameter: Tensor) -> None:
         """Put our hooks after all others."""
@@ -81,7 +79,7 @@ class Averaging:
 
     def settle(self) -> None:
         """At the end of a backward, average the gradients that are still each rank's own."""
-        for name in sorted(map(self._names.__getitem__, self._hooks)) if not self._accumulation.is_on else ():
+        for name in sorted(map(self._names.__getitem__, self._hooks)) if not self._puts_off() else ():
             if type(own := self._parameters[name].grad) is Tensor:
                 self._parameters[name].grad = None
                 self._parameters[name].grad = self._average(name, own)
@@ -108,7 +106,7 @@ class Averaging:
         _gather_for_hooks(parameter)
         if _has_late_hooks(parameter) or type(parameter.grad) is Tensor:
             return whole_tensor(grad)
-        is_mean = isinstance(grad, ShardedTensor) and grad.is_like(parameter.sharding)
+        is_mean = isinstance(grad, ShardedTensor) and (grad.partial or grad.is_like(parameter.sharding))
         return grad if is_mean else self._average(name, whole_tensor(grad))
 
     def _arrived(self, parameter: Tensor) -> None:

@@ -106,6 +106,14 @@ class ShardedTensor(_Base):
             averaging.watch(self)
         return handle
 
+    @property
+    def has_hooks(self) -> bool:
+        """Of the script's own."""
+        averaging = self.sharding.averaging
+        return sum(torch_private.count_hooks(self)) > (
+            2 * averaging.is_watched(self) if averaging else self._lands_gradients
+        )
+
     def is_like(self, sharding: "Sharding") -> bool:
         return not self._view and self.sharding.matches(sharding)
 

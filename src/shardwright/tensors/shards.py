@@ -15,7 +15,18 @@ from shardwright.comm import collectives
 from shardwright.comm.group import Group
 from shardwright.comm.pending import explaining_failure
 from shardwright.comm.routes import Box, select
-from shardwright.layout.layout import Held, Layout, Shape, Split, as_chunked, holder, local_shape, replicated
+from shardwright.layout.layout import (
+    PARTIAL,
+    REPLICATED,
+    Held,
+    Layout,
+    Shape,
+    Split,
+    as_chunked,
+    holder,
+    local_shape,
+    replicated,
+)
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, peers
 from shardwright.ranks.control import Control
 from shardwright.ranks.world import control_of
@@ -44,6 +55,7 @@ class Sharding:
         self.has_empty_shards = not all(self.box(tuple(last)))  # among those of its holder, if it has one
         self.averaging: Averaging | None = None  # where each rank uses the whole tensor for a loss of its own
         self._replicas: dict[Shape, Sharding] = {}
+        self._others: dict[Layout, tuple[Sharding, tuple[int, ...]]] = {}
 
     @functools.cached_property
     def placements(self) -> tuple[Placement, ...]:
@@ -79,6 +91,17 @@ class Sharding:
             )
             self._replicas[shape].averaging = self.averaging
         return self._replicas[shape]
+
+    def as_in(self, layout: Layout) -> tuple["Sharding", tuple[int, ...]]:
+        """For this tensor's gradient in another layout: where its terms lie, and the axes of their sum."""
+        if layout not in self._others:
+            placed = tuple(REPLICATED if x == PARTIAL else x for x in layout)
+            other = (
+                self if placed == self.layout else Sharding(self.shape, placed, self.mesh, self.here, self.device_mesh)
+            )
+            other.averaging = self.averaging
+            self._others[layout] = other, tuple(axis for axis, x in enumerate(layout) if x == PARTIAL)
+        return self._others[layout]
 
     def groups(self, axes: Iterable[int] | None = None) -> list[Group]:
         """One for each of the axes, or for each of the mesh's, once all ranks are about to use them."""

@@ -1,0 +1,64 @@
+"""How a program's gradients reach the parameters: into those that they have already, or through autograd."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.graph.ir import Value
+from shardwright.layout.layout import Layout
+from shardwright.runtime.accumulation import Accumulation
+from shardwright.tensors.sharded import ShardedTensor, as_whole
+
+
+class Delivery:
+    """For one backward. `ways` has the layouts that each leaf's gradient takes on the way to its storage."""
+
+    def __init__(
+        self,
+        parameters: Mapping[Value, Any],
+        ways: Mapping[Value, Sequence[Layout]],
+        own: Collection[Value],
+        accumulation: Accumulation,
+    ) -> None:
+        self._parameters, self._ways, self._own = parameters, ways, own
+        self.stops: dict[Value, int] = dict.fromkeys((leaf for leaf in own if leaf in ways), 0)
+        self.sums: dict[Value, tuple[int, Tensor]] = {}  # earlier gradients, each with its place on the way
+        if torch_private.backward_names_inputs():
+            return
+        for leaf, parameter in parameters.items():
+            if leaf in ways and leaf not in own and (accumulation.is_on or parameter.grad is not None):
+                place, last = _place_of(parameter, ways[leaf]), len(ways[leaf]) - 1
+                if (stop := max(accumulation.stop(ways[leaf]), place or 0)) < last:
+                    self.stops[leaf] = stop
+                if place is not None:
+                    self.sums[leaf] = place, torch_private.local_tensor(parameter.grad)
+
+    def for_autograd(self, leaf: Value, local: Tensor) -> Tensor | None:
+        parameter, last = self._parameters[leaf], len(self._ways[leaf]) - 1
+        stop = self.stops.get(leaf, last)
+        if leaf in self.sums:
+            if self.sums[leaf][0] == stop:
+                return None
+            parameter.grad = None  # which the new one includes
+        sharding, partial = (
+            (parameter.sharding, ()) if stop == last else parameter.sharding.as_in(self._ways[leaf][stop])
+        )
+        return sharding.wrap(local, partial)
+
+    def of_one_call(self, leaf: Value, local: Tensor, team: Collection[str]) -> Tensor:
+        """Whole, from the shares of the mean that the ranks of the call's team hold."""
+        parameter = self._parameters[leaf]
+        sharding, partial = parameter.sharding.as_in(self._ways[leaf][0])
+        terms = sharding.wrap(local, tuple(axis for axis in partial if sharding.mesh.names[axis] in team))
+        return as_whole(terms, meet=False).to(parameter.dtype) * sharding.mesh.size
+
+
+def _place_of(parameter: Any, way: Sequence[Layout]) -> int | None:
+    """Where on the way its gradient lies, if that may be added to unseen."""
+    grad = parameter.grad
+    if type(grad) is not ShardedTensor or grad.requires_grad or parameter.has_hooks:
+        return None
+    places = map(parameter.sharding.as_in, way)
+    return next((i for i, (like, partial) in enumerate(places) if grad.partial == partial and grad.is_like(like)), None)

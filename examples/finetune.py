@@ -58,11 +58,6 @@ if args.lora:
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear", task_type="CAUSAL_LM"))
-    for layer in model.modules():
-        if args.into_shards and isinstance(layer, peft.tuners.lora.LoraLayer):  # peft has moved its adapters to meta
-            layer.lora_A.to_empty(device="cpu")
-            layer.lora_B.to_empty(device="cpu")
-            layer.reset_lora_parameters("default", init_lora_weights=True)
 
 # Every rank draws the same whole batches; the plan decides who computes which part.
 tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)

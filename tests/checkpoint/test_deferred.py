@@ -5,12 +5,19 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.checkpoint.construction import Reader
 from shardwright.checkpoint.deferred import Deferred
 from shardwright.checkpoint.initialise import initial_values
 from tests.ops.timeline import Calls, aten
 from tests.support.compare import compute_bound
 
 SHAPE = (600, 1000)
+
+
+@pytest.fixture(autouse=True)
+def without_reading_the_tests(monkeypatch):
+    """They name the initialisers, as a script that ran them itself would."""
+    monkeypatch.setattr(Reader, "script", [])
 
 
 def initialised(initialise, shape=SHAPE):

@@ -73,9 +73,6 @@ def test_converted_weights_are_matched_through_adapters_and_checked(tmp_path):
     plain = experts(num_hidden_layers=2)
     plain.save_pretrained(tmp_path)
     model = peft.get_peft_model(experts(num_hidden_layers=2).to("meta"), peft.LoraConfig(target_modules=["q_proj"]))
-    for layer in model.modules():
-        if hasattr(layer, "lora_A"):
-            layer.lora_A.to_empty(device="cpu"), layer.lora_B.to_empty(device="cpu")
     found = {
         k.removeprefix("base_model.model.").replace(".base_layer", ""): x for k, x in read(tmp_path, model).items()
     }

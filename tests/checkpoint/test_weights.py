@@ -121,8 +121,6 @@ def adapted(model):
 def lora_from_meta(name, folder, options):
     case = CASES[name]
     plain, model = adapted(case.build(**ONE_LAYER)), adapted(on_meta(case.build, **ONE_LAYER))
-    with pytest.raises(sw.ShardwrightError, match=r"lack \S+lora_A.* on the CPU"):
-        parallel(model, case.batch(), weights=folder, **options)
     torch.manual_seed(0)
     adapters = {
         key: nn.init.normal_(p, std=0.1).detach().clone() for key, p in plain.named_parameters() if "lora_" in key

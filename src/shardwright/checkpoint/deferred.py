@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from shardwright import torch_private
 from shardwright.comm.routes import Box, select
 
+Result = TypeVar("Result")
 aten = torch.ops.aten
 CELL, CELL_SIDE = 1 << 16, 256  # each cell of a fixed grid has its own seed, so that values don't depend on the plan
 OVERWRITING = (aten.normal_.default, aten.uniform_.default, aten.fill_.Scalar, aten.zero_.default)
@@ -32,7 +33,7 @@ class Deferred:
         self.tensor = tensor.detach()  # its memory stays untouched, and so costs nothing
         self._whole = tuple(map(range, tensor.shape))
         self._writes: list[Write] = []
-        self._seed = int(torch.randint(2**62, ()))
+        self._seed = 0
         self.is_complete = False
 
     def note(self, view: Tensor, apply: Callable[[Tensor], object], overwrites: bool) -> bool:
@@ -41,6 +42,7 @@ class Deferred:
         if overwrites and box == self._whole:
             self._writes, self.is_complete = [], True
         if box is not None:
+            self._seed = self._seed if self._writes else int(torch.randint(2**62, (), device="cpu"))
             self._writes.append(Write(box, apply))
         return box is not None
 
@@ -76,19 +78,31 @@ class Deferred:
 
 
 class Deferring(torch_private.TorchDispatchMode):
-    """Notes elementwise writes to some empty tensors. Any other use of one fills it, and from then on it is plain."""
+    """Notes elementwise writes to some empty tensors. Any other use of one fills it, and from then on it is plain.
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    Without `tensors`, those are all the floating-point ones that `torch.empty` makes under it.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor] | None = None) -> None:
         super().__init__()
-        large = (x for x in tensors if x.is_floating_point() and x.numel() > CELL)
-        self._pending = {x.untyped_storage(): Deferred(x) for x in large}
+        self._pending: dict[Any, Deferred] = {}
+        self._takes_new = tensors is None
+        for tensor in tensors or ():
+            self._take(tensor)
+
+    def _take(self, tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point() and tensor.is_cpu and tensor.numel() > CELL:
+            self._pending[tensor.untyped_storage()] = Deferred(tensor)
+        elif tensor.is_floating_point():
+            tensor.detach().fill_(math.nan)
+        return tensor
 
     def covers(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._pending
 
-    def run(self, initialise: Callable[[], None]) -> None:
+    def run(self, initialise: Callable[[], Result]) -> Result:
         with _Escapes(self), self:
-            initialise()
+            return initialise()
 
     def result(self, tensor: Tensor) -> Tensor | Deferred:
         deferred = self._pending[tensor.untyped_storage()] if self.covers(tensor) else None
@@ -104,6 +118,8 @@ class Deferring(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._takes_new and op is aten.empty.memory_format:
+            return self._take(op(*args, **kwargs))
         tensors = torch_private.tree_tensors((args, kwargs))
         if len(tensors) == 1 and self.covers(target := tensors[0]) and kwargs.get("generator") is None:
             if op.is_view:

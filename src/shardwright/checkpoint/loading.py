@@ -15,8 +15,13 @@ from shardwright.tensors.parameters import ties
 
 @torch.no_grad()
 def starting_values(model: nn.Module, sharded: ShardedModel, stored: dict[str, list[Stored]]) -> dict[str, Tensor]:
-    """By first name, shards of parameters and whole buffers: all that is stored or on `meta`. Needs no other rank."""
+    """By first name, shards of parameters and whole buffers: all that is stored or on `meta`. All ranks call it."""
     tensors = dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
+    unset = [name for name, *_ in ties(tensors.items()) if tensors[name].is_meta and name not in stored]
+    generator = torch.default_generator.clone_state()  # so that a refusal leaves the script's own as it was
+    # The ranks meet here, before anything can fail on only one of them.
+    drawn = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    seed = sharded.world.from_first(lambda: drawn) if unset else 0
     device, values = sharded.world.device, dict[str, Tensor]()
 
     def own_part(name: str, whole: Any) -> Tensor:
@@ -32,5 +37,7 @@ def starting_values(model: nn.Module, sharded: ShardedModel, stored: dict[str, l
                 raise ShardwrightError(
                     f"The model ties {places[0].name} to {place.name}, but they differ in {place.file}. Untie them."
                 )
-    unset = [name for name, *_ in ties(tensors.items()) if tensors[name].is_meta and name not in values]
-    return values | {name: own_part(name, whole) for name, whole in initial_values(model, unset, sharded.seed)}
+    if unset:
+        values |= {name: own_part(name, whole) for name, whole in initial_values(model, unset, seed, stored)}
+        torch.default_generator.set_state(generator.get_state())
+    return values

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from shardwright.checkpoint.builders import added_names
 from shardwright.checkpoint.files import Source, contents
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.stored import Stored
@@ -24,7 +25,8 @@ def find_weights(source: Source, model: nn.Module) -> dict[str, list[Stored]]:
         stored = library.as_loaded(model, stored)
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     tied = {names[0]: names for names in ties(state.items())}
-    parameters = [name for name in tied if isinstance(state[name], nn.Parameter)]
+    added = added_names(model)
+    parameters = [name for name in tied if isinstance(state[name], nn.Parameter) and name not in added]
     required = [name for name in parameters if state[name].is_meta] or parameters
 
     def matches(here: str, there: str) -> dict[str, list[Stored]]:
@@ -33,7 +35,8 @@ def find_weights(source: Source, model: nn.Module) -> dict[str, list[Stored]]:
             inner = [name.removeprefix(here) for name in names if name.startswith(here)]
             places = [stored[there + name] for name in inner if there + name in stored]
             if not places and state[first].is_meta:  # one with values may be the wrapper's own
-                places = [stored[there + name] for name in map(_unwrapped, inner) if there + name in stored]
+                others = [added.get(name, "").removeprefix(here) for name in names] if first in added else []
+                places = [stored[there + name] for name in others or map(_unwrapped, inner) if there + name in stored]
             if places:
                 found[first] = places
         return found

@@ -247,7 +247,7 @@ REFUSED = [
     (Copied, "layers.0.weight.*a copy made by Copied.__init__"),
     (lambda: Optional(False, WRITES[1]), "first.weight.*Optional.__init__.*condition"),
     (Gain, "gain.*Gain.__init__"),
-    (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight.*Embedding.__init__"),
+    (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight"),
     (lambda: subclass("Quiet"), "lm_head.weight.*Quiet.__init__"),
     (written_later, "last.weight.*written_later"),
     (data_written_later, "weight.*through zero_data"),

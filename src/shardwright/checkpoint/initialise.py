@@ -197,11 +197,11 @@ class _Start:
     def _taken(self, name: str, place: Place, places: list[Place], calls: list[Call]) -> list[Call]:
         """Without those under an `if`, where the count shows that they were left out."""
         certain, observed = [call for call in calls if call.is_certain], torch_private.version(self._tensors[name])
-        if certain == calls or not self._is_counted(place, certain, observed):
+        if certain == calls or self._writes(place, certain) != observed:
             return calls
         if (without := self._run(place, places, certain)) is None:
             return calls
-        if self._is_counted(place, calls, observed) and not _is_equal(without, self._run(place, places, calls)):
+        if self._writes(place, calls) == observed and not _is_equal(without, self._run(place, places, calls)):
             kind = type(next(place.inwards[call.depth] for call in calls if not call.is_certain)).__name__
             raise ShardwrightError(
                 f"{name} is on the meta device, and {kind}.__init__ initialises it only under a condition, which may "
@@ -237,14 +237,17 @@ class _Start:
 
     def _is_counted(self, place: Place, calls: list[Call], observed: int) -> bool:
         """Whether the calls account for all the writes to the tensor, or a trusted constructor does."""
+        if self._writes(place, calls) == observed:
+            return True
+        own = (twin for depth, twin in self._twins(place, trusted=True) if all(c.depth >= depth for c in calls))
+        return any(observed == torch_private.version(twin("meta")) for twin in own)
+
+    def _writes(self, place: Place, calls: list[Call]) -> int:
         count = 0
         for step in (call.step for call in calls if call.step.runs_on_meta):
             is_new, writes = self._count(step).get((id(place.inwards[-1]), place.parts[-1]), (False, 0))
             count = writes + (0 if is_new else count)
-        if count == observed:
-            return True
-        own = (twin for depth, twin in self._twins(place, trusted=True) if all(c.depth >= depth for c in calls))
-        return any(observed == torch_private.version(twin("meta")) for twin in own)
+        return count
 
     def _counts_of(self, step: Step) -> dict[tuple[int, str], tuple[bool, int]]:
         """For each tensor, whether the step puts a new one in its place, and how often it writes it on `meta`."""

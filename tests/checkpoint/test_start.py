@@ -143,6 +143,12 @@ class Scaled(Gpt):
                 nn.init.normal_(p, std=0.001)
 
 
+class Rescaled(nn.BatchNorm1d):
+    def __init__(self):
+        super().__init__(N)
+        self.running_var = self.running_var * 2
+
+
 class Copied(nn.Module):
     def __init__(self):
         super().__init__()
@@ -246,6 +252,7 @@ REFUSED = [
     (Scaled, "body.last.weight.*Scaled.__init__"),
     (Copied, "layers.0.weight.*a copy made by Copied.__init__"),
     (lambda: Optional(False, WRITES[1]), "first.weight.*Optional.__init__.*condition"),
+    (Rescaled, "running_var.*Rescaled.__init__"),
     (Gain, "gain.*Gain.__init__"),
     (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight"),
     (lambda: subclass("Quiet"), "lm_head.weight.*Quiet.__init__"),

@@ -14,7 +14,7 @@ class Step(NamedTuple):
     arguments: tuple[nn.Module, ...] = ()
     runs_on_meta: bool = True
 
-    def __call__(self) -> None:
+    def run(self) -> None:
         getattr(self.owner, self.method)(*self.arguments)
 
 

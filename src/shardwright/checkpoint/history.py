@@ -57,8 +57,18 @@ class History:
         self._modules = {part for parts in names for part in parts[:-1] if not part.isdecimal()}
         self._suspects: dict[type | None, list[Line]] = {}
 
-    def calls(self, place: Place) -> list[Call]:
-        """Of the initialisers that the constructors apply to the tensor, in their order."""
+    def calls(self, places: list[Place]) -> list[Call]:
+        """Of the initialisers that the constructors apply to the tensor that was made at the first place, in order."""
+        place, *others = places
+        calls = self._calls(place)
+        if not others or any(".".join(other.parts) in _tied_later(other) for other in others):
+            return calls
+        for other in others:  # a constructor that has tied it meets it under each name
+            calls += [call for call in self._calls(other) if call.step.owner in place.inwards and call not in calls]
+        order = {module: index for index, module in enumerate(_children_first(place.inwards[0]))}
+        return sorted(calls, key=lambda call: (-call.depth, *(order[module] for module in call.step.arguments)))
+
+    def _calls(self, place: Place) -> list[Call]:
         calls: list[Call] = []
         for depth, module in reversed(list(enumerate(place.inwards))):
             own, is_assigned = list[Call](), False
@@ -97,9 +107,6 @@ class History:
             if ".".join(place.parts) not in tied
             and not any(self._stores(line, place) and _is_tie(line) for line in self._lines(place))
         ]
-
-    def is_tied_later(self, places: list[Place]) -> bool:
-        return len(places) > 1 and any(".".join(place.parts) in _tied_later(place) for place in places)
 
     def copier(self, place: Place) -> tuple[int, Line] | None:
         """The outermost constructor that copies modules, and its depth. The script's is -1."""
@@ -174,7 +181,8 @@ class History:
 
     def _stores(self, line: Line, place: Place) -> bool:
         is_tensor = _is_tie(line) or "Parameter" in line.reached or not isinstance(place.tensor, nn.Parameter)
-        return is_tensor and self._targets(line, place.parts)
+        is_remade = line.is_own and line.statement.target == ("self", place.parts[-1]) and line.statement.has_arithmetic
+        return (is_tensor and self._targets(line, place.parts)) or (is_remade and not line.assigns(place.parts[-1]))
 
     def _targets(self, line: Line, parts: list[str]) -> bool:
         """Whether it may assign to that path from outside the constructor of the module that has the attribute."""
@@ -189,6 +197,12 @@ def _steps(inwards: list[nn.Module], method: str) -> list[Step]:
     if takes_a_module(type(inwards[0]), method):
         return [Step(inwards[0], method, (module,)) for module in reversed(inwards)]
     return [Step(inwards[0], method)]
+
+
+def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _children_first(child)
+    yield module
 
 
 def _tied_later(place: Place) -> Iterator[str]:
@@ -252,7 +266,7 @@ def _agrees(line: Line, place: Place, value: Tensor) -> bool:
     if not isinstance(tensor, nn.Parameter) and not is_constant:
         operations = {chain[-1] for chain in line.statement.chains} & set(dir(value)) - {"device", "dtype", "to"}
         return not kinds or bool(operations) or line.statement.has_arithmetic or "tensor" in kinds
-    numbers = {CONSTANT[kind] for kind in kinds}
+    numbers: set[float | None] = {CONSTANT[kind] for kind in kinds}
     if None in numbers or (1 in numbers and line.statement.has_arithmetic):
         settings = (number for number in vars(module).values() if type(number) is float)
         numbers = {*line.statement.numbers, *settings}

@@ -1,26 +1,22 @@
-"""Values for tensors that were built on `meta`: those that building on the CPU gives, one module at a time."""
+"""Values for tensors that were built on `meta`: those that building on the CPU gives, or a refusal."""
 
 import contextlib
 import copy
 import functools
-import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardwright import torch_private
-from shardwright.capture.state import named_buffers, plain_tensors
-from shardwright.checkpoint.builders import BUILDERS, Adapter, Builder, Step
-from shardwright.checkpoint.construction import Line
-from shardwright.checkpoint.deferred import Deferred, Deferring
+from shardwright.capture.state import named_buffers
+from shardwright.checkpoint.builders import BUILDERS, Builder
+from shardwright.checkpoint.deferred import Deferring
 from shardwright.checkpoint.history import Call, History, Place
+from shardwright.checkpoint.replay import Replay, Values, is_complete, like
 from shardwright.checkpoint.stored import Stored
-from shardwright.errors import ShardwrightError, refusing
-
-Values = Tensor | Deferred
-ELSEWHERE = "pass weights= that hold it, or build that module on the CPU"
+from shardwright.errors import ShardwrightError
+from shardwright.torch_private import version
 
 
 def initial_values(
@@ -33,26 +29,28 @@ def initial_values(
             yield name, whole
 
 
+class _Unset(NamedTuple):
+    name: str
+    places: list[Place]  # in a blank copy of the model, with the one where it was made first
+    writes: int
+    may_have_lost_count: bool
+
+
 class _Start:
     def __init__(self, model: nn.Module, names: list[str], seed: int, stored: Mapping[str, list[Stored]]) -> None:
-        self._model, self._seed, self._stored, self._tensors = model, seed, stored, _tensors(model)
+        self._model, self._stored, self._tensors = model, stored, _tensors(model)
         self._first = {id(tensor): name for name, tensor in reversed(self._tensors.items())}
         self._copies = {name: x for builder in BUILDERS for name, x in builder.copies(model).items()}
         self._adapters = {name: x for builder in BUILDERS for x in builder.adapters(model) for name in x.names}
-        blanks = {id(tensor): _like(tensor, "meta") for tensor in self._tensors.values()}
-        scratch = _unwrapped(copy.deepcopy(model, dict(blanks)))
-        places: dict[int, list[Place]] = {}
+        blanks = {id(tensor): like(tensor, "meta") for tensor in self._tensors.values()}
+        scratch, places = _unwrapped(copy.deepcopy(model, dict(blanks))), dict[int, list[Place]]()
         for name, blank in _tensors(scratch).items():
             places.setdefault(id(blank), []).append(Place.of(scratch, name))
         self._places = {name: places.get(id(blanks[id(self._tensors[name])]), []) for name in names}
-        self._unset = {(place.inwards[-1], place.parts[-1]) for each in self._places.values() for place in each}
         self._history = History(model)
-        self._fill = functools.lru_cache(1)(self._filled)
-        self._count = functools.cache(self._counts_of)
-        self._twin = functools.cache(self._twin_of)
-        self._adapter = functools.lru_cache(1)(self._adapter_of)
-        parameters = [p for p in model.parameters() if p.is_meta]
-        self._was_moved = not any(map(torch_private.version, parameters))  # moving to meta loses every count
+        self._replay = Replay((place for each in self._places.values() for place in each), seed)
+        self._twin, self._adapter = functools.cache(self._made_twin), functools.lru_cache(2)(self._made_adapter)
+        self._was_moved = not any(version(p) for p in model.parameters() if p.is_meta)
 
     @contextlib.contextmanager
     def opened(self, name: str) -> Iterator[Any]:
@@ -67,274 +65,154 @@ class _Start:
             with self.opened(self._copies[name]) as whole:
                 yield whole
         elif name in self._adapters:
-            adapter = self._adapters[name]
-            value = self._adapter(adapter.names[0])[name]
-            self._check_added(name, lambda: torch_private.version(self._made(adapter, "meta")[name]))
+            made = functools.partial(self._adapter, self._adapters[name].names[0])
+            value = made("cpu")[name]
+            self._check_added(name, lambda: version(made("meta")[name]))
             yield value.detach()
         else:
-            yield self._built(name)
+            unset = self._unset(name)
+            rebuilt = self._from_constructor(unset)
+            yield self._from_initialisers(unset) if rebuilt is None else rebuilt
 
-    # Adapters
+    def _unset(self, name: str) -> _Unset:
+        places, tensor = self._places[name], self._tensors[name]
+        if not places:
+            raise _refusal(name, "the library that added it can't start it alone", "")
+        origins = self._history.origins(places) if places[1:] else places
+        if len({type(place.inwards[-1]) for place in origins}) != 1:
+            fix = "Tie it in __init__ as self.head.weight = self.embed.weight does"
+            raise _refusal(name, "it isn't clear which of the modules that share it made it", fix)
+        # Moving a model to meta makes its tensors anew, and so does casting a buffer.
+        is_new = not version(tensor) and (self._was_moved or not isinstance(tensor, nn.Parameter))
+        return _Unset(name, sorted(places, key=lambda place: place is not origins[0]), version(tensor), is_new)
 
-    def _check_added(self, name: str, count: Callable[[], int]) -> None:
-        place, observed = Place.of(self._model, name), torch_private.version(self._tensors[name])
-        if line := self._history.unseen_write(place, only_by_name=True):
-            raise _unseen(name, line)
-        if observed and observed != count():
-            raise ShardwrightError(
-                f"{name} is on the meta device, and was written after it was added to the model, which can't be "
-                f"repeated. Write it after parallelize, {ELSEWHERE}."
-            )
+    # What a library has added to a finished model
 
-    def _adapter_of(self, first: str) -> Mapping[str, Tensor]:
-        return self._made(self._adapters[first], "cpu")
-
-    def _made(self, adapter: Adapter, device: str) -> Mapping[str, Tensor]:
+    def _made_adapter(self, first: str, device: str) -> Mapping[str, Tensor]:
         def read(name: str) -> Tensor:
             if device == "meta":
-                return _like(self._tensors[name], device)
+                return like(self._tensors[name], device).detach()
             with self.opened(name) as whole:
                 return whole[...].to(device, self._tensors[name].dtype, copy=True)
 
-        with self._drawing(device, adapter.names[0]):
-            return adapter.make(read)
+        with self._replay.drawing(device, first):
+            return self._adapters[first].make(read)
+
+    def _check_added(self, name: str, writes: Callable[[], int]) -> None:
+        if line := self._history.unseen_write(Place.of(self._model, name), only_by_name=True):
+            raise _unseen(name, line.where)
+        if version(self._tensors[name]) and version(self._tensors[name]) != writes():
+            raise _refusal(name, "it was written after it was added to the model", "Write it after parallelize")
 
     # Constructors that can run again
 
-    def _twin_of(self, builder: Builder, module: nn.Module, path: str, device: str) -> dict[str, Any]:
-        """By name, the values of its tensors on the CPU, or on `meta` the tensors."""
+    def _made_twin(self, builder: Builder, module: nn.Module, path: str, device: str) -> Callable[[str], Any]:
+        """What gives each of its tensors by name, or on the CPU their values."""
         deferring, construct = Deferring(), builder.constructor(module)
         assert construct is not None
         try:
-            with self._drawing(device, path):
+            with self._replay.drawing(device, path):
                 tensors = _tensors(construct() if device == "meta" else deferring.run(construct))
         except Exception:  # it needs more than its configuration, so its code is judged as any other
-            return {}
-        return {name: x if device == "meta" else functools.partial(deferring.result, x) for name, x in tensors.items()}
+            tensors = {}
+        return lambda name: (
+            deferring.result(tensors[name]) if name in tensors and device == "cpu" else tensors.get(name)
+        )
 
-    def _twins(self, place: Place, trusted: bool) -> Iterator[tuple[int, Callable[[str], Any]]]:
-        """For the modules around a tensor whose twins have it too: the depth, and what gives the twin's on a device."""
+    def _twins(self, place: Place, trusted: bool) -> Iterator[tuple[int, int, Callable[[], Values | None]]]:
+        """For each module around a tensor whose twin has it too: the depth, the twin's writes, and its values."""
         for depth, module in enumerate(place.inwards):
             path, name = ".".join(place.parts[:depth]), ".".join(place.parts[depth:])
-            for builder in BUILDERS:
-                if bool(builder.trusted) == trusted and builder.constructor(module):
-                    twin = functools.partial(self._twin, builder, module, path)
-                    if name in twin("meta") and twin("meta")[name].shape == place.tensor.shape:
-                        yield depth, functools.partial(lambda twin, name, device: twin(device).get(name), twin, name)
+            for builder in (each for each in BUILDERS if bool(each.trusted) == trusted and each.constructor(module)):
+                twin = functools.partial(self._twin, builder, module, path)
+                if (tensor := twin("meta")(name)) is not None and tensor.shape == place.tensor.shape:
+                    yield depth, version(tensor), functools.partial(lambda f, key: f("cpu")(key), twin, name)
 
-    def _rebuilt(self, place: Place, observed: int) -> Values | None:
-        for depth, twin in self._twins(place, trusted=False):
-            outside = [call for call in self._history.calls(place) if call.depth < depth]
-            copier = self._history.copier(place)
-            is_lost = not observed and (self._was_moved or not isinstance(place.tensor, nn.Parameter))
-            is_same = observed == torch_private.version(twin("meta")) or (
-                is_lost and not self._history.any_write(place, depth) and not (copier and copier[0] < depth)
-            )
-            is_doubtful = outside or self._history.unseen_write(place, depth) or self._history.attaching(place, depth)
-            if is_same and not is_doubtful and twin("cpu"):
-                value = twin("cpu")()
-                return value if _is_complete(value, value) else None
+    def _from_constructor(self, unset: _Unset) -> Values | None:
+        """Unless something outside the constructor may have changed the tensor."""
+        place, history = unset.places[0], self._history
+        for depth, writes, values in self._twins(place, trusted=False):
+            copier = history.copier(place)
+            is_lost = unset.may_have_lost_count and not (copier and copier[0] < depth)
+            if (
+                (unset.writes == writes or (is_lost and not history.any_write(place, depth)))
+                and all(call.depth >= depth for call in history.calls(unset.places))
+                and not (history.unseen_write(place, depth) or history.attaching(place, depth))
+                and (value := values()) is not None
+                and is_complete(value, value)
+            ):
+                return value
         return None
 
     # Initialisers
 
-    def _built(self, name: str) -> Values:
-        places, observed = self._places[name], torch_private.version(self._tensors[name])
-        if not places:
-            raise ShardwrightError(
-                f"{name} is on the meta device, and its start is unknown. Build the model on the CPU."
-            )
-        origins = self._history.origins(places) if places[1:] else places
-        if not origins or len({type(place.inwards[-1]) for place in origins}) > 1:
-            raise ShardwrightError(
-                f"{name} is on the meta device and is tied, and it isn't clear which of its modules made it. Tie it by "
-                f"a plain assignment in __init__, as in self.head.weight = self.embed.weight, {ELSEWHERE}."
-            )
-        place = origins[0]
-        if (value := self._rebuilt(place, observed)) is not None:
-            return value
-        for each in places:
-            if line := self._history.unseen_write(each):
-                raise _unseen(name, line)
-        calls, clones = self._calls(place, places), self._history.copier(place)
-        if calls and (line := self._history.attaching(place, calls[-1].depth)):
-            raise ShardwrightError(
-                f"{name} is on the meta device, and {line.where} may have added its module after "
-                f"{type(calls[-1].step.owner).__name__} had initialised its own. Build that module on the CPU."
-            )
-        calls = self._taken(name, place, places, calls)
-        is_counted = self._is_counted(place, calls, observed)
-        if not is_counted and clones and not clones[1].is_trusted:  # only what was done to the copies is known
-            calls = [call for call in calls if call.depth <= clones[0]]
-            if not self._is_counted(place, calls, observed) or (value := self._run(place, places, calls)) is None:
-                raise ShardwrightError(
-                    f"{name} is on the meta device, and may be a copy made by {clones[1].where}, which keeps no trace "
-                    f"of its values there. Build each layer by a call of its own, {ELSEWHERE}."
-                )
-            return value
-        shared = clones[0] if clones and clones[1].is_trusted and not is_counted else None
-        if (value := self._run(place, places, calls, shared)) is None:
-            spare = self._history.spare_calls(place)
-            value = self._checked_spare(name, place, self._run(place, places, spare))
-            is_counted = is_counted or self._is_counted(place, spare, observed)
-        if not is_counted:
-            self._check_uncounted(name, place, calls, observed, shared)
+    def _from_initialisers(self, unset: _Unset) -> Values:
+        name, places, history = unset.name, unset.places, self._history
+        if line := next(filter(None, map(history.unseen_write, places)), None):
+            raise _unseen(name, line.where)
+        calls = self._taken(unset, history.calls(places))
+        if calls and (line := history.attaching(places[0], calls[-1].depth)):
+            owner = type(calls[-1].step.owner).__name__
+            raise _refusal(name, f"{line.where} may have added its module after {owner} had initialised its own", "")
+        is_counted, is_lost, stack = self._is_counted(unset, calls), unset.may_have_lost_count, None
+        if not is_counted and (copier := history.copier(places[0])):
+            stack, line = copier
+            later = [call for call in calls if call.depth <= stack]
+            is_lost = self._is_counted(unset, later)
+            if not line.is_trusted:  # so only what was done to the copies is known
+                if is_lost and (value := self._replay.values(places, later)) is not None:
+                    return value
+                cause = f"it may be a copy made by {line.where}, which keeps no trace of its values"
+                raise _refusal(name, cause, "Build each module by a call of its own")
+        if (value := self._replay.values(places, calls, stack)) is None:
+            calls = history.spare_calls(places[0])
+            value, is_counted = self._from_spare(unset, calls), is_counted or self._is_counted(unset, calls)
+        if not is_counted and ((line := history.any_write(places[0])) or not is_lost):
+            kinds = " or ".join(dict.fromkeys(f"{type(each).__name__}.__init__" for each in places[0].inwards[::-1]))
+            raise _unseen(name, line.where if line else f"{kinds}, or code that ran later,")
         return value
 
-    def _calls(self, place: Place, places: list[Place]) -> list[Call]:
-        """A constructor that has tied a tensor meets it under each of its names, unless the library ties it last."""
-        calls = self._history.calls(place)
-        if self._history.is_tied_later(places):
-            return calls
-        for other in (other for other in places if other is not place):
-            shared = [call for call in self._history.calls(other) if call.step.owner in place.inwards]
-            calls += [call for call in shared if call not in calls]
-        order = (
-            {id(module): index for index, module in enumerate(_children_first(place.inwards[0]))} if places[1:] else {}
-        )
-        return sorted(calls, key=lambda call: (-call.depth, *(order.get(id(x), 0) for x in call.step.arguments)))
-
-    def _taken(self, name: str, place: Place, places: list[Place], calls: list[Call]) -> list[Call]:
+    def _taken(self, unset: _Unset, calls: list[Call]) -> list[Call]:
         """Without those under an `if`, where the count shows that they were left out."""
-        certain, observed = [call for call in calls if call.is_certain], torch_private.version(self._tensors[name])
-        if certain == calls or self._writes(place, certain) != observed:
+        certain, place, replay = [call for call in calls if call.is_certain], unset.places[0], self._replay
+        if certain == calls or replay.writes(place, certain) != unset.writes:
             return calls
-        if (without := self._run(place, places, certain)) is None:
+        if (without := replay.values(unset.places, certain)) is None:
             return calls
-        if self._writes(place, calls) == observed and not _is_equal(without, self._run(place, places, calls)):
-            kind = type(next(place.inwards[call.depth] for call in calls if not call.is_certain)).__name__
-            raise ShardwrightError(
-                f"{name} is on the meta device, and {kind}.__init__ initialises it only under a condition, which may "
-                f"not have held. Move the condition into the initialiser, {ELSEWHERE}."
-            )
+        if replay.writes(place, calls) == unset.writes:
+            value = replay.values(unset.places, calls)
+            if value is None or not torch.equal(value[...], without[...]):
+                kind = type(next(place.inwards[call.depth] for call in calls if not call.is_certain)).__name__
+                cause = f"{kind}.__init__ initialises it only under a condition, which may not have held"
+                raise _refusal(unset.name, cause, "Move the condition into the initialiser")
         return certain
 
-    def _checked_spare(self, name: str, place: Place, value: Values | None) -> Values:
-        kind = type(place.inwards[-1]).__name__
-        if value is None:
-            raise ShardwrightError(
-                f"{name} is on the meta device, and no weights or initialiser give it values. Set it in a "
-                f"reset_parameters method that {kind}.__init__ calls, or build it on the CPU."
-            )
-        if line := self._history.contradiction(place, lambda: value[...]):
-            raise ShardwrightError(
-                f"{name} is on the meta device. {line.where} gives it values, and the initialiser that would stand in "
-                f"for it, which no constructor calls, may give others. Call it at the end of __init__, {ELSEWHERE}."
-            )
+    def _from_spare(self, unset: _Unset, calls: list[Call]) -> Values:
+        """Initialisers that no constructor calls may stand in for the statement that makes a tensor."""
+        if (value := self._replay.values(unset.places, calls)) is None:
+            kind = type(unset.places[0].inwards[-1]).__name__
+            fix = f"Set it in a reset_parameters method that {kind}.__init__ calls"
+            raise _refusal(unset.name, "no weights or initialiser give it values", fix)
+        if line := self._history.contradiction(unset.places[0], lambda: value[...]):
+            cause = f"{line.where} may give it other values than the initialiser does, which no constructor calls"
+            raise _refusal(unset.name, cause, "Call that at the end of __init__")
         return value
 
-    def _check_uncounted(self, name: str, place: Place, calls: list[Call], observed: int, shared: int | None) -> None:
-        """A copy, a cast buffer and a model that was moved have lost their counts, which says nothing against them."""
-        if shared is not None:
-            is_lost = self._is_counted(place, [call for call in calls if call.depth <= shared], observed)
-        else:
-            is_lost = not observed and (self._was_moved or not isinstance(place.tensor, nn.Parameter))
-        line = self._history.any_write(place)
-        if is_lost and not line:
-            return
-        kinds = " or ".join(dict.fromkeys(f"{type(module).__name__}.__init__" for module in place.inwards[::-1]))
-        raise _unseen(name, line.where if line else f"{kinds}, or code that ran later,")
-
-    def _is_counted(self, place: Place, calls: list[Call], observed: int) -> bool:
+    def _is_counted(self, unset: _Unset, calls: list[Call]) -> bool:
         """Whether the calls account for all the writes to the tensor, or a trusted constructor does."""
-        if self._writes(place, calls) == observed:
-            return True
-        own = (twin for depth, twin in self._twins(place, trusted=True) if all(c.depth >= depth for c in calls))
-        return any(observed == torch_private.version(twin("meta")) for twin in own)
-
-    def _writes(self, place: Place, calls: list[Call]) -> int:
-        count = 0
-        for step in (call.step for call in calls if call.step.runs_on_meta):
-            is_new, writes = self._count(step).get((id(place.inwards[-1]), place.parts[-1]), (False, 0))
-            count = writes + (0 if is_new else count)
-        return count
-
-    def _counts_of(self, step: Step) -> dict[tuple[int, str], tuple[bool, int]]:
-        """For each tensor, whether the step puts a new one in its place, and how often it writes it on `meta`."""
-        slots = {
-            (id(module), name): (module, tensor, torch_private.version(tensor))
-            for module in (step.arguments or (step.owner,))[0].modules()
-            for name, tensor in _own_tensors(module).items()
-        }
-        with self._drawing("meta", ""), _explaining(step):
-            step()
-        counts = {}
-        for (key, name), (module, tensor, before) in slots.items():
-            now = getattr(module, name)
-            counts[key, name] = now is not tensor, torch_private.version(now) - (before if now is tensor else 0)
-            setattr(module, name, tensor)
-        return counts
-
-    def _run(self, place: Place, places: list[Place], calls: list[Call], shared: int | None = None) -> Values | None:
-        """Integers have no NaN to show what no initialiser writes, so they are filled twice."""
-        path = place.parts[:-1]
-        # Below a module that copies its layers, they have all drawn the same numbers.
-        paths = [
-            path if shared is None or depth <= shared else path[: shared + 1] + path[shared + 2 :]
-            for _, depth, _ in calls
-        ]
-        steps = tuple((call.step, f"{paths[index]}{index}") for index, call in enumerate(calls))
-        tied = tuple((each.inwards[-1], each.parts[-1], place.parts[-1]) for each in places if each is not place)
-        fill, name = functools.partial(self._fill, place.inwards[-1], tied, steps), place.parts[-1]
-        first = fill(0)[name]
-        return first if _is_complete(first, first if place.tensor.is_floating_point() else fill(1)[name]) else None
-
-    def _filled(
-        self,
-        module: nn.Module,
-        tied: tuple[tuple[nn.Module, str, str], ...],
-        steps: tuple[tuple[Step, str], ...],
-        marker: int,
-    ) -> dict[str, Values]:
-        """Only this module's tensors are real, so the initialisers of the enclosing ones cost nothing for the others."""
-        blanks = {name: x for name, x in _own_tensors(module).items() if (module, name) in self._unset}
-        slots = [*((module, name, name) for name in blanks), *tied]
-        with self._drawing("cpu", ""):
-            reals = {name: _like(blank, "cpu") for name, blank in blanks.items()}
-            deferring = Deferring(reals.values())
-            for holder, attribute, name in slots:
-                setattr(
-                    holder, attribute, reals[name] if reals[name].is_floating_point() else reals[name].fill_(marker)
-                )
-            for step, key in steps:
-                torch.default_generator.manual_seed(self._seed_of(key))
-                with _explaining(step):
-                    deferring.run(step)
-            values = {name: deferring.result(getattr(module, name)) for name in blanks}
-            for holder, attribute, name in slots:
-                setattr(holder, attribute, blanks[name])
-        return values
-
-    def _seed_of(self, key: str) -> int:
-        return hash((self._seed, zlib.crc32(key.encode()))) % 2**63
-
-    @contextlib.contextmanager
-    def _drawing(self, device: str, key: str) -> Iterator[None]:
-        # The context also forces its device on `out=`, which may be on meta.
-        default = contextlib.nullcontext() if torch.get_default_device().type == device else torch.device(device)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), default:
-            torch.default_generator.manual_seed(self._seed_of(key))
-            yield
+        twins = self._twins(unset.places[0], trusted=True)
+        own = (writes for depth, writes, _ in twins if all(call.depth >= depth for call in calls))
+        return self._replay.writes(unset.places[0], calls) == unset.writes or unset.writes in own
 
 
-def _unseen(name: str, line: Line | str) -> ShardwrightError:
-    return ShardwrightError(
-        f"{name} is on the meta device, and {line.where if isinstance(line, Line) else line} may give it values that "
-        "can't be repeated. Set them in a reset_parameters method that the constructor calls, set them after "
-        f"parallelize, {ELSEWHERE}."
-    )
+def _refusal(name: str, cause: str, fix: str) -> ShardwrightError:
+    fixes = f"{fix}, pass weights= that hold it, or build that" if fix else "Build that"
+    return ShardwrightError(f"{name} is on the meta device, and {cause}. {fixes} module on the CPU.")
 
 
-def _explaining(step: Step) -> contextlib.AbstractContextManager[None]:
-    return refusing(f"{type(step.owner).__name__}.{step.method} failed", "Build the model on the CPU.")
-
-
-def _is_complete(value: Values, again: Values) -> bool:
-    return isinstance(value, Deferred) or (not value.is_meta and torch.equal(value, again[...]))
-
-
-def _is_equal(value: Values, other: Values | None) -> bool:
-    return other is not None and torch.equal(value[...], other[...])
+def _unseen(name: str, where: str) -> ShardwrightError:
+    fix = "Set them in a reset_parameters method that the constructor calls, or after parallelize"
+    return _refusal(name, f"{where} may give it values that can't be repeated", fix)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -348,21 +226,5 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def _children_first(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from _children_first(child)
-    yield module
-
-
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
-
-
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    parameters, buffers = torch_private.own_tensors(module)
-    return {name: x for name, x in (*parameters.items(), *buffers.items()) if x is not None} | plain_tensors(module)
-
-
-def _like(tensor: Tensor, device: str) -> Tensor:
-    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

@@ -56,7 +56,7 @@ def statements(code: types.CodeType) -> list[Statement]:
         now.has_arithmetic |= kind in ("BINARY_OP", "UNARY_NEGATIVE") and value != "[]"
         now.updates |= kind in ("STORE_SUBSCR", "STORE_SLICE") or (kind == "BINARY_OP" and value.endswith("="))
         if kind.startswith(("POP_JUMP", "JUMP_FORWARD")):
-            branch_end = max(branch_end, value)
+            branch_end, now.calls = max(branch_end, value), False  # a condition's calls don't make the value
         if not kind.startswith(ENDS):
             continue
         now.is_conditional = offset < branch_end

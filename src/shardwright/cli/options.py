@@ -3,28 +3,32 @@
 import argparse
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
+from shardwright.limits import MAX_MICRO_BATCHES, MAX_RANKS, MAX_ROWS, MAX_TOKENS
 from shardwright.search.request import checked_options
-
-MAX_DEVICES = 1 << 20
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, batch: str, seq: str) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name, a folder, a config.json, or module:function")
-    add("--batch", type=count, help=f"rows in one step, over all devices (default: {batch})")
-    add("--seq", type=count, help=f"tokens in a row (default: {seq})")
+    add("--batch", type=up_to(MAX_ROWS), help=f"rows in one step, over all devices (default: {batch})")
+    add("--seq", type=up_to(MAX_TOKENS), help=f"tokens in a row (default: {seq})")
     add("--precision", type=str.lower, choices=["bf16"], help="compute in bf16, with float32 weights and gradients")
     add("--mesh", type=_mesh, help="such as dp=8,tp=4; the last axis is innermost (default: searched)")
     add("--recipe", type=_recipe, help="such as fsdp=dp,tensor=tp; join several axes with + (default: searched)")
     add("--memory", help="the limit on one device, such as 70GiB (default: the device's)")
     add("--recompute", type=str.lower, choices=["auto", "none", "full", "frugal"], help="(default: auto)")
-    add("--micro-batches", type=count, help="the pieces that a step's rows are cut into (default: searched)")
+    add(
+        "--micro-batches",
+        type=up_to(MAX_MICRO_BATCHES),
+        help="the pieces that a step's rows are cut into (default: searched)",
+    )
 
 
 def plan_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -42,15 +46,16 @@ def load_cluster(name: str, hosts: int | None) -> Cluster:
             f"The cluster file {name} has no network, and {hosts} hosts need one. "
             "Add a line such as network = { bandwidth = 5e10, latency = 1e-5 }."
         )
-    if cluster.size > MAX_DEVICES:
-        raise ShardwrightError(f"The cluster has {cluster.size:,} devices, over {MAX_DEVICES:,}. Use fewer hosts.")
     return cluster
 
 
-def count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+def up_to(limit: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.strip().isdecimal() or not 1 <= int(text) <= limit:
+            raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number of at least 1 and at most {limit:,}")
+        return int(text)
+
+    return count
 
 
 def output_file(text: str) -> Path:
@@ -61,7 +66,7 @@ def output_file(text: str) -> Path:
 
 
 def _mesh(text: str) -> Mesh:
-    return Mesh(**{axis: count(size) for axis, size in _pairs(text, "dp=8,tp=4").items()})
+    return Mesh(**{axis: up_to(MAX_RANKS)(size) for axis, size in _pairs(text, "dp=8,tp=4").items()})
 
 
 def _recipe(text: str) -> dict[str, list[str]]:

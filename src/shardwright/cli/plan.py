@@ -7,9 +7,10 @@ import sys
 
 from shardwright.cli import terminal
 from shardwright.cli.models import load_example
-from shardwright.cli.options import add_model_arguments, count, load_cluster, output_file, plan_options
+from shardwright.cli.options import add_model_arguments, load_cluster, output_file, plan_options, up_to
 from shardwright.cost.cluster_file import preset_names
 from shardwright.integrations.configs import with_adapters
+from shardwright.limits import MAX_LORA_RANK, MAX_RANKS
 from shardwright.planning.plan import summary_of
 from shardwright.planning.planner import plan
 
@@ -19,10 +20,13 @@ DEFAULT_SEQ = 2048
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cluster", required=True, metavar="NAME_OR_FILE", help=f"{', '.join(preset_names())}, or a cluster file")
-    add("--hosts", type=count, help="(default: 1 of a preset, or as the file says)")
+    add("--hosts", type=up_to(MAX_RANKS), help="(default: 1 of a preset, or as the file says)")
     add_model_arguments(parser, batch="one a device", seq=f"{DEFAULT_SEQ}, or the model's limit if lower")
     add(
-        "--lora", type=count, metavar="RANK", help="train only adapters of this rank, on the linear layers (needs peft)"
+        "--lora",
+        type=up_to(MAX_LORA_RANK),
+        metavar="RANK",
+        help="train only adapters of this rank, on the linear layers (needs peft)",
     )
     add("--out", type=output_file, metavar="FILE", help="write the plan, for sw.parallelize(plan=...)")
     add("--html", type=output_file, metavar="FILE", help="write the report as one page")

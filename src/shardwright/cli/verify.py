@@ -14,16 +14,17 @@ import torch
 from shardwright.api.verify import verify
 from shardwright.cli.launch import launch
 from shardwright.cli.models import Example, load_example
-from shardwright.cli.options import add_model_arguments, count, load_cluster, plan_options
+from shardwright.cli.options import add_model_arguments, load_cluster, plan_options, up_to
 from shardwright.errors import ShardwrightError
+from shardwright.limits import MAX_RANKS
 from shardwright.ranks.world import World
 
-DEFAULT_RANKS, MAX_RANKS, DEFAULT_SEQ = 4, 64, 64
+DEFAULT_RANKS, MAX_LOCAL_RANKS, DEFAULT_SEQ = 4, 64, 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ranks", type=count, help=f"processes to start (default: the mesh's size, or {DEFAULT_RANKS})")
+    add("--ranks", type=up_to(MAX_RANKS), help=f"processes to start (default: the mesh's size, or {DEFAULT_RANKS})")
     add_model_arguments(parser, batch="one a rank", seq=str(DEFAULT_SEQ))
     add("--cluster", metavar="NAME_OR_FILE", help="plan as if the ranks were one of its hosts (default: measured)")
     add("--tolerance", type=float, help="the largest relative error allowed (default: 1e-3, or 0.1 in 16 bits)")
@@ -34,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     ranks = arguments.ranks or (arguments.mesh.size if arguments.mesh else DEFAULT_RANKS)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ShardwrightError("verify starts its own ranks. Run it without torchrun, or call sw.verify in a script.")
-    if ranks > MAX_RANKS:
-        raise ShardwrightError(f"Each of {ranks} ranks would hold the whole model here. Use at most {MAX_RANKS}.")
+    if ranks > MAX_LOCAL_RANKS:
+        raise ShardwrightError(f"Each of {ranks} ranks would hold the whole model here. Use at most {MAX_LOCAL_RANKS}.")
     if arguments.mesh and arguments.mesh.size != ranks:
         raise ShardwrightError(f"{arguments.mesh} has {arguments.mesh.size} ranks, and --ranks is {ranks}. Drop one.")
     if arguments.cluster:

@@ -1,6 +1,7 @@
 """The machines that a plan is for."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from torch.distributed import ProcessGroup
 from shardwright.cost.cluster_file import FilePath, preset_path, read_table, write_table
 from shardwright.cost.units import BYTES_PER_SECOND, FLOPS, SECONDS, parse_bytes, parse_quantity
 from shardwright.errors import ShardwrightError, did_you_mean
+from shardwright.limits import MAX_RANKS, check_limit, shown
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Cluster:
     device: Device
     link: Link
     network: Link | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("hosts", "devices_per_host"):
+            if not isinstance(count := getattr(self, key), numbers.Real):
+                raise ShardwrightError(f"{key} is {count!r}. Give a whole number.")
+            check_limit(key, getattr(self, key), MAX_RANKS)
+        check_limit("hosts × devices_per_host", self.size, MAX_RANKS)
 
     @property
     def size(self) -> int:
@@ -91,7 +100,7 @@ def _parse_table(kind: type, table: object, name: str) -> Any:
     owner, prefix = (name, f"{name}.") if name else ("the top level", "")
     keys = f"The keys of {owner} are {', '.join(fields)}."
     if not isinstance(table, Mapping):
-        raise ShardwrightError(f"{owner} is {table!r}. Make it a table. {keys}")
+        raise ShardwrightError(f"{owner} is {shown(table)}. Make it a table. {keys}")
     for key in table:
         if key not in fields:
             raise ShardwrightError(f"{prefix}{key} is not a known key.{did_you_mean(str(key).lower(), fields)} {keys}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError, did_you_mean
+from shardwright.limits import check_nesting
 
 FilePath = str | os.PathLike[str]
 
@@ -32,9 +33,10 @@ def preset_path(name: str) -> Path:
 
 def read_table(path: FilePath) -> dict[str, Any]:
     text = _read_text(path)
+    check_nesting(text, f"the cluster file {path}")
     try:
         return tomllib.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         position = re.search(r"at line (\d+)", str(error))
         line = (text.split("\n")[int(position[1]) - 1] if position else text.strip().rpartition("\n")[2]).strip()
         raise ShardwrightError(

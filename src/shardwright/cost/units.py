@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from shardwright.errors import ShardwrightError
+from shardwright.limits import shown
 
 Units = Mapping[str, float]
 
@@ -25,17 +26,17 @@ _QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([
 
 def parse_quantity(value: object, what: str, units: Units, *, may_be_zero: bool = False) -> float:
     """A finite, positive number. `what` names it in errors."""
-    if isinstance(value, str) and (match := _QUANTITY.fullmatch(value)):
-        scale = _scale(match[2], units, f"{what} is {value!r}") if match[2] else 1
+    if isinstance(value, str) and (match := len(value) < 200 and _QUANTITY.fullmatch(value)):
+        scale = _scale(match[2], units, f"{what} is {shown(value)}") if match[2] else 1
         number = float(Decimal(match[1]) * Decimal(str(scale)))  # so that "5 us" is exactly 5e-6
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(Decimal(value) if isinstance(value, int) else value)  # a huge int becomes inf, not an error
+        number = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
     else:
         with_unit = f", or text with a number and one of the units {', '.join(units)}" if units else ""
-        raise ShardwrightError(f"{what} is {value!r}. Give a number{with_unit}.")
+        raise ShardwrightError(f"{what} is {shown(value)}. Give a number{with_unit}.")
     if not math.isfinite(number) or number < 0 or (number == 0 and not may_be_zero):
         least = "of at least 0" if may_be_zero else "above 0"
-        raise ShardwrightError(f"{what} is {value!r}. Give a finite number {least}.")
+        raise ShardwrightError(f"{what} is {shown(value)}. Give a finite number {least}.")
     return number
 
 
@@ -43,7 +44,7 @@ def parse_bytes(value: object, what: str) -> int:
     """An amount of memory: bytes, or text such as "70GiB" or "80 GB"."""
     count = int(parse_quantity(value, what, BYTES))
     if count < 1:
-        raise ShardwrightError(f'{what} is {value!r}, less than one byte. Give bytes, or text such as "70GiB".')
+        raise ShardwrightError(f'{what} is {shown(value)}, less than one byte. Give bytes, or text such as "70GiB".')
     return count
 
 
@@ -52,5 +53,5 @@ def _scale(unit: str, units: Units, context: str) -> float:
     near = [unit] if unit in units else [known for known in units if known.lower() == unit.lower()]
     if len(near) != 1:
         fix = f"Use one of {', '.join(near or units)}" if units else "Leave it out"
-        raise ShardwrightError(f"{context}, with the {'ambiguous' if near else 'unknown'} unit {unit!r}. {fix}.")
+        raise ShardwrightError(f"{context}, with the {'ambiguous' if near else 'unknown'} unit {shown(unit)}. {fix}.")
     return units[near[0]]

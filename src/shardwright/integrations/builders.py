@@ -80,7 +80,7 @@ class PeftBuilder(Builder):
         return {
             f"{path}.modules_to_save.{adapter}.{name}": f"{path}.original_module.{name}"
             for path, module in model.named_modules()
-            for adapter, saved in (module.modules_to_save.items() if _is_copying(module) else ())  # type: ignore[union-attr,operator]
+            for adapter, saved in (module.modules_to_save.items() if _is_copying(module) else ())
             for name in _tensors(saved)
         }
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from shardwright.errors import ShardwrightError, did_you_mean
+from shardwright.limits import MAX_MESH_AXES, MAX_RANKS, check_limit
 
 Coordinates = tuple[int, ...]
 
@@ -15,12 +16,15 @@ class Mesh:
     def __init__(self, /, **axes: int) -> None:
         if not axes:
             raise ShardwrightError("A mesh needs at least one axis, as in Mesh(dp=4).")
+        check_limit("The number of a mesh's axes", len(axes), MAX_MESH_AXES)
         for name, size in axes.items():
             if type(size) is not int or size < 1:
                 raise ShardwrightError(f"Mesh axis {name!r} has size {size!r}. Give it a whole number of at least 1.")
+            check_limit(f"The size of the mesh axis {name!r}", size, MAX_RANKS)
         self.names = tuple(axes)
         self.shape = tuple(axes.values())
         self.size = math.prod(self.shape)
+        check_limit(f"The number of ranks in {self}", self.size, MAX_RANKS)
 
     def __repr__(self) -> str:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in zip(self.names, self.shape, strict=True))})"

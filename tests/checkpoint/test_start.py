@@ -159,7 +159,7 @@ class Copied(nn.Module):
 class Gain(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain = nn.Parameter(torch.ones(N) * 1e-4)
+        self.inner, self.gain = Two(), nn.Parameter(torch.ones(N) * 1e-4)
 
     def reset_parameters(self):
         nn.init.ones_(self.gain)
@@ -273,7 +273,7 @@ def test_what_cannot_be_repeated_is_refused(build, message):
 
 class Reset(Two):
     def __init__(self):
-        super().__init__()
+        Two.__init__(self)
         self.mix, self.sums = nn.Parameter(torch.zeros(N, N)), nn.Parameter(torch.zeros(N))
         self.reset_parameters()
         self.later = nn.Linear(N, N)
@@ -310,10 +310,14 @@ class OnlyDefined(nn.Module):
 
 
 class TiedBackwards(nn.Module):
-    def __init__(self):
+    def __init__(this):
         super().__init__()
-        self.embed, self.head = nn.Embedding(N, N), nn.Linear(N, N)
-        self.embed.weight = self.head.weight
+        this.embed, this.head = nn.Embedding(N, N), nn.Linear(N, N)
+        this.embed.weight = this.head.weight
+        this.reset_parameters()
+
+    def reset_parameters(this):
+        this.head.bias.data.zero_()
 
 
 class CopiedAndReset(nn.Module):
@@ -427,7 +431,13 @@ def test_adapters_get_pefts_own_start(tmp_path, name, is_read):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}, {"kind": "VeraConfig"}]
+    "settings",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "olora"},
+        {"kind": "VeraConfig"},
+        {"trainable_token_indices": [1]},
+    ],
 )
 def test_adapters_that_change_the_base_or_span_layers_are_refused(settings):
     with pytest.raises(sw.ShardwrightError, match="Load the base model on the CPU"):

@@ -98,7 +98,7 @@ def test_a_configuration_gets_the_head_it_is_trained_with(tmp_path, kind, head):
         ("plan nets:mlp --cluster gone.toml", "Can't read the cluster file gone.toml"),
         ("plan nets:mlp --cluster pair.toml --hosts 2", "has no network"),
         ("plan nets:mlp --cluster h100 --hosts 0", "--hosts: '0' is not a whole number"),
-        ("plan nets:mlp --cluster h100 --hosts 99999999999", "Use fewer hosts"),
+        ("plan nets:mlp --cluster h100 --hosts 99999999999", "at most 1,048,576"),
         ("plan nets:mlp --cluster h100 --batch 1.5", "--batch"),
         ("plan nets:mlp --cluster h100 --precision fp8", "--precision"),
         ("plan nets:mlp --cluster h100 --memory 80parsecs", "memory"),

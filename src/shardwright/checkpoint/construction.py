@@ -66,7 +66,7 @@ class Reader:
             package = _package(frame.f_globals.get("__name__"))
             if package in packages or not (_is_installed(frame.f_code) or package in _trusted()):
                 scope = {**frame.f_globals, **frame.f_locals}
-                lines += self._code(frame.f_code, scope, None, set(), seen, frame.f_lasti)
+                lines += self._code(frame.f_code, scope, None, set(), seen, end=frame.f_lasti)
         return lines
 
     def _function(self, function: Any, kind: type | None, context: set[str], seen: set[Any]) -> list[Line]:
@@ -76,7 +76,10 @@ class Reader:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is still empty
                 scope[name] = cell.cell_contents
-        return self._code(code, scope, kind, context, seen)
+        is_method = (
+            kind and code.co_argcount and not isinstance(inspect.getattr_static(kind, code.co_name, 0), staticmethod)
+        )
+        return self._code(code, scope, kind, context, seen, code.co_varnames[0] if is_method else "self")
 
     def _code(
         self,
@@ -85,17 +88,18 @@ class Reader:
         kind: type | None,
         context: set[str],
         seen: set[Any],
+        me: str = "self",
         end: float = math.inf,
     ) -> list[Line]:
         """`kind` is the class of `self`, in a constructor and the methods that it calls."""
         package, lines = _package(scope.get("__name__")), list[Line]()
-        for statement in (statement for statement in statements(code) if statement.start <= end):
+        for statement in (statement for statement in statements(code, me) if statement.start <= end):
             names, inner = context | statement.names, list[Line]()
             initialiser, read = _initialiser(statement, kind) if kind else "", seen if context else set(seen)
             meant = {chain[-1] for chain in statement.chains}
             for nested in statement.inner:
-                inner += self._code(nested, scope, kind, names, read)
-            for chain in statement.chains:
+                inner += self._code(nested, scope, kind, names, read, me)
+            for chain in (chain for chain in statement.chains if chain[-1] != "__init__"):
                 is_method = kind is not None and chain[0] == "self" and len(chain) == 2
                 if is_method and chain[1] == initialiser in INITIALISERS:
                     continue
@@ -121,7 +125,7 @@ class Reader:
         for attribute in attributes:
             thing = inspect.getattr_static(thing, attribute, None) if thing is not None else None
         things = [thing]
-        if thing is None and attributes and not kind and chain[-1] != "__init__":
+        if thing is None and attributes and not kind:
             things = [inspect.getattr_static(each, chain[-1], None) for each in self._kinds]
         return filter(None, dict.fromkeys(map(_function, things)))
 

@@ -31,18 +31,19 @@ class Statement:
 
 
 @functools.cache
-def statements(code: types.CodeType) -> list[Statement]:
-    found, assigned = [], dict[str, Statement]()
+def statements(code: types.CodeType, me: str) -> list[Statement]:
+    """The variable `me` is called self in them."""
+    found, assigned = list[Statement](), dict[str, Statement]()
     now, strings, chain = Statement(0), list[str](), Chain()
-    branch_end = 0
+    branch_end = length = 0
     for offset, kind, value in _instructions(code):
-        receiver, chain = chain or ("",), ()
+        receiver, chain, length = chain or ("",), (), length + 1
         if kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             now.chains = [*now.chains[: -1 if receiver[0] or receiver[1:] else None], chain := (*receiver, value)]
             now.names.add(value)
             now.reads_data |= value == "data" and receiver != ("self",)
         elif kind.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")):
-            now.chains.append(chain := (value,))
+            now.chains.append(chain := ("self" if value == me else value,))
             _inherit(now, assigned[value]) if value in assigned else now.names.add(value)
         elif isinstance(value, types.CodeType):
             now.inner.append(value)
@@ -62,6 +63,8 @@ def statements(code: types.CodeType) -> list[Statement]:
         now.is_conditional = offset < branch_end
         if kind == "STORE_ATTR":
             now.target, now.chains = (*receiver, value), now.chains[: -1 if receiver[-1] else None]
+            if length == len(now.target) and found:  # a further target of the last statement
+                _inherit(now, found[-1])
         elif strings and (setters := [chain for chain in now.chains if chain[-1] in SETTERS]):
             setter = setters[0] if setters[0][1:] else (*now.chains[now.chains.index(setters[0]) + 1], "setattr")
             now.target = *setter[:-1], strings[0]
@@ -70,7 +73,7 @@ def statements(code: types.CodeType) -> list[Statement]:
             assigned[value] = now
         if not (is_variable and now.inner and now.inner[-1].co_name == value):  # a def runs only where it is named
             found.append(now)
-        now, strings = Statement(offset + 1), []
+        now, strings, length = Statement(offset + 1), [], 0
     return found
 
 

@@ -136,7 +136,8 @@ def _injected(
     layer: Any = model.get_submodule(path)
     config, key = _configuration(model, path, adapter, names[0])
     start, base = getattr(config, "init_lora_weights", None), layer.get_base_layer()
-    is_blind = type(config) is peft.LoraConfig and start in BLIND_STARTS and not layer.lora_variant.get(adapter)
+    is_plain = isinstance(layer, peft.tuners.lora.LoraLayer) and adapter not in layer.lora_variant
+    is_blind = is_plain and type(config) is peft.LoraConfig and start in BLIND_STARTS
     if not is_blind or getattr(config, "ensure_weight_tying", False):
         ours = {id(x) for name, x in _tensors(layer).items() if f"{path}.{name}" in names}
         if any(id(x) in ours and name not in names for name, x in _tensors(model).items()):

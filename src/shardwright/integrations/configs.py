@@ -76,7 +76,8 @@ def with_adapters(model: nn.Module, rank: int) -> nn.Module:
     """Low-rank adapters on every linear layer but the head, and all else frozen."""
     with refusing("--lora needs peft", "Install it with pip install peft."):
         import peft
-    with refusing("Can't add adapters to the model", "Add them in a function, and give module:function."):
+    adding = refusing("Can't add adapters to the model", "Add them in a function, and give module:function.")
+    with adding, next(model.parameters(), torch.empty(0)).device:  # or peft would fill them on the CPU first
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
 

@@ -58,11 +58,6 @@ if args.lora:
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear", task_type="CAUSAL_LM"))
-    for layer in model.modules():
-        if args.into_shards and isinstance(layer, peft.tuners.lora.LoraLayer):  # peft has moved its adapters to meta
-            layer.lora_A.to_empty(device="cpu")
-            layer.lora_B.to_empty(device="cpu")
-            layer.reset_lora_parameters("default", init_lora_weights=True)
 
 # Every rank draws the same whole batches; the plan decides who computes which part.
 tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
@@ -94,11 +89,6 @@ for step in range(first_step, args.steps):
         sw.save(args.checkpoint, model, optimizer, extra={"step": step + 1})
 
 if args.export:
-    if args.lora:
-        adapters = {name: x.full_tensor() for name, x in model.state_dict().items() if "lora_" in name}
-        if is_first:
-            model.save_pretrained(args.export, state_dict=adapters)
-    else:
-        sw.save_weights(args.export, model)
+    sw.save_weights(args.export, model)
     if is_first:
         tokenizer.save_pretrained(args.export)

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.files import write_text
+from shardwright.limits import check_nesting
 
 FilePath = str | os.PathLike[str]
 
@@ -33,9 +34,10 @@ def preset_path(name: str) -> Path:
 
 def read_table(path: FilePath) -> dict[str, Any]:
     text = _read_text(path)
+    check_nesting(text, f"the cluster file {path}")
     try:
         return tomllib.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         position = re.search(r"at line (\d+)", str(error))
         line = (text.split("\n")[int(position[1]) - 1] if position else text.strip().rpartition("\n")[2]).strip()
         raise ShardwrightError(

@@ -10,13 +10,12 @@ from shardwright.cost.time import Work
 from shardwright.graph.ir import Node, Value, signature
 from shardwright.graph.model import as_stored, parameter
 from shardwright.layout.layout import Layout, data_layout, local_shape
-from shardwright.layout.mesh import coordinates
+from shardwright.layout.mesh import TURNS, coordinates
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.buckets import Buckets
 from shardwright.lowering.instructions import at_example
 from shardwright.lowering.local import LocalCode, empty_code, local_code
 from shardwright.lowering.solution import Solution
-from shardwright.lowering.staging import TURNS
 from shardwright.lowering.transfers import Transfers
 from shardwright.rules.rule import Exchanges
 from shardwright.rules.strategy import Groups, Share, Strategy, unconnected_groups

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from shardwright.graph.model import block_of
-from shardwright.layout.mesh import Mesh
-
-TURNS = "micro-batches in turn"  # an axis whose ranks are one device at different times
+from shardwright.layout.mesh import TURNS, Mesh
 
 
 @dataclass(frozen=True)

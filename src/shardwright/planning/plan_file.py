@@ -16,6 +16,7 @@ from shardwright.graph.blocks import Block
 from shardwright.graph.model import block_of
 from shardwright.layout.layout import REPLICATED, Held, Layout, Split, canonical, holder
 from shardwright.layout.mesh import Mesh, axis_index
+from shardwright.limits import MAX_MICRO_BATCHES, check_limit
 from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.lowering.staging import Staging
 from shardwright.search.request import Decision, Request, checked_options
@@ -119,6 +120,7 @@ def _staging(document: dict[str, Any], mesh: Mesh) -> Staging | None:
     _require(bool(chunks) and len(chunks) % stages == 0, f"its {stages} stages can't share {len(chunks)} chunks evenly")
     _require(all(home < stages > 1 for home in homes.values()), "a parameter is on a stage that it doesn't have")
     _require(_typed(entry["micro_batches"], int) > 0, "it has no micro-batch")
+    check_limit("micro_batches", entry["micro_batches"], MAX_MICRO_BATCHES)
     flags = _typed(entry["delays"], bool), _typed(entry["keeps"], bool), _typed(entry["unsplit"], str)
     return Staging(entry["axis"], stages, chunks, homes, entry["micro_batches"], *flags, _typed(entry["lean"], bool))
 

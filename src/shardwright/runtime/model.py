@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardwright import torch_private
@@ -37,7 +36,6 @@ class ShardedModel:
         self.groups, self.device_mesh = world.groups(self.mesh), world.device_mesh(self.mesh)
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
         self.parameters: dict[str, Any] = {}  # once they are sharded, whatever takes their places later
-        self.seed = world.from_first(torch.initial_seed)
         self.seeds = Seeds(world.device)
         self.accumulation = Accumulation(self.parameters, summary)
         # The ranks that run one call together.

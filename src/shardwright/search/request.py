@@ -9,6 +9,7 @@ from shardwright.cost.cluster import Cluster, parse_bytes
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
+from shardwright.limits import MAX_MICRO_BATCHES, check_limit
 from shardwright.lowering.staging import Staging
 
 STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d", "expert", "pipeline")
@@ -137,6 +138,7 @@ def _precision(precision: Any) -> str:
 def _micro_batches(count: Any) -> int:
     if type(count) is not int or count < 1:
         raise ShardwrightError(f"micro_batches is {count!r}. Pass a whole number of at least 1, or leave it out.")
+    check_limit("micro_batches", count, MAX_MICRO_BATCHES)
     return count
 
 

@@ -13,6 +13,7 @@ NAMES = (
     "grid",
     "race",
     "turns",
+    "fallback",
     "gain",
     "shares",
     "startup",

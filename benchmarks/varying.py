@@ -16,14 +16,14 @@ from benchmarks.launch import launch
 from benchmarks.models import llama, tokens
 from shardwright.lowering.sizes import Sizes
 from shardwright.lowering.transfers import Transfers
-from shardwright.runtime.autograd import Binding
+from shardwright.runtime.autograd import Run
 from shardwright.runtime.entry import EntryPoint
 
 SMOLLM2 = {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv_heads": 3, "vocabulary": 49152, "tied": True}
 ROWS, LONGEST, LENGTHS = 2, 128, 12
 MOST_FOR_LENGTH, MOST_FOR_CHECKS = 0.05, 0.01
 # All that a step does for a size, or to check a call.
-TIMED = [(EntryPoint, "binding_for"), (Sizes, "__getitem__"), (Transfers, "route"), (Binding, "check_backward")]
+TIMED = [(EntryPoint, "binding_for"), (Sizes, "__getitem__"), (Transfers, "route"), (Run, "_meet")]
 
 
 def measure():

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
-from shardwright.runtime.autograd import Binding
-from shardwright.runtime.gathering import OnRequest
-from shardwright.runtime.model import sharded_of
+from shardwright.runtime.autograd import Run
+from shardwright.runtime.entry import sharded_of
+from shardwright.runtime.requests import OnRequest
 from tests.runtime.small import FSDP, TENSOR, assert_same, gradients
 from tests.support.compare import compute_bound, whole
 
@@ -51,14 +51,14 @@ def recomputed(lengths, options, example=8, is_strict=False):
     model = limited(plain, example, memory, is_strict, **options)
     reference, counts = DistributedDataParallel(plain) if "batch" in options else plain, []
     for length in lengths:
-        forward = mock.patch.object(Binding, "forward", autospec=True, side_effect=Binding.forward)
+        forward = mock.patch.object(Run, "forward", autospec=True, side_effect=Run.forward)
         with forward as ran, mock.patch.object(OnRequest, "land", side_effect=AssertionError("plain Python")):
             losses = [each(x=rows(length[dist.get_rank()])) for each in (model, reference)]
             for loss in losses:
                 loss.backward()
         assert_same(whole(losses[0]), losses[1])
         assert_same(gradients(model), gradients(plain))
-        counts.append(len(ran.call_args.args[0].executable.solution.recomputed))
+        counts.append(len(ran.call_args.args[0]._binding.executable.solution.recomputed))
     return counts
 
 

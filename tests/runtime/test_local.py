@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.runtime import programs
-from shardwright.runtime.gathering import OnRequest
+from shardwright.runtime.requests import OnRequest
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
 from tests.support.models import CASES
 

@@ -23,7 +23,7 @@ from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
 from shardwright.ranks.agreement import SAME_CALL, require_equal
 from shardwright.ranks.world import World
-from shardwright.runtime.entry import whole_call
+from shardwright.runtime.entry import as_one_call, open_entry_points, whole_call
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.solving import solve_together
 from shardwright.search.forks import prepare
@@ -107,14 +107,14 @@ def parallelize(
     details = functools.cache(lambda: search(prepared, summary.as_precedent()))
     vars(model).update(plan=Plan(summary, details), no_sync=sharded.accumulation.no_sync)
     with torch.enable_grad():
-        entry = sharded.open_entry_points()
+        entry = open_entry_points(sharded)
         # The first capture took a view of a weight for a tensor of its own.
         if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases))):
             entry.adopt(call, capture, solution)
     if target.is_local and not hasattr(model, "module"):
         vars(model)["module"] = model  # as under DDP
     for name in (name for library in LIBRARIES for name in library.looping_methods(model) if not sharded.per_rank):
-        vars(model)[name] = sharded.as_one_call(getattr(model, name))
+        vars(model)[name] = as_one_call(sharded, getattr(model, name))
     if world.rank == 0:
         log.info("%s", model.plan)
     return model

@@ -16,8 +16,7 @@ from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.planning.planner import checked_model
 from shardwright.ranks.world import World
-from shardwright.runtime.entry import whole_call
-from shardwright.runtime.model import sharded_of
+from shardwright.runtime.entry import sharded_of, whole_call
 from shardwright.tensors.parameters import broadcast_buffers, holder
 from shardwright.tensors.sharded import whole_tensor
 
@@ -45,7 +44,7 @@ def verify(
         inputs = whole_call(world, call, owner.per_rank)
         owner.per_rank = False  # both models get the concatenated batch
         expected, in_eval = world.together(lambda: _reference(whole, inputs, world.device))
-        for name, _ in whole.named_parameters() if owner.local else ():
+        for name, _ in whole.named_parameters() if owner.requests else ():
             if (grad := expected.get(key := f"the gradient of {name}")) is not None:
                 expected[key] = collectives.all_reduce(world.everyone, grad).wait() / world.size
         actual = _run(sharded.eval() if in_eval else sharded, inputs, world.device)

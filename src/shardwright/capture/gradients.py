@@ -8,9 +8,10 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.capture.recorder import Recorder
 
+TAKES_GRADIENTS = "takes gradients itself"
 OUTSIDE_OPERATORS = {
     **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook", "retain_grad"), "hooks into backward"),
-    **dict.fromkeys(("backward", "grad"), "takes gradients itself"),
+    **dict.fromkeys(("backward", "grad"), TAKES_GRADIENTS),
     **dict.fromkeys(("numpy", "__array__", "data_ptr", "__dlpack__", "__repr__"), "reads a tensor's memory"),
 }
 

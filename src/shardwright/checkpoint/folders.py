@@ -9,8 +9,8 @@ from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import require_equal
 from shardwright.ranks.world import World
-from shardwright.runtime.entry import ATTRIBUTE
-from shardwright.runtime.model import ShardedModel, sharded_of
+from shardwright.runtime.entry import ATTRIBUTE, sharded_of
+from shardwright.runtime.model import ShardedModel
 
 
 def owner_of(model: nn.Module) -> ShardedModel:

@@ -19,7 +19,7 @@ from shardwright.integrations.first_call import first_call, keeping_random_state
 from shardwright.integrations.methods import all_are_saving, borrowed_for_saving, gathered, gathered_for_saving, is_a
 from shardwright.integrations.reference import shard_both
 from shardwright.ranks.world import World
-from shardwright.runtime.model import sharded_of
+from shardwright.runtime.entry import sharded_of
 from shardwright.tensors.parameters import Replaced
 from shardwright.tensors.sharded import ShardedTensor
 

@@ -44,10 +44,8 @@ class Accumulation:
         self._has_room, self._weights = False, {}
 
     def stop(self, way: Sequence[Layout]) -> int:
-        """How far along its layouts a gradient goes. Leaving out a last all-reduce takes no memory."""
-        if not self.is_on or len(way) == 1:
-            return len(way) - 1
-        if self.has_room:
+        """How far along its layouts a gradient goes under no_sync. Leaving out a last all-reduce takes no memory."""
+        if len(way) == 1 or self.has_room:
             return 0
         is_all_reduce = all(a == b or (a, b) == (PARTIAL, REPLICATED) for a, b in zip(*way[-2:], strict=True))
         return len(way) - 1 - is_all_reduce

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.capture import Call, Capture, Target, Variables, capture_call
 from shardwright.ranks.world import World
-from shardwright.runtime.autograd import Binding
+from shardwright.runtime.binding import Binding
 from shardwright.symbols import Number
 
 log = logging.getLogger("shardwright")

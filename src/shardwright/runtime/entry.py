@@ -5,7 +5,7 @@ import inspect
 import logging
 import types
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -21,13 +21,13 @@ from shardwright.lowering.solution import Solution
 from shardwright.ranks.agreement import are_equal, check_call, concatenate_rows, require_equal
 from shardwright.ranks.heap import keep_freed_memory
 from shardwright.ranks.world import World
-from shardwright.runtime.autograd import Binding
+from shardwright.runtime.autograd import Run
+from shardwright.runtime.binding import Binding
 from shardwright.runtime.captures import Captures, Known
+from shardwright.runtime.local import LocalCalls
+from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.programs import Built
 from shardwright.tensors.sharded import ShardedTensor, whole_tensor
-
-if TYPE_CHECKING:
-    from shardwright.runtime.model import ShardedModel
 
 log = logging.getLogger("shardwright")
 KEPT_KINDS = 16
@@ -38,9 +38,10 @@ NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shar
 
 
 class EntryPoint:
-    def __init__(self, sharded: "ShardedModel", path: str, module: nn.Module) -> None:
+    def __init__(self, sharded: ShardedModel, path: str, module: nn.Module, local: LocalCalls | None) -> None:
+        self._local, self.number = local, sharded.next_origin()
         self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.team
-        target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device, bool(sharded.local))
+        target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device, bool(local))
         self._target = target._replace(serves_others=target.is_local and self.world.size > 1)
         self.activity = f"call {path or 'the model'}"
         self._own_forward = vars(module).get("forward")
@@ -63,8 +64,8 @@ class EntryPoint:
             keep_freed_memory()
         sharded = self.sharded
         call = whole_call(self.world, Call(self.forward, args, kwargs), sharded.per_rank and not self.path)
-        if sharded.local:
-            return sharded.local(self, call)
+        if self._local:
+            return self._local(self, call)
         sharded.plain.write_back()
         if (binding := self.binding_for(call)) and not binding.fits:
             sharded.accumulation.give_up_room()
@@ -72,8 +73,8 @@ class EntryPoint:
             binding = self.binding_for(call)
         if binding:
             with sharded.seeds.of_calls(self.world, binding.executable.is_random) as seeds:
-                parts = binding.run(seeds[0], call.tensors)
-            return binding.result(parts, call.tensors)
+                parts = (run := Run(binding)).start(seeds[0], call.tensors)
+            return run.result(parts, call.tensors)
         if sharded.plain.is_running:
             return sharded.plain.run(call)
         self._require_equal_settings({})
@@ -115,7 +116,7 @@ class EntryPoint:
 
     def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
         """With all ranks. The capture that the plan was made for."""
-        if self.sharded.local and (dims := _differing_dims(self.sharded.world, call)) and not capture.graph.plain:
+        if self._local and (dims := _differing_dims(self.sharded.world, call)) and not capture.graph.plain:
             self._captures(call).expect(dims)
             return
         known = self._captures(call).add(call, capture, self.sharded.next_origin())
@@ -139,7 +140,7 @@ class EntryPoint:
         return self._bind(known, values, found[0]) if found else None
 
     def _bind(self, known: Known, values: tuple[Any, ...], built: Built) -> Binding:
-        known.keep(values, Binding(self.sharded, self.activity, known, built, values))
+        known.keep(values, Binding(self.sharded, self.activity, known.capture, built, values, known.note_buffers))
         return known.bindings[values]
 
     def _check(self, call: Call, known: Known | None, binding: Binding | None) -> bool:
@@ -163,7 +164,7 @@ class EntryPoint:
                 self._compare(known)
         if not known or known.capture.graph.plain:
             return known, None
-        if not self.sharded.local:
+        if not self._local:
             check_call(self.world, self.activity, call, {}, 0, known.buffers())
         values = known.capture.variables.values(call)
         built, binding = self.sharded.programs.agree_on(known.capture, known.form, values), known.bindings.get(values)
@@ -203,6 +204,40 @@ class EntryPoint:
         raise ShardwrightError(
             "A parallelized model can't be copied or pickled. Copy it before parallelize, or save it with sw.save."
         )
+
+
+def open_entry_points(sharded: ShardedModel) -> EntryPoint:
+    """Once the parameters are sharded, each module that holds any becomes one. Returns the model's own."""
+    sharded.parameters.update(sharded.model.named_parameters(remove_duplicate=False))
+    sharded.told.update([NOT_COMPILED] * sharded.is_compiled)
+    local = LocalCalls(sharded, sharded.requests) if sharded.requests else None
+    for path, module in sharded.model.named_modules():
+        if names := [name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]:
+            sharded.plain.serve(module, {name: f"{path}.{name}".lstrip(".") for name in names})
+        has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+        if not path or (has_forward and any(True for _ in module.parameters())):
+            EntryPoint(sharded, path, module, local)
+    return vars(sharded.model)[ATTRIBUTE]
+
+
+def as_one_call(sharded: ShardedModel, method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that calls the model as often as it likes, such as to decode."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_capturing():
+            return method(*args, **kwargs)
+        with sharded.running(f"call {method.__name__}"):
+            return sharded.plain.run(whole_call(sharded.world, Call(method, args, kwargs), per_rank=False))
+
+    return call
+
+
+def sharded_of(model: nn.Module) -> ShardedModel:
+    entry = vars(model).get(ATTRIBUTE) if isinstance(model, nn.Module) else None
+    if entry is None or entry.path:
+        raise ShardwrightError(f"This {type(model).__name__} is not parallelized. Pass what sw.parallelize returned.")
+    return entry.sharded
 
 
 @functools.cache

@@ -20,17 +20,18 @@ class Delivery:
         parameters: Mapping[Value, Any],
         ways: Mapping[Value, Sequence[Layout]],
         own: Collection[Value],
-        accumulation: Accumulation,
+        accumulation: Accumulation | None,
     ) -> None:
         self._parameters, self._ways, self._own = parameters, ways, own
         self.stops: dict[Value, int] = dict.fromkeys((leaf for leaf in own if leaf in ways), 0)
         self.sums: dict[Value, tuple[int, Tensor]] = {}  # earlier gradients, each with its place on the way
         if torch_private.backward_names_inputs():
             return
+        puts_off = accumulation if accumulation and accumulation.is_on else None
         for leaf, parameter in parameters.items():
-            if leaf in ways and leaf not in own and (accumulation.is_on or parameter.grad is not None):
+            if leaf in ways and leaf not in own and (puts_off or parameter.grad is not None):
                 place, last = _place_of(parameter, ways[leaf]), len(ways[leaf]) - 1
-                if (stop := max(accumulation.stop(ways[leaf]), place or 0)) < last:
+                if (stop := max(puts_off.stop(ways[leaf]), place or 0) if puts_off else last) < last:
                     self.stops[leaf] = stop
                 if place is not None:
                     self.sums[leaf] = place, torch_private.local_tensor(parameter.grad)

@@ -5,38 +5,50 @@ gradients pass between teams. If the teams' programs wouldn't pass those in one 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwright import torch_private
 from shardwright.capture import Call
+from shardwright.capture.gradients import TAKES_GRADIENTS
 from shardwright.comm import collectives
 from shardwright.ranks.agreement import BACKWARD
 from shardwright.ranks.world import World
-from shardwright.runtime.autograd import Binding
-from shardwright.runtime.gathering import OnRequest
+from shardwright.runtime.autograd import Run
+from shardwright.runtime.binding import Binding
+from shardwright.runtime.model import ShardedModel
+from shardwright.runtime.requests import OnRequest
 from shardwright.tensors.sharded import ShardedTensor
-
-if TYPE_CHECKING:
-    from shardwright.runtime.entry import EntryPoint
-    from shardwright.runtime.model import ShardedModel
 
 SAME_CALLS = "Call the same models in the same order on every rank"
 TOO_LARGE = 2**48  # above the digest of any order
 
 
+class Entry(Protocol):
+    path: str
+    activity: str
+    number: int
+    module: nn.Module
+
+    def accepts(self, call: Call) -> bool: ...
+
+    def binding_for(self, call: Call) -> Binding | None: ...
+
+
 class LocalCalls:
-    def __init__(self, sharded: "ShardedModel", gatherer: OnRequest) -> None:
+    def __init__(self, sharded: ShardedModel, gatherer: OnRequest) -> None:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
-        self.averaging = gatherer.averaging
         self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
         self._versions = _versions(self._buffers())
 
-    def __call__(self, entry: "EntryPoint", call: Call) -> Any:
+    def __call__(self, entry: Entry, call: Call) -> Any:
         plain = self._sharded.plain
+        if plain.is_running and self._may_nest(entry, call) and self._gatherer.all_call(entry.number):
+            plain.write_back()
+            return self._run(entry, call)
         if plain.is_running or self._gatherer.is_in_backward:
             return plain.run(call)
         if not entry.path:
@@ -44,17 +56,36 @@ class LocalCalls:
         if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
             return plain.run(call)  # which needs no other rank, so that one may evaluate alone
         if call.grad_enabled:
-            self.averaging.before_call()
+            self._gatherer.averaging.before_call()
         return self._run(entry, call)
 
-    def wants_own(self, parameter: Tensor) -> bool:
-        """Plain Python averages on request, which can't tell a program's mean from an own term that it is added to."""
-        return self.averaging.wants_own(parameter) or (
-            self._gatherer.has_trained and self.averaging.is_watched(parameter)
-        )
+    def _may_nest(self, entry: Entry, call: Call) -> bool:
+        """Whether plain Python's call of a submodule may run as a program. A leaf's would have nothing to overlap.
 
-    def _run(self, entry: "EntryPoint", call: Call) -> Any:
-        sharded, plain = self._sharded, self._sharded.plain
+        A checkpoint's second run is plain, and must be like its first.
+        """
+        is_first_run = call.grad_enabled and not (torch_private.is_in_backward() or torch_private.is_checkpointed())
+        return self._gatherer.are_together and is_first_run and any(True for _ in entry.module.children())
+
+    def _run_plain(self, entry: Entry, call: Call) -> Any:
+        """With all ranks. Programs have no gradients of gradients, so code that may want those calls none."""
+        sharded, gatherer = self._sharded, self._gatherer
+        self._has_run_plain = True
+        sharded.accumulation.drop_weights()  # which plain code may change, uncounted
+        if sharded.plain.is_running:
+            return sharded.plain.run(call)
+        may_differentiate = any(x.requires_grad for x in call.tensors) or any(
+            TAKES_GRADIENTS in reason for reason in sharded.summary.plain.values()
+        )
+        gatherer.are_together = self._team.size == 1 and not any(self._world.gather(may_differentiate))
+        try:
+            with sharded.running(entry.activity):
+                return sharded.plain.run(call, together=True)
+        finally:
+            gatherer.are_together = False
+
+    def _run(self, entry: Entry, call: Call) -> Any:
+        sharded = self._sharded
         with self._world.control.preparing(entry.activity):
             calls = self._calls_of_team(entry, call)
             bindings = [entry.binding_for(each) for each in calls]
@@ -70,14 +101,11 @@ class LocalCalls:
             sharded.programs.recompute_all()
             return self._run(entry, call)
         if not least // 2 == most // 2 != 0:
-            self._has_run_plain = True
-            sharded.accumulation.drop_weights()  # which plain code may change, uncounted
-            with sharded.running(entry.activity):
-                return plain.run(call, together=True)
+            return self._run_plain(entry, call)
         with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
             return self._in_turns(calls, found, weights)
 
-    def _calls_of_team(self, entry: "EntryPoint", call: Call) -> list[Call]:
+    def _calls_of_team(self, entry: Entry, call: Call) -> list[Call]:
         """Or none, if some can't be captured."""
         team, is_possible = self._team, entry.accepts(call)
         if team.size == 1:
@@ -97,13 +125,14 @@ class LocalCalls:
 
     def _in_turns(self, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
         team, sharded, turns = self._team, self._sharded, []
+        runs = [Run(binding, member == team.rank, sharded.plain.is_running) for member, binding in enumerate(bindings)]
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
-            for member, (call, binding, seed) in enumerate(zip(calls, bindings, seeds, strict=True)):
+            for call, run, seed in zip(calls, runs, seeds, strict=True):
                 inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
-                turns.append(binding.run(seed, inputs, member == team.rank, weights))
+                turns.append(run.start(seed, inputs, weights))
         outputs = _Own.apply(team, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
-        return bindings[team.rank].result(outputs, calls[team.rank].tensors)
+        return runs[team.rank].result(outputs, calls[team.rank].tensors)
 
     def _buffers(self) -> list[Tensor]:
         return [x for x in self._sharded.model.buffers() if not isinstance(x, ShardedTensor)]

@@ -145,7 +145,7 @@ class Pipeline:
         return [tuple(held_by.get(axis, x) for axis, x in enumerate(layout)) for layout in way]
 
     def forward(
-        self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor], weights: None = None
+        self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor], weights: object = None
     ) -> tuple[Any, ...]:
         graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
         given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}

@@ -16,8 +16,9 @@ from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.state import own_attributes
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.budget import Budget, Claim
-from shardwright.runtime.gathering import Gatherer, OnRequest
+from shardwright.runtime.gathering import Gatherer
 from shardwright.runtime.memory import OutOfMemoryError
+from shardwright.runtime.requests import OnRequest
 from shardwright.search.plain import GATHERED
 from shardwright.search.summary import Summary
 from shardwright.tensors.sharded import ShardedTensor, whole_tensor

@@ -52,7 +52,7 @@ def _entries(solution: Solution) -> dict[Node, str]:
         for node in solution.strategies
         if (entry := next((prefix for prefix in _prefixes(node.module) if prefix in holders), None))
     }
-    return {} if graph.is_local else found  # ranks with calls of their own run all of a call alike
+    return {} if graph.is_local else found  # ranks whose calls part ways run all of them plainly
 
 
 def _unnumbered(module: str) -> str:

@@ -1,0 +1,109 @@
+"""A program tied to a model's tensors at one size."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.capture import Capture
+from shardwright.errors import ShardwrightError
+from shardwright.graph.model import fork
+from shardwright.layout.layout import canonical
+from shardwright.lowering.program import Outputs
+from shardwright.lowering.solution import held_for
+from shardwright.ranks.control import digest
+from shardwright.runtime.model import ShardedModel
+from shardwright.runtime.programs import Built
+from shardwright.symbols import Number, with_numbers
+
+
+class Binding:
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        activity: str,
+        capture: Capture,
+        built: Built,
+        values: Sequence[Number],
+        after_call: Callable[[], None],
+    ) -> None:
+        """The program may have been built for another capture, whose sources stand in the same order."""
+        self.sharded, self.activity, self.after_call = sharded, activity, after_call
+        self.origin, self.fits, self.executable = built.origin, built.fits, built.executable.at(values)
+        self._capture, self._numbers, self._orders = capture, capture.numbers(values), dict[Outputs | None, int]()
+        own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
+        self._slots = {value: capture.slots[mine] for value, mine in own.items() if mine in capture.slots}
+        self.names = {value: mine.name for value, mine in own.items()}
+        self.shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
+        self.parameters = {value: sharded.parameters[own[value].name] for value in graph.parameters.values()}
+        self.gathered = [(own[value].name, value.dtype, layout) for value, layout in self.executable.gathered]
+        split = tuple(
+            (v.shape, self.executable.output_layout(v)) if graph.stays_split(v) else None for v in graph.outputs
+        )
+        self._outputs = [
+            placed and sharded.sharding(placed[0], canonical(placed[1], sharded.mesh) or placed[1])
+            for placed in with_numbers(split, self.executable.numbers)
+        ]
+        self.are_whole = [sharding is None for sharding in self._outputs]
+
+    @functools.cached_property
+    def order_of_weights(self) -> int:
+        """Equal for programs that gather the same weights and reduce their gradients in one order."""
+        graph = self._capture.graph
+        stored = set(graph.parameters.values())
+        names = [(v.name, v.requires_grad) for node in graph.nodes for v in node.operands if v in stored]
+        return digest((names, self.order(None)))
+
+    def order(self, outputs: Outputs | None) -> int:
+        if outputs not in self._orders:
+            leaves, transfers = self.executable.order_of_weights(set(self.sharded.team.everyone.axes), outputs)
+            self._orders[outputs] = digest(([self.names[v] for v in leaves if v in self.shardings], transfers))
+        return self._orders[outputs]
+
+    def sources(self, inputs: list[Tensor]) -> list[Tensor]:
+        for slot in map(self._capture.slots.__getitem__, self._capture.assigned):  # whose old tensors others may hold
+            slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
+        tensors = {value: slot.get() for value, slot in self._slots.items()}
+        tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
+        return [tensors[value] for value in self.executable.sources]
+
+    def as_outputs(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        return [sharding.wrap(x) if sharding else x for x, sharding in zip(parts, self._outputs, strict=True)]
+
+    def returned(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+        """It also makes the module's writes to plain settings."""
+        for slot, value in self._capture.settings:
+            slot.table[slot.key] = with_numbers(value, self._numbers)
+        assert self._capture.returned
+        buffers = [self._capture.slots[value].get() for value in self._capture.graph.buffers.values()]
+        return self._capture.returned.filled(outputs, [*buffers, *inputs], self._numbers)
+
+    def misjudges_writes(self, inputs: list[Tensor]) -> bool:
+        """A graph takes each input to be dense and its own, which decides what a write to it reaches."""
+        graph = self.executable.graph
+        written = [x for name, x in zip(graph.inputs, inputs, strict=True) if name in graph.updates]
+        return any(
+            not x.is_contiguous() or sum(x.untyped_storage() is y.untyped_storage() for y in inputs) > 1
+            for x in written
+        )
+
+    def check_hooks(self, handed: list[tuple[int, Tensor]], grads: Sequence[Tensor | None]) -> None:
+        """To autograd the outputs are siblings, so what flows from one to another passes no hook."""
+        graph, strategies = self.executable.graph, self.executable.solution.strategies
+        for index, x in handed:
+            if not (x.retains_grad or torch_private.has_backward_hooks(x)):
+                continue
+            source = graph.outputs[index]
+            while source.node and source.node.op is fork:
+                source = source.node.operands[0]
+            later = graph.dependents(
+                set(source.node.results) if source.node and held_for(source, strategies) else {source}
+            )
+            if any(other != index and graph.outputs[other] in later for other in self.executable.reached(grads)):
+                raise ShardwrightError(
+                    f"The output of the shape {list(x.shape)} has a hook or retain_grad, which would miss the gradient "
+                    "that reaches it inside the model. Compute the loss outside, from that output alone."
+                )

@@ -1,0 +1,180 @@
+"""Plain Python on ranks that each run their own. In each round all say what they want, and all help with each request.
+
+A rank that is done goes on helping until all are. Weights are served first. Once nobody wants one, the ranks are all
+at a submodule and can run its program together, or some are in such a program's backward and the others join them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.comm import collectives
+from shardwright.errors import ShardwrightError
+from shardwright.ranks.world import World
+from shardwright.runtime.accumulation import Accumulation
+from shardwright.runtime.gathering import Gatherer
+from shardwright.tensors.averaging import Averaging
+from shardwright.tensors.shards import Sharding
+
+SERVE = "run plain Python on gathered weights"
+# A request is a name's number to gather it, and the negative for its gradient. Calls are numbered from these on.
+DONE, FORWARD, BACKWARD = 0, 1 << 40, 1 << 41
+
+
+class Helper(Protocol):
+    def help(self) -> None: ...
+
+
+class Round(NamedTuple):
+    requests: set[int]
+    result: Tensor | None  # of this rank's
+
+
+class OnRequest(Gatherer):
+    def __init__(
+        self,
+        world: World,
+        parameters: dict[str, Any],
+        shardings: dict[str, Sharding],
+        accumulation: Accumulation,
+        is_apart: bool,
+    ) -> None:
+        super().__init__(world, parameters, shardings)
+        self.is_in_backward = self._has_trained = False
+        self.are_together = False  # whether all ranks have begun the outermost call
+        self.averaging = Averaging(parameters, lambda: accumulation.is_on, self._average, is_apart)
+        for sharding in shardings.values():
+            sharding.averaging = self.averaging
+        self._names = ["", *shardings]
+        self._numbers = {name: number for number, name in enumerate(self._names)}
+        self._has_shards = any(sharding.split_axes for sharding in shardings.values())
+        self._helpers = weakref.WeakValueDictionary[int, Helper]()  # by call
+        self._latest: list[Helper] = []  # until the outermost call's result holds them
+
+    def gather(self, name: str) -> Tensor:
+        if not self._shardings[name].split_axes:
+            return super().gather(name)
+        self._join_backward()
+        return self._ask(self._numbers[name])
+
+    def land(self, name: str, grad: Tensor) -> Tensor:
+        self._join_backward()
+        parameter = self.parameters[name]
+        if self.averaging.wants_own(parameter):
+            self.averaging.watch(parameter)
+        return grad.to(parameter.dtype) if self.averaging.is_watched(parameter) else self._average(name, grad)
+
+    def wants_own(self, parameter: Tensor) -> bool:
+        """From a program. A request can't tell a program's mean from an own term that it has been added to."""
+        return self.averaging.wants_own(parameter) or (self._has_trained and self.averaging.is_watched(parameter))
+
+    def all_call(self, entry: int) -> bool:
+        """Whether all ranks come to this entry point next."""
+        while any(map(_is_weight, requests := self._round(FORWARD + entry).requests)):
+            pass
+        return len(requests) == 1
+
+    def expect_backward(self, call: int, helper: Helper) -> None:
+        """Of a program that plain Python has called. `helper` takes part in it, if only other ranks' losses need it."""
+        self._helpers[call] = helper
+        self._latest.append(helper)
+
+    def all_run_backward(self, call: int) -> bool:
+        """Returns when it is this call's turn: whether all ranks need it, or some only help."""
+        self._join_backward()
+        while _next_backward(requests := self._round(BACKWARD + call).requests) != call:
+            pass
+        return len(requests) == 1
+
+    def note_result(self, result: Any) -> None:
+        helpers, self._latest = self._latest, []
+        for x in torch_private.tree_flatten(result)[0]:
+            if isinstance(x, Tensor) and x.grad_fn:
+                self._has_trained = True
+                x.register_hook(lambda grad, kept=helpers: self._join_backward())
+
+    def catch_up(self) -> None:
+        while self.is_in_backward and self._round(DONE).requests != {DONE}:
+            pass
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.is_in_backward &= torch_private.is_in_backward()  # the last may have raised
+        self._latest = []
+        yield
+        needs_others = (self._has_shards or self.are_together) and not self.is_in_backward
+        while needs_others and self._round(DONE).requests != {DONE}:
+            pass
+
+    def _join_backward(self) -> None:
+        def leave() -> None:
+            self.catch_up()
+            self.averaging.settle()
+            self.catch_up()
+            self.is_in_backward = False
+
+        if torch_private.is_in_backward() and not self.is_in_backward:
+            self.is_in_backward = True
+            self.averaging.note_backward()
+            torch_private.after_backward(leave)
+
+    def _average(self, name: str, grad: Tensor) -> Tensor:
+        if self.is_in_backward:
+            return self._ask(-self._numbers[name], grad)
+        self._world.control.meet(f"average the gradient of {name}")
+        self.averaging.note_backward()
+        return self._mean(name, grad)
+
+    def _ask(self, request: int, grad: Tensor | None = None) -> Tensor:
+        result = self._round(request, grad).result
+        assert result is not None
+        return result
+
+    @torch.no_grad()
+    def _round(self, request: int, grad: Tensor | None = None) -> Round:
+        span, result = self._world.control.meet(SERVE, number=request), None
+        requests = {request} if span.least == span.most else set(self._world.gather(request))
+        for number in sorted(filter(_is_weight, requests)):
+            name = self._names[abs(number)]
+            if number == request:
+                result = super().gather(name) if grad is None else self._mean(name, grad)
+            elif number > 0:
+                super().gather(name)
+            else:
+                self._add_mean(name)
+        if (call := _next_backward(requests)) not in (None, request - BACKWARD):
+            if call not in self._helpers:
+                raise ShardwrightError(
+                    "Another rank runs backward for a call whose result this one has dropped. Keep it."
+                )
+            self._helpers[call].help()
+        return Round(requests, result)
+
+    def _add_mean(self, name: str) -> None:
+        """For another rank's gradient. This one's term is zero, unless it has one that is still to be averaged."""
+        parameter = self.parameters[name]
+        if type(term := parameter.grad) is Tensor:
+            parameter.grad = None
+        else:
+            term = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+        mean = self._mean(name, term)
+        parameter.grad = mean if parameter.grad is None else parameter.grad + mean
+
+    @torch.no_grad()
+    def _mean(self, name: str, term: Tensor) -> Tensor:
+        term = term.to_dense().to(self.parameters[name].dtype)
+        return self._shard(name, collectives.all_reduce(self._world.everyone, term).wait().div_(self._world.size))
+
+
+def _is_weight(request: int) -> bool:
+    return DONE != request < FORWARD
+
+
+def _next_backward(requests: set[int]) -> int | None:
+    """Autograd runs later calls first, so a rank that wants an earlier one has no use for the latest."""
+    return max(requests) - BACKWARD if max(requests) >= BACKWARD and not any(map(_is_weight, requests)) else None

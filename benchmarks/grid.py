@@ -18,7 +18,7 @@ import shardwright as sw
 from benchmarks.launch import launch
 from benchmarks.live import LiveTensors, local_bytes
 from shardwright.comm.pending import recording
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.planning.plan import summary_of
 
 Grid = tuple[int, ...]  # (ranks,), (row, col) or (depth, row, col)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import shardwright as sw
 from benchmarks.launch import launch
 from shardwright.comm.group import Group
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 
 RANKS, TEXT_TOKENS, HEAD_WIDTH = 2, 16, 64
 LEAST_HIDDEN = 0.5

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from shardwright.cost.cluster import Cluster, Device, Link, cluster_from_dict, cluster_to_dict
+from shardwright.cost.cluster import Cluster
 from shardwright.cost.cluster_file import preset_names
+from shardwright.cost.specs import Device, Link
 from shardwright.cost.units import parse_bytes
 from shardwright.errors import ShardwrightError
 
@@ -108,7 +109,7 @@ def test_a_wrong_path_is_refused(path):
 def test_files_and_json_keep_every_figure(path, cluster):
     cluster.save(path)
     assert Cluster.load(path) == cluster
-    assert cluster_from_dict(json.loads(json.dumps(cluster_to_dict(cluster)))) == cluster
+    assert Cluster.from_dict(json.loads(json.dumps(cluster.to_dict()))) == cluster
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from shardwright.comm.group import Group
 from shardwright.cost import probes
-from shardwright.cost.cluster import Cluster, Device, Link, cluster_from_dict, cluster_to_dict
+from shardwright.cost.cluster import Cluster
 from shardwright.cost.hardware import cgroup_limits, device_memory
+from shardwright.cost.specs import Device, Link
 from shardwright.errors import ShardwrightError
 
 CPU = torch.device("cpu")
@@ -108,7 +109,7 @@ def test_ranks_agree_and_time_the_right_links(ranks, tmp_path, ranks_per_host, l
     assert (cluster.hosts, cluster.devices_per_host) == layout
     assert (cluster.network is None) == (cluster.hosts == 1)
     assert cluster.device.memory <= device_memory(CPU, 1) // ranks_per_host
-    assert cluster_from_dict(cluster_to_dict(cluster)) == cluster
+    assert Cluster.from_dict(cluster.to_dict()) == cluster
     assert peers[-1] == peers_of_last
 
 

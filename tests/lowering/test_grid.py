@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.lowering.instructions import Eager
 from shardwright.lowering.program import Program
 from tests.lowering.blocks import Block, HandNorm, activations, collectives, matches, products

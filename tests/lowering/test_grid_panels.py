@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Cut, make_strategy
 from tests.lowering.blocks import activations, products, randomised

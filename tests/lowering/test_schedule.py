@@ -9,7 +9,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.backend.inductor import Fuser
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.graph.ir import Routine, wait
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program

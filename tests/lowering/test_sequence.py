@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.lowering.backward import Backward
 from tests.lowering.blocks import Block, HandNorm, activations, attentions, collectives, matches
 from tests.support.compare import assert_solution_matches, solution_for

@@ -7,7 +7,7 @@ import torch
 
 import shardwright as sw
 from benchmarks.models import llama, on_meta, tokens
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.planning.plan import summary_of
 from tests.pipeline.small import PIPELINE, batch, deep
 from tests.support.compare import compute_bound

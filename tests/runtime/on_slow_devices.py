@@ -6,7 +6,7 @@ import sys
 from unittest import mock
 
 import shardwright as sw
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 
 if __name__ == "__main__":
     ranks, per_host, link = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]), Link(1e11, 1e-8)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from tests.lowering.test_memory import stack
 from tests.search.networks import SMALL, Stack, built, planned
 

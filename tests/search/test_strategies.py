@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from tests.search.networks import MLP, built, issued, planned, predicted
 from tests.support.compare import assert_parallel_matches
 

@@ -9,7 +9,7 @@ import shardwright as sw
 from shardwright.capture import Call, Target, capture, capture_call
 from shardwright.capture.state import named_buffers
 from shardwright.comm.routes import select
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 from shardwright.layout.layout import factored, held, local_shape, splits
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.instructions import Seed

@@ -8,23 +8,19 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.capture.attention import recover_attention
 from shardwright.capture.call import Call
-from shardwright.capture.experts import recover_experts
-from shardwright.capture.ordering import order_by_use
-from shardwright.capture.projections import separate_projections
 from shardwright.capture.refusal import Unsupported, first_line, reason, where
 from shardwright.capture.returned import Returned
 from shardwright.capture.state import Slot
-from shardwright.capture.strides import follow_channels_last
-from shardwright.capture.tracing import Target, Tracing, Variables
+from shardwright.capture.target import Target, Variables
+from shardwright.capture.tracing import Tracing
 from shardwright.capture.watch import Guards
-from shardwright.capture.widening import drop_widened_logits
 from shardwright.errors import ShardwrightError
 from shardwright.graph.evaluate import evaluate
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.ir import Value
 from shardwright.graph.model import Graph, parameter
+from shardwright.passes import AFTER_CAPTURE, run_passes
 from shardwright.symbols import Number, Symbols
 
 __all__ = ["Call", "Capture", "Target", "Variables", "capture", "capture_call"]
@@ -72,7 +68,6 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
     try:
         returned = tracing.run()
         with tracing.symbols.reasoning():
-            follow_channels_last(graph, tracing.channels_last)
             _simplify(graph)
     except Exception as caught:
         error, has_inputs = recorder.failure or caught, any(call.arguments)
@@ -103,11 +98,7 @@ def capture_call(target: Target, call: Call, variables: Variables = Variables(),
 
 
 def _simplify(graph: Graph) -> None:
-    for simplify in (recover_attention, recover_experts, separate_projections, drop_widened_logits):
-        graph.drop_dead_nodes()
-        simplify(graph)
-    graph.drop_dead_nodes()
-    order_by_use(graph)
+    run_passes(graph, AFTER_CAPTURE)
     graph.propagate_requires_grad()
     read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
     for name, value in graph.buffers.items():

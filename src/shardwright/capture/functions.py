@@ -5,7 +5,7 @@ The operator runs apart from the Python that was around the call, and perhaps fo
 
 import types
 from collections.abc import Container
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import torch
@@ -18,17 +18,15 @@ from shardwright.capture.reach import reachable
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.state import own_attributes
+from shardwright.capture.target import Target
 from shardwright.capture.watch import Watch
 from shardwright.symbols import SYMBOLIC, Symbols, symbolic_in
-
-if TYPE_CHECKING:
-    from shardwright.capture.tracing import Target
 
 
 class Functions:
     """One that needs no gradient is traced like other code, unless it is known to loop over a size that varies."""
 
-    def __init__(self, recorder: Recorder, symbols: Symbols, watches: list[Watch], target: "Target") -> None:
+    def __init__(self, recorder: Recorder, symbols: Symbols, watches: list[Watch], target: Target) -> None:
         self._recorder, self._symbols, self._watches, self._target = recorder, symbols, watches, target
         self._calls: list[tuple[str, str, Watch]] = []  # the function's name, its module, and what it has read
         self._kept: dict[int, tuple[Any, str, str]] = {}  # what operators hold on to, with such a name and module

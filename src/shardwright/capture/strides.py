@@ -1,29 +1,16 @@
 """A graph drops copies and keeps no strides, so they are restored for the operators to which they matter."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from shardwright.capture.refusal import Unsupported
-from shardwright.graph.ir import Node, Op, Value
-from shardwright.graph.model import Graph
-from shardwright.rules.elementwise import channels_last
+from shardwright.graph.ir import Op
 
 aten = torch.ops.aten
 READ_MEMORY = (aten.as_strided.default, aten.as_strided_copy.default)
-
-
-def follow_channels_last(graph: Graph, weights: Collection[Value]) -> None:
-    """A convolution whose weight had its channels last is given its images so, which picks the same kernel."""
-    nodes = []
-    for node in graph.nodes:
-        if node.op is aten.convolution.default and node["weight"] in weights:
-            nodes.append(Node(channels_last, node.args[:1], {}, [Value.like(node.args[0])], node.module))
-            node.set_arguments((nodes[-1].result, *node.args[1:]), node.kwargs)
-        nodes.append(node)
-    graph.nodes = nodes
 
 
 def with_example_strides(source: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Op:

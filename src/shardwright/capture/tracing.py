@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-import math
 import weakref
 from collections import Counter
-from collections.abc import Container, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwright import torch_private
 from shardwright.capture import patches
-from shardwright.capture.call import PLAIN, Call, number_type
+from shardwright.capture.call import PLAIN, Call
 from shardwright.capture.draws import without_random_decisions
 from shardwright.capture.effects import note_check
 from shardwright.capture.functional import Functional
@@ -26,57 +25,17 @@ from shardwright.capture.repeats import Repeats
 from shardwright.capture.returned import Returned
 from shardwright.capture.state import Slot, has_channels_last, own_attributes, replaced, tensor_slots
 from shardwright.capture.substitutes import Substituting
+from shardwright.capture.target import Target, Variables
 from shardwright.capture.watch import Guards, Watch, same
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value, is_view
 from shardwright.graph.model import Graph, fork, parameter
-from shardwright.symbols import SYMBOLIC, Number, Symbols
+from shardwright.symbols import SYMBOLIC, Symbols
 
 ESCAPED = (
     "This tensor has no data: the model's forward left it while it was captured, in a place that capture can't see. "
     "Return it from forward, or keep it in an attribute, a list or a dictionary."
 )
-
-
-class Variables(NamedTuple):
-    """The numbers that a graph takes as symbols."""
-
-    dims: tuple[tuple[int, int], ...] = ()  # an input and its dimension
-    arguments: tuple[int, ...] = ()  # among the call's numbers
-    slots: tuple[Slot, ...] = ()
-
-    def values(self, call: Call) -> tuple[Number, ...]:
-        sizes = [call.tensors[index].shape[dim] for index, dim in self.dims]
-        numbers = [*(call.numbers[index] for index in self.arguments), *(slot.get() for slot in self.slots)]
-        return *sizes, *(float(n) if number_type(n) is float else n for n in numbers)
-
-    def names(self) -> list[Hashable]:
-        return [*self.dims, *self.arguments, *(("slot", *slot.identity) for slot in self.slots)]
-
-    def without(self, names: Container[Hashable]) -> "Variables":
-        dims, arguments = (tuple(name for name in some if name not in names) for some in self[:2])
-        return Variables(dims, arguments, tuple(s for s in self.slots if ("slot", *s.identity) not in names))  # type: ignore[arg-type]
-
-    def possible(self, call: Call) -> "Variables":
-        """Those that can be symbols in this call."""
-        numbers = zip(self.names()[len(self.dims) :], self.values(call)[len(self.dims) :], strict=True)
-        small = [(index, dim) for index, dim in self.dims if call.shapes[index][dim] < 2]
-        return self.without([*small, *(name for name, n in numbers if not (number_type(n) and math.isfinite(n)))])
-
-    def others(self, call: Call) -> list[Any]:
-        """The call's sizes and numbers that a graph holds as they are."""
-        sizes = [n for i, shape in enumerate(call.shapes) for dim, n in enumerate(shape) if (i, dim) not in self.dims]
-        return [*sizes, *(repr(n) for index, n in enumerate(call.numbers) if index not in self.arguments)]
-
-
-class Target(NamedTuple):
-    model: nn.Module
-    path: str = ""  # of the module that is called
-    precision: str | None = None
-    device: torch.device = torch.device("cpu")
-    is_local: bool = False
-    looping: frozenset[type] = frozenset()  # the autograd functions that have needed a variable's value
-    serves_others: bool = False  # whether a rank takes part in calls that other ranks have made alone
 
 
 class Tracing:
@@ -96,7 +55,6 @@ class Tracing:
         self.slots: dict[Value, Slot] = {}  # where each parameter and buffer is found at a call
         self.assigned: dict[Value, Value] = {}  # the buffers whose names get other tensors
         self.settings: list[tuple[Slot, Any]] = []  # that the call writes
-        self.channels_last: set[Value] = set()  # the parameters that were
         self._module = target.model.get_submodule(target.path)
         self._own = tensor_slots(self._module, target.path)
         self._stand_ins: dict[int, Tensor] = {}
@@ -150,7 +108,7 @@ class Tracing:
             value = self.recorder.track(made)
             value.name, self.slots[value] = name, slot
             value.requires_grad &= self.call.grad_enabled
-            self.channels_last.update([value] * has_channels_last(real))
+            self.graph.channels_last.update([name] * has_channels_last(real))
         value = self.recorder.value(self._stand_ins[id(real)])
         if is_parameter:
             self.graph.parameters[name], self.recorder.read_only[value] = value, f"the parameter {value.name}"

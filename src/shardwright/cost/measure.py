@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 import socket
-import uuid
 from decimal import ROUND_DOWN, Context
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from shardwright.comm.group import Group
-from shardwright.cost.cluster import Cluster, Device, Link
 from shardwright.cost.hardware import device_memory, device_name
 from shardwright.cost.probes import Probe, Ring
+from shardwright.cost.specs import Device, Link, Specs
 from shardwright.errors import ShardwrightError
 
 Value = TypeVar("Value")
@@ -26,19 +25,19 @@ Figures = TypeVar("Figures", Device, Link)
 
 CACHE_VERSION = 4  # raise it when the probes change
 NOISE = 1.5  # a rate within this factor of the cached one is noise
-_confirmed: set[Cluster] = set()  # by this process, whose plans then all start from the same figures
+_confirmed: set[Specs] = set()  # by this process, whose plans then all start from the same figures
 
 
-def measure_cluster(process_group: dist.ProcessGroup | None, refresh: bool) -> Cluster:
+def measure_ranks(process_group: dist.ProcessGroup | None, refresh: bool) -> Specs:
     return _measure(*_group_and_device(process_group), refresh)
 
 
-def measure_alone() -> Cluster:
+def measure_alone() -> Specs:
     """This process's CPU, without a word to other ranks."""
     return _measure(Group((), size=1, index=0), torch.device("cpu"), refresh=False)
 
 
-def _measure(group: Group, device: torch.device, refresh: bool) -> Cluster:
+def _measure(group: Group, device: torch.device, refresh: bool) -> Specs:
     ranks_on_host, per_host = _host_layout(group)
     hosts, me = group.size // per_host, group.index
     first = me - me % per_host
@@ -62,7 +61,7 @@ def _measure(group: Group, device: torch.device, refresh: bool) -> Cluster:
         unused = network or Link(measured.memory_bandwidth, measured.launch, overlap=0.0)
         link = _rounded(probe.link(within_host)) if per_host > 1 else unused
 
-    cluster = Cluster(hosts, per_host, measured, link, network)
+    cluster = Specs(hosts, per_host, measured, link, network)
     if me == 0:
         _remember(path, cluster)
         _confirmed.add(cluster)
@@ -122,21 +121,16 @@ def _cache_path(*setup: object) -> Path:
     return cache_folder() / f"cluster-{key}.toml"
 
 
-def _recall(path: Path, hosts: int, per_host: int) -> Cluster | None:
+def _recall(path: Path, hosts: int, per_host: int) -> Specs | None:
     try:
-        cluster = Cluster.load(path)
+        cluster = Specs.load(path)
     except ShardwrightError:
         return None
     fits = (cluster.hosts, cluster.devices_per_host, cluster.network is None) == (hosts, per_host, hosts == 1)
     return cluster if fits else None
 
 
-def _remember(path: Path, cluster: Cluster) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")  # other jobs may be reading or writing the same entry
+def _remember(path: Path, cluster: Specs) -> None:
     with contextlib.suppress(OSError, ShardwrightError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            cluster.save(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        cluster.save(path)

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwright.comm.collectives import all_reduce
 from shardwright.comm.group import Group
 from shardwright.comm.pending import Pending, Traffic
-from shardwright.cost.cluster import Device, Link
+from shardwright.cost.specs import Device, Link
 
 Action = Callable[[], object]
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.comm.pending import Traffic
-from shardwright.cost.cluster import Cluster, Link
+from shardwright.cost.cluster import Cluster
+from shardwright.cost.specs import Link
 from shardwright.graph.ir import Value, is_view
 from shardwright.graph.model import as_stored, fork, parameter
 from shardwright.layout.layout import largest_share, splits

@@ -31,6 +31,8 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     updates: dict[str, Value] = field(default_factory=dict)  # the buffers' new values
     module_outputs: dict[str, list[list[Value]]] = field(default_factory=dict)  # for each call of each module
+    channels_last: set[str] = field(default_factory=set)  # the parameters that had them so
+    pinned: set[Value] = field(default_factory=set)  # that the user has said a layout for, and so must stay
     is_local: bool = False  # other ranks run other calls beside this one
     splits_outputs: bool = True  # or all are whole, as a submodule's are, which the model's own code goes on to use
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
@@ -86,6 +88,7 @@ class Graph:
                 for name, calls in self.module_outputs.items()
             },
             assumptions=[],
+            pinned=set(),
             **{key: named(getattr(self, key)) for key in ("parameters", "buffers", "inputs", "updates")},  # type: ignore[arg-type]
         )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from shardwright.comm.pending import CollectiveKind
-from shardwright.cost.cluster import cluster_from_dict, cluster_to_dict
+from shardwright.cost.cluster import Cluster
 from shardwright.errors import ShardwrightError
 from shardwright.files import write_text
 from shardwright.graph.blocks import Block
@@ -82,7 +82,7 @@ def to_json(summary: Summary) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "mesh": list(zip(names, summary.mesh.shape, strict=True)),
-        "cluster": cluster_to_dict(summary.request.cluster),
+        "cluster": summary.request.cluster.to_dict(),
         "options": {name: getattr(summary.request, name) for name in OPTIONS},
         "regather": summary.regather,
         "recomputed": summary.recomputed,
@@ -127,7 +127,7 @@ def _staging(document: dict[str, Any], mesh: Mesh) -> Staging | None:
 
 def from_json(document: dict[str, Any]) -> Summary:
     _require(document["version"] == VERSION, f"it has the version {document['version']!r}")
-    mesh, cluster = Mesh(**dict(document["mesh"])), cluster_from_dict(document["cluster"], "its cluster")
+    mesh, cluster = Mesh(**dict(document["mesh"])), Cluster.from_dict(document["cluster"], "its cluster")
     _require(mesh.size <= cluster.size, f"{mesh} has more ranks than its cluster")
     request = Request(**checked_options({"mesh": mesh, "cluster": cluster} | document["options"]))
 

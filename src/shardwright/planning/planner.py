@@ -1,6 +1,5 @@
 """From a model and options to a plan, in one process."""
 
-import dataclasses
 import logging
 import os
 import time
@@ -103,4 +102,4 @@ def _following(given: Any, model: nn.Module, fields: dict[str, Any]) -> Request:
 def _assumed_cluster(mesh: Mesh | None) -> Cluster:
     """With no other rank to talk to, the mesh is taken to be copies of this machine's device on one host."""
     alone = measure_alone()
-    return dataclasses.replace(alone, devices_per_host=mesh.size if mesh else 1)
+    return Cluster(1, mesh.size if mesh else 1, alone.device, alone.link)

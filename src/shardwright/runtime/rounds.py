@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,15 +17,13 @@ from shardwright.lowering.instructions import Seed
 from shardwright.ops.deferred import Deferred
 from shardwright.ops.statistics import precise
 from shardwright.pipeline.timetable import Action, Message, Passes
-
-if TYPE_CHECKING:
-    from shardwright.runtime.pipeline import Pipeline
+from shardwright.runtime.stage import Stage
 
 UNCONFIRMED = 4  # sends, beyond which the oldest is waited for, so that its tensor can be freed
 
 
 class Rounds:
-    def __init__(self, pipeline: "Pipeline", seed: Seed, given: Mapping[Value, Tensor]) -> None:
+    def __init__(self, pipeline: Stage, seed: Seed, given: Mapping[Value, Tensor]) -> None:
         """`given` has the graph's sources, with the weights as chunks use them."""
         self._pipeline, self._pieces, self._seed, self._given = pipeline, pipeline.pieces, seed, given
         self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks

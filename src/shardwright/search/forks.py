@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from shardwright.graph.ir import Node, Value, op_name
 from shardwright.graph.model import Graph, fork, parameter
+from shardwright.passes import BEFORE_SEARCH, fuse_heads, run_passes
 from shardwright.rules.losses import cross_entropy, head_loss
 from shardwright.rules.registry import is_random
-from shardwright.search.heads import fuse_heads
 from shardwright.search.pins import Pinned, resolve_pins
 from shardwright.search.request import Request
 
@@ -31,8 +31,8 @@ def _may_fuse(request: Request) -> bool:
 def prepare(graph: Graph, request: Request) -> Prepared:
     """Changes the graph in place."""
     pins = resolve_pins(graph, request)
-    if _may_fuse(request):
-        fuse_heads(graph, pins)
+    graph.pinned = set(pins)
+    run_passes(graph, [each for each in BEFORE_SEARCH if each is not fuse_heads or _may_fuse(request)])
     leaves = [Node(parameter, (), {}, [value]) for value in graph.inputs.values() if value.requires_grad]
     graph.nodes[:0] = leaves
     sources = {result for node in graph.nodes if node.op is parameter or is_random(node) for result in node.results}

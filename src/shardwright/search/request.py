@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from shardwright.cost.cluster import Cluster, parse_bytes
+from shardwright.cost.cluster import Cluster
+from shardwright.cost.units import parse_bytes
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh

@@ -1,6 +1,5 @@
 """Finds a product with a weight whose result goes to a summed cross-entropy, and makes the two one node."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,15 +16,15 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList)
 CAST = aten._to_copy.default
 
 
-def fuse_heads(graph: Graph, pinned: Collection[Value]) -> None:
+def fuse_heads(graph: Graph) -> None:
     for loss in [node for node in graph.nodes if node.op is cross_entropy]:
-        _Fusion(graph, pinned).try_at(loss)
+        _Fusion(graph).try_at(loss)
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, pinned: Collection[Value]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._graph, self._readers, self._new = graph, users(graph.nodes), list[Node]()
-        self._visible = {*graph.outputs, *graph.updates.values(), *pinned}
+        self._visible = {*graph.outputs, *graph.updates.values(), *graph.pinned}
 
     def try_at(self, loss: Node) -> None:
         total, (logits, target) = self._sum_of(loss), self._behind_views(loss)

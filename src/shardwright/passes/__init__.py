@@ -1,0 +1,34 @@
+"""Rewrites of a graph. Each keeps what it computes, changes it in place, and can be left out."""
+
+from collections.abc import Callable, Sequence
+
+from shardwright.graph.model import Graph
+from shardwright.passes.attention import recover_attention
+from shardwright.passes.channels import follow_channels_last
+from shardwright.passes.experts import recover_experts
+from shardwright.passes.heads import fuse_heads
+from shardwright.passes.ordering import order_by_use
+from shardwright.passes.projections import separate_projections
+from shardwright.passes.widening import drop_widened_logits
+
+Pass = Callable[[Graph], None]
+
+# These run once for each capture, on its symbols, so the conditions that they leave are among its guards.
+AFTER_CAPTURE: list[Pass] = [
+    follow_channels_last,
+    recover_attention,
+    recover_experts,
+    separate_projections,
+    drop_widened_logits,
+    order_by_use,
+]
+# These hide values that a user may have pinned, so they wait until the pins are known.
+BEFORE_SEARCH: list[Pass] = [fuse_heads]
+
+
+def run_passes(graph: Graph, passes: Sequence[Pass]) -> None:
+    """Each is given a graph without dead nodes, and needn't tidy up."""
+    for rewrite in passes:
+        graph.drop_dead_nodes()
+        rewrite(graph)
+    graph.drop_dead_nodes()

@@ -1,0 +1,120 @@
+"""One rank's programs in a staged step, and where its micro-batches' parts of a tensor lie."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shardwright.backend.inductor import Fuser
+from shardwright.graph.ir import Value
+from shardwright.layout.layout import (
+    REPLICATED,
+    Layout,
+    Shape,
+    Split,
+    factored,
+    held,
+    local_shape,
+    splits,
+)
+from shardwright.layout.mesh import coordinates
+from shardwright.lowering.program import Program
+from shardwright.lowering.rank import Jobs
+from shardwright.lowering.solution import Solution
+from shardwright.pipeline.pieces import Piece, Pieces
+from shardwright.pipeline.timetable import Action, Message, Passes, itinerary
+from shardwright.rules.registry import is_random
+from shardwright.rules.strategy import Groups
+from shardwright.runtime.chunks import Chunk
+from shardwright.runtime.executable import Executable
+from shardwright.symbols import Number, Symbols, with_numbers
+
+
+class Stage:
+    def __init__(
+        self,
+        solution: Solution,
+        rank: int,
+        groups: Groups,
+        device: torch.device,
+        fuser: Fuser | None = None,
+        symbols: Symbols | None = None,
+    ) -> None:
+        self.solution, self.graph, self.device, self.pieces = solution, solution.graph, device, Pieces(solution)
+        pieces, graph, staging, mesh = self.pieces, self.graph, self.pieces.staging, solution.mesh
+        self._axis = mesh.names.index(staging.axis) if staging.axis and staging.stages > 1 else None
+        self.line = groups(() if self._axis is None else (self._axis,))  # this rank's place in each stage
+        self.stage, self._here, self.sources = self.line.index, coordinates(mesh, rank), graph.sources()
+        self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
+        self.is_random = any(is_random(node) or s.rule.opaque for node, s in solution.strategies.items())
+
+        # Micro-batches of one size share a program, and only the last may be shorter.
+        count, rows = staging.micro_batches, graph.rows()
+        assert count == 1 or (count - 1) * ((rows + count - 1) // count) < rows, "no micro-batch is empty"
+        self._like = [0] * (count - 1) + [0 if count == 1 or rows % count == 0 else count - 1]
+        jobs = {turn: Jobs() for turn in self._like}
+
+        def within(axes: tuple[int, ...]) -> Any:
+            assert 0 not in axes, "micro-batches don't talk to each other"
+            return groups(tuple(axis - 1 for axis in axes))
+
+        def lowered(piece: Piece, turn: int = 0, aliases: bool = True) -> Program:
+            return Program(piece.solution, turn * mesh.size + rank, within, jobs[turn], aliases)
+
+        def chunk(piece: Piece, turn: int) -> Chunk:
+            return Chunk(lowered(piece, turn), device, fuser, symbols, sums=pieces.sums(piece), delays=staging.delays)
+
+        self.chunks = {index: pieces.chunk(index) for index in range(self.stage, pieces.tail, staging.stages)}
+        self._prologue, self._tail = pieces.prologue(self.stage), pieces.tail_piece()
+        self._programs: dict[Any, Any] = {(i, turn): chunk(p, turn) for i, p in self.chunks.items() for turn in jobs}
+        self._programs["prologue"] = Executable(lowered(self._prologue), device, None, symbols)
+        self._programs["tail"] = Executable(lowered(self._tail, aliases=False), device, None, symbols)
+        self.numbers = self._programs["tail"].numbers
+        self._masks = pieces.gradient_masks(jobs[0], rank, within)
+        self._links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
+        self._itinerary = functools.cache(lambda passes: itinerary(staging, self.stage, passes, self._links))
+
+    def at(self, values: Sequence[Number]) -> Self:
+        sized = copy.copy(self)
+        sized._programs = {key: program.at(values) for key, program in self._programs.items()}
+        sized.numbers = sized._programs["tail"].numbers
+        return sized
+
+    def itinerary(self, passes: Passes) -> list[Action | Message]:
+        return self._itinerary(passes)
+
+    def neighbours(self, chunk: int, later: bool) -> list[int]:
+        return [link[later] for link in self._links if link[not later] == chunk]
+
+    def program(self, chunk: int, turn: int) -> Chunk:
+        return self._programs[chunk, self._like[turn]]
+
+    def shape(self, value: Value, layout: Layout, turn: int | None) -> Shape:
+        """Of this rank's part in one micro-batch, or with no `turn`, in all together."""
+        shape, layout = with_numbers((value.shape, layout), self.numbers)
+        return local_shape(
+            shape, (REPLICATED, *layout[1:]) if turn is None else layout, self.pieces.mesh, (turn or 0, *self._here)
+        )
+
+    def new(
+        self, value: Value, turn: int | None, dtype: torch.dtype | None = None, layout: Layout | None = None
+    ) -> Tensor:
+        shape = self.shape(value, layout or self.pieces.layout(value), turn)
+        return torch.empty(shape, dtype=dtype or value.dtype, device=self.device)
+
+    def rows(self, value: Value, layout: Layout, together: Tensor, turn: int) -> Tensor:
+        """A view of one micro-batch's share, if the layout gives it one."""
+        shape, layout = with_numbers((value.shape, layout), self.numbers)
+        if not isinstance(layout[0], Split):
+            return together
+        (view, positions), mine = factored(shape, splits(layout)), held(layout, self.pieces.mesh, (turn, *self._here))
+        lengths = {positions[split]: len(indices) for split, indices in mine.items() if split != layout[0]}
+        own, dim = mine[layout[0]], positions[layout[0]]
+        return together.view([lengths.get(d, size) for d, size in enumerate(view)]).narrow(dim, own.start, len(own))
+
+    def put(self, value: Value, together: Tensor, x: Tensor, turn: int) -> None:
+        rows = self.rows(value, self.pieces.joining(value), together, turn)
+        rows.copy_(x.reshape(rows.shape))

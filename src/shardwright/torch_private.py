@@ -240,6 +240,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def outside_transforms() -> contextlib.AbstractContextManager[object]:
+    """Of torch.func, under which a new tensor would have no memory to send."""
+    return torch._C._DisableFuncTorch()
+
+
+def is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -430,7 +439,7 @@ def compiling_nothing() -> contextlib.AbstractContextManager[object]:
 # Stand-ins, and recording what is done to them
 
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
-CHECK = "_check_with"  # which torch._check and its kin all call
+CHECKS = ("_check_with", "_check_tensor_all_with")  # which torch._check and its kin call
 STAND_IN_ATTRIBUTES = frozenset(FakeTensor.__annotations__)
 
 

@@ -15,11 +15,14 @@ from shardwright.capture.refusal import where
 
 def note_check(recorder: Recorder, check: Callable[..., None], kind: type, condition: Any, message: Any) -> None:
     """In place of `torch._check` and its kin, which take a condition that depends on data on trust."""
-    if torch_private.is_from_data(condition) and not recorder.is_paused:
+    is_tensor = isinstance(condition, Tensor) and condition.dtype == torch.bool
+    if (is_tensor or torch_private.is_from_data(condition)) and not recorder.is_paused:
         is_fixed = callable(message) and not getattr(message, "__closure__", True)  # or else it may read stand-ins
         text = message() if is_fixed else f"A check fails{where(traceback.extract_stack())}"
-        recorder.note_effect(_raising(kind, str(text)), (torch.scalar_tensor(condition, dtype=torch.bool),), {})
-    check(kind, condition, message)
+        holds = condition.all() if is_tensor else torch.scalar_tensor(condition, dtype=torch.bool)
+        recorder.note_effect(_raising(kind, str(text)), (holds,), {})
+    if not is_tensor or recorder.is_paused:  # from which PyTorch learns about sizes that depend on data
+        check(kind, condition, message)
 
 
 @functools.lru_cache(maxsize=256)

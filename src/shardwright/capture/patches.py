@@ -135,10 +135,10 @@ def _function_attribute(cls: type, name: str) -> Any:
 
 @contextlib.contextmanager
 def running_model(watches: list[Watch], handlers: Handlers) -> Iterator[None]:
-    call, own_check = getattr(nn.Module, torch_private.MODULE_CALL), getattr(torch, torch_private.CHECK)
+    call = getattr(nn.Module, torch_private.MODULE_CALL)
 
-    def check(error_type: type, cond: Any, message: Any) -> None:
-        (functools.partial(handlers.check, own_check) if _thread.watches else own_check)(error_type, cond, message)
+    def check(own: Callable[..., None], error_type: type, cond: Any, message: Any = None) -> None:
+        (functools.partial(handlers.check, own) if _thread.watches else own)(error_type, cond, message)
 
     def call_module(*args: Any, **kwargs: Any) -> Any:
         return handlers.call_module(call, *args, **kwargs) if _thread.watches else call(*args, **kwargs)
@@ -148,7 +148,7 @@ def running_model(watches: list[Watch], handlers: Handlers) -> Iterator[None]:
         (nn.Module, "__getattribute__", _get_attribute),
         (nn.Module, "__setattr__", _set_attribute),
         (nn.Module, torch_private.MODULE_CALL, call_module),
-        (torch, torch_private.CHECK, check),
+        *((torch, name, functools.partial(check, getattr(torch, name))) for name in torch_private.CHECKS),
         (torch_private.FUNCTION_BASE, "apply", classmethod(_apply_function)),
         (type(torch.autograd.Function), "__getattribute__", _function_attribute),
     ]

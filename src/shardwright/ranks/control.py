@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwright import torch_private
 from shardwright.comm import pending
 from shardwright.errors import ShardwrightError
 
@@ -221,9 +222,9 @@ class Control:
         """Each number's span, and whether the ranks clash in each of the first marks."""
         bounds = [mark.bounds() for mark in marks[:MARKS]]
         pairs = [*((number, number) for number in numbers), *bounds, *[(0, 0)] * (MARKS - len(bounds))]
-        card = torch.tensor([(low, -high) for low, high in pairs], dtype=torch.float64, device="cpu")
-        size, theirs = len(self.ranks), torch.empty_like(card)
         with self._talking(what):
+            card = torch.tensor([(low, -high) for low, high in pairs], dtype=torch.float64, device="cpu")
+            size, theirs = len(self.ranks), torch.empty_like(card)
             # A maximum may count a rank twice, so log2(size) rounds do for any size. Gloo's ring takes 2 * size.
             for distance in (1 << i for i in range(math.ceil(math.log2(size)) if self._link else 0)):
                 receive = self._link.recv([theirs], (self.rank - distance) % size, 0)
@@ -231,7 +232,7 @@ class Control:
                 receive.wait(self._timeout)
                 send.wait(self._timeout)
                 card = torch.maximum(card, theirs)
-        spans = [Span(-negated_least, most) for most, negated_least in card.tolist()]
+            spans = [Span(-negated_least, most) for most, negated_least in card.tolist()]
         return spans[: len(numbers)], [span.most > span.least for span in spans[len(numbers) :]]
 
     def _gather(self, what: str, message: bytes, length: int) -> list[Any]:
@@ -291,7 +292,8 @@ class Control:
     @contextlib.contextmanager
     def _talking(self, what: str) -> Iterator[None]:
         try:
-            yield
+            with torch_private.outside_transforms():
+                yield
         except RuntimeError as error:
             raise self._lost(f"wait for all ranks to {what}", error) from error
 

@@ -14,21 +14,31 @@ SPARE_SHARE = 0.5  # of the memory that the plan leaves. The rest is for larger 
 
 
 class Accumulation:
-    def __init__(self, parameters: Mapping[str, ShardedTensor], summary: Summary) -> None:
-        self._parameters, self._summary = parameters, summary
+    def __init__(self, parameters: Mapping[str, ShardedTensor], summary: Summary, is_local: bool) -> None:
+        self._parameters, self._summary, self._is_local = parameters, summary, is_local
         self.is_on = False
+        self.puts_off = False  # whether the coming backward does
         self._has_room: bool | None = None
         self._weights: dict[Hashable, Tensor] = {}
         self._stamp: list[int] = []
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """A backward in here puts off the reduction of the gradients, as far as memory allows. The next one does it."""
+        """A step in here puts off the reduction of the gradients, as far as memory allows. The next one does it."""
         before, self.is_on = self.is_on, True
+        self._follow()
         try:
             yield
         finally:
             self.is_on = before
+            self._follow()
+
+    def note_call(self) -> None:
+        """Under DDP it is the latest forward that decides."""
+        self.puts_off = self.is_on
+
+    def _follow(self) -> None:
+        self.puts_off = self.puts_off if self._is_local else self.is_on
 
     @property
     def has_room(self) -> bool:

@@ -94,7 +94,12 @@ class Run:
     def _meet(self, grads: Grads, all_own: bool) -> frozenset[Value]:
         """Returns the parameters for which some rank wants its own gradient, in place of the mean."""
         binding, sharded, requests = self._binding, self._sharded, self._sharded.requests
-        facts = {"the call that backward is for": f"number {self._number}", "no_sync": sharded.accumulation.is_on}
+        facts: dict[str, Any] = {"the call that backward is for": f"number {self._number}"}
+        earlier = [getattr(x.grad, "is_split", False) for x in binding.parameters.values()]
+        facts |= {
+            "no_sync": sharded.accumulation.puts_off,
+            "which sharded gradients they have kept": hash(tuple(earlier)),
+        }
         if not requests:
             check_backward(sharded.world, BACKWARD, grads, binding.are_whole, facts)
             return frozenset()
@@ -110,12 +115,13 @@ class Run:
         self, saved: dict[Any, Any], grads: Grads, own: frozenset[Value], is_mine: bool
     ) -> list[Tensor | None]:
         binding, sharded, executable = self._binding, self._sharded, self._binding.executable
-        if sharded.requests:
-            sharded.requests.averaging.note_backward()
+        if requests := sharded.requests:
             for leaf in own:
-                sharded.requests.averaging.watch(binding.parameters[leaf])
-        # Plain Python adds its terms whenever a rank asks, and so can't have them wait for a reduction.
-        accumulation = None if self._requests else sharded.accumulation
+                requests.averaging.watch(binding.parameters[leaf])
+            if not torch_private.backward_names_inputs():
+                requests.averaging.note_backward()
+        # Plain Python adds its terms whenever a rank asks, so there can be no sum for which all must meet.
+        accumulation = None if requests and requests.awaits_backward else sharded.accumulation
         with sharded.running(BACKWARD):
             delivery = Delivery(binding.parameters, executable.ways(executable.reached(grads)), own, accumulation)
             found: dict[Value, Any] = executable.backward(saved, grads, delivery.stops, delivery.sums)

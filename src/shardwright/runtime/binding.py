@@ -47,6 +47,8 @@ class Binding:
             placed and sharded.sharding(placed[0], canonical(placed[1], sharded.mesh) or placed[1])
             for placed in with_numbers(split, self.executable.numbers)
         ]
+        used = self.executable.ways(self.executable.differentiable)
+        self._unused = [value for value in self.parameters if value.requires_grad and value not in used]
         self.are_whole = [sharding is None for sharding in self._outputs]
 
     @functools.cached_property
@@ -68,6 +70,7 @@ class Binding:
             slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
         tensors = {value: slot.get() for value, slot in self._slots.items()}
         tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
+        tensors |= {value: tensors[value].detach() for value in self._unused}  # or their hooks would run
         return [tensors[value] for value in self.executable.sources]
 
     def as_outputs(self, parts: Sequence[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """How a program's gradients reach the parameters: into those that they have already, or through autograd."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -27,26 +28,29 @@ class Delivery:
         self.sums: dict[Value, tuple[int, Tensor]] = {}  # earlier gradients, each with its place on the way
         if torch_private.backward_names_inputs():
             return
-        puts_off = accumulation if accumulation and accumulation.is_on else None
+        puts_off = accumulation if accumulation and accumulation.puts_off else None
         for leaf, parameter in parameters.items():
             if leaf in ways and leaf not in own and (puts_off or parameter.grad is not None):
                 place, last = _place_of(parameter, ways[leaf]), len(ways[leaf]) - 1
-                if (stop := max(puts_off.stop(ways[leaf]), place or 0) if puts_off else last) < last:
-                    self.stops[leaf] = stop
+                stop = puts_off.stop(ways[leaf]) if puts_off and (place is not None or parameter.grad is None) else last
+                if place == last and not stop and parameter.grad.is_whole and _is_all_reduce(parameter, ways[leaf]):
+                    place = _as_terms(parameter, ways[leaf][0])
+                if max(stop, place or 0) < last:
+                    self.stops[leaf] = max(stop, place or 0)
                 if place is not None:
                     self.sums[leaf] = place, torch_private.local_tensor(parameter.grad)
 
     def for_autograd(self, leaf: Value, local: Tensor) -> Tensor | None:
         parameter, last = self._parameters[leaf], len(self._ways[leaf]) - 1
         stop = self.stops.get(leaf, last)
-        if leaf in self.sums:
-            if self.sums[leaf][0] == stop:
-                return None
-            parameter.grad = None  # which the new one includes
         sharding, partial = (
             (parameter.sharding, ()) if stop == last else parameter.sharding.as_in(self._ways[leaf][stop])
         )
-        return sharding.wrap(local, partial)
+        if leaf not in self.sums:
+            return sharding.wrap(local, partial)
+        if self.sums[leaf][0] != stop:
+            parameter.grad.become(local, sharding, partial)
+        return None
 
     def of_one_call(self, leaf: Value, local: Tensor, team: Collection[str]) -> Tensor:
         """Whole, from the shares of the mean that the ranks of the call's team hold."""
@@ -54,6 +58,18 @@ class Delivery:
         sharding, partial = parameter.sharding.as_in(self._ways[leaf][0])
         terms = sharding.wrap(local, tuple(axis for axis in partial if sharding.mesh.names[axis] in team))
         return as_whole(terms, meet=False).to(parameter.dtype) * sharding.mesh.size
+
+
+def _is_all_reduce(parameter: Any, way: Sequence[Layout]) -> bool:
+    return len(way) == 2 and parameter.sharding.as_in(way[0])[0] is parameter.sharding
+
+
+def _as_terms(parameter: Any, layout: Layout) -> int:
+    """A gradient that replicas have, as the equal terms of a sum. Returns its new place."""
+    sharding, partial = parameter.sharding.as_in(layout)
+    count = math.prod(sharding.mesh.shape[axis] for axis in partial)
+    parameter.grad.become(torch_private.local_tensor(parameter.grad) / count, sharding, partial)
+    return 0
 
 
 def _place_of(parameter: Any, way: Sequence[Layout]) -> int | None:

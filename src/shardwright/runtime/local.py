@@ -55,7 +55,8 @@ class LocalCalls:
             self._share_buffers(entry.activity)
         if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
             return plain.run(call)  # which needs no other rank, so that one may evaluate alone
-        if call.grad_enabled:
+        if call.grad_enabled and not torch_private.is_in_backward():
+            self._sharded.accumulation.note_call()
             self._gatherer.averaging.before_call()
         return self._run(entry, call)
 
@@ -74,6 +75,8 @@ class LocalCalls:
         sharded.accumulation.drop_weights()  # which plain code may change, uncounted
         if sharded.plain.is_running:
             return sharded.plain.run(call)
+        if call.grad_enabled:
+            gatherer.averaging.before_call(is_plain=True)
         may_differentiate = any(x.requires_grad for x in call.tensors) or any(
             TAKES_GRADIENTS in reason for reason in sharded.summary.plain.values()
         )

@@ -68,7 +68,8 @@ class Plain:
                 stack.enter_context(budget.counting(call.tensors, together and not torch_private.is_in_backward()))
                 stack.enter_context(self.gatherer.running())
                 stack.enter_context(MixedPrecision() if self._in_bf16 else contextlib.nullcontext())
-            if regathers and torch.is_grad_enabled() and not torch_private.has_saved_tensor_hooks():
+            may_hook = not (torch_private.has_saved_tensor_hooks() or torch_private.is_transforming())
+            if regathers and torch.is_grad_enabled() and may_hook:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda packed: packed[0]()))
             self._depth, budget.module = self._depth + 1, budget.path_of(getattr(call.forward, "__self__", None), outer)
             try:

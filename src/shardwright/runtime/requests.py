@@ -7,6 +7,7 @@ at a submodule and can run its program together, or some are in such a program's
 import contextlib
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,7 +19,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
 from shardwright.runtime.accumulation import Accumulation
 from shardwright.runtime.gathering import Gatherer
-from shardwright.tensors.averaging import Averaging
+from shardwright.tensors.averaging import Averaging, is_own
+from shardwright.tensors.sharded import whole_tensor
 from shardwright.tensors.shards import Sharding
 
 SERVE = "run plain Python on gathered weights"
@@ -28,6 +30,13 @@ DONE, FORWARD, BACKWARD = 0, 1 << 40, 1 << 41
 
 class Helper(Protocol):
     def help(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Kept:
+    """It lives as long as the graph of a plain call's result."""
+
+    helpers: list[Helper]
 
 
 class Round(NamedTuple):
@@ -45,9 +54,10 @@ class OnRequest(Gatherer):
         is_apart: bool,
     ) -> None:
         super().__init__(world, parameters, shardings)
-        self.is_in_backward = self._has_trained = False
+        self.is_in_backward = False
+        self._results = weakref.WeakSet[_Kept]()  # that a backward may start from
         self.are_together = False  # whether all ranks have begun the outermost call
-        self.averaging = Averaging(parameters, lambda: accumulation.is_on, self._average, is_apart)
+        self.averaging = Averaging(parameters, accumulation, self._average, is_apart)
         for sharding in shardings.values():
             sharding.averaging = self.averaging
         self._names = ["", *shardings]
@@ -65,13 +75,20 @@ class OnRequest(Gatherer):
     def land(self, name: str, grad: Tensor) -> Tensor:
         self._join_backward()
         parameter = self.parameters[name]
-        if self.averaging.wants_own(parameter):
+        if not self.averaging.is_watched(parameter) and self.wants_own(parameter):
             self.averaging.watch(parameter)
         return grad.to(parameter.dtype) if self.averaging.is_watched(parameter) else self._average(name, grad)
 
     def wants_own(self, parameter: Tensor) -> bool:
         """From a program. A request can't tell a program's mean from an own term that it has been added to."""
-        return self.averaging.wants_own(parameter) or (self._has_trained and self.averaging.is_watched(parameter))
+        averaging = self.averaging
+        is_mixed = self.awaits_backward and (averaging.is_watched(parameter) or averaging.may_keep(parameter))
+        return is_mixed or averaging.wants_own(parameter)
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether plain Python may have a part in the next backward."""
+        return self.is_in_backward or bool(self._results)
 
     def all_call(self, entry: int) -> bool:
         """Whether all ranks come to this entry point next."""
@@ -92,11 +109,16 @@ class OnRequest(Gatherer):
         return len(requests) == 1
 
     def note_result(self, result: Any) -> None:
-        helpers, self._latest = self._latest, []
+        kept, self._latest = _Kept(self._latest), []
+
+        def reached(grad: Tensor) -> None:
+            self._results.discard(kept)
+            self._join_backward()
+
         for x in torch_private.tree_flatten(result)[0]:
             if isinstance(x, Tensor) and x.grad_fn:
-                self._has_trained = True
-                x.register_hook(lambda grad, kept=helpers: self._join_backward())
+                self._results.add(kept)
+                x.register_hook(reached)
 
     def catch_up(self) -> None:
         while self.is_in_backward and self._round(DONE).requests != {DONE}:
@@ -123,11 +145,12 @@ class OnRequest(Gatherer):
             self.averaging.note_backward()
             torch_private.after_backward(leave)
 
-    def _average(self, name: str, grad: Tensor) -> Tensor:
+    def _average(self, name: str, grad: Tensor | None) -> Tensor:
         if self.is_in_backward:
             return self._ask(-self._numbers[name], grad)
         self._world.control.meet(f"average the gradient of {name}")
-        self.averaging.note_backward()
+        if grad is not None:
+            self.averaging.note_backward()
         return self._mean(name, grad)
 
     def _ask(self, request: int, grad: Tensor | None = None) -> Tensor:
@@ -142,7 +165,7 @@ class OnRequest(Gatherer):
         for number in sorted(filter(_is_weight, requests)):
             name = self._names[abs(number)]
             if number == request:
-                result = super().gather(name) if grad is None else self._mean(name, grad)
+                result = super().gather(name) if number > 0 else self._mean(name, grad)
             elif number > 0:
                 super().gather(name)
             else:
@@ -156,19 +179,22 @@ class OnRequest(Gatherer):
         return Round(requests, result)
 
     def _add_mean(self, name: str) -> None:
-        """For another rank's gradient. This one's term is zero, unless it has one that is still to be averaged."""
-        parameter = self.parameters[name]
-        if type(term := parameter.grad) is Tensor:
-            parameter.grad = None
-        else:
-            term = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
-        mean = self._mean(name, term)
+        """For another rank's gradient."""
+        parameter, mean = self.parameters[name], self._mean(name, None)
         parameter.grad = mean if parameter.grad is None else parameter.grad + mean
 
     @torch.no_grad()
-    def _mean(self, name: str, term: Tensor) -> Tensor:
-        term = term.to_dense().to(self.parameters[name].dtype)
-        return self._shard(name, collectives.all_reduce(self._world.everyone, term).wait().div_(self._world.size))
+    def _mean(self, name: str, term: Tensor | None) -> Tensor:
+        """Of the ranks' terms, and of whatever own gradients they have still to average."""
+        parameter = self.parameters[name]
+        total = (
+            torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+            if term is None
+            else term.to_dense().to(parameter.dtype)
+        )
+        if is_own(parameter.grad):
+            total, parameter.grad = total + whole_tensor(parameter.grad), None
+        return self._shard(name, collectives.all_reduce(self._world.everyone, total).wait().div_(self._world.size))
 
 
 def _is_weight(request: int) -> bool:

@@ -104,9 +104,7 @@ _LINEAR = {aten.add_.Tensor, aten.add.Tensor, aten.clone.default, aten.zero_.def
 
 
 def _elementwise(op: Any, args: Args, kwargs: Kwargs, written: Args) -> Any:
-    # A copy of a rank's own term must keep its meaning after the others have been added.
-    on_terms = op in _LINEAR and (bool(written) or not getattr(args[0], "is_own_term", False))
-    if written in ((), (0,)) and (first := _shared(args, on_terms)) is not None:
+    if written in ((), (0,)) and (first := _shared(args, op in _LINEAR)) is not None:
         part = op(*map(_own, args), **{name: mapped(as_whole, x) for name, x in kwargs.items()})
         if written:
             return first

@@ -96,7 +96,8 @@ class ShardedTensor(_Base):
                 self.register_hook(functools.partial(_landed, self.sharding))
 
     def register_hook(self, hook: Any) -> Any:
-        return self._before_ours(super().register_hook(hook))
+        # A program's node has an edge to each weight, also when the outputs that a loss uses don't need that one.
+        return self._before_ours(super().register_hook(lambda grad: None if grad is None else hook(grad)))
 
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
         return self._before_ours(super().register_post_accumulate_grad_hook(hook))
@@ -124,8 +125,14 @@ class ShardedTensor(_Base):
     @property
     def is_own_term(self) -> bool:
         """Whether it is this rank's share of a mean that DDP, under no_sync, would not have taken yet."""
-        averaging = self.sharding.averaging
-        return bool(self.partial and averaging and averaging.keeps_own(self.sharding, self.partial))
+        if not self.partial or not (averaging := self.sharding.averaging):
+            return False
+        shape = self.sharding.mesh.shape
+        return averaging.is_apart and math.prod(shape[axis] for axis in self.partial) == math.prod(shape)
+
+    def become(self, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> None:
+        """Take other contents in another layout, and stay the object that the script may hold."""
+        self._local_tensor, self.sharding, self.partial = local.reshape(sharding.local_shape), sharding, partial
 
     @property
     def is_whole(self) -> bool:
@@ -379,13 +386,17 @@ def as_whole(x: Tensor, meet: bool = True) -> Tensor:
             averaging.check_readable(x)
         if meet and not (x.is_whole or x.is_own_term):
             meet_for(x)
-        return x.sharding.join(summed(x)) if x.sharding.split_axes else summed(x)
+        return unchecked_whole(x)
     if isinstance(x, DTensor):
         # One axis at a time: on a mesh that the user has flattened, DTensor's merged gather misplaces ragged shards.
         for axis in reversed(range(x.device_mesh.ndim)):
             x = x.redistribute(placements=[*x.placements[:axis], *_replicas(x)[axis:]])
         return x.to_local()
     return x
+
+
+def unchecked_whole(x: ShardedTensor) -> Tensor:
+    return x.sharding.join(summed(x)) if x.sharding.split_axes else summed(x)
 
 
 def summed(x: ShardedTensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A tensor on `meta` gets what building on the CPU gives it, or is refused."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -320,6 +321,38 @@ class TiedBackwards(nn.Module):
         this.head.bias.data.zero_()
 
 
+class Untied(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write, self.embed, self.head = write, nn.Embedding(N, N), nn.Linear(N, N)
+
+    def _init_weights(self, module):
+        if module is not self:
+            self.write(module.weight, std=0.02 if module is self.head else 0.3)
+
+
+class TiedFirst(Untied):
+    def __init__(self, write):
+        super().__init__(write)
+        self.head.weight = self.embed.weight
+        self.apply(self._init_weights)
+
+
+class TiedLast(Untied):
+    def __init__(self, write):
+        super().__init__(write)
+        self.apply(self._init_weights)
+        self.head.weight = self.embed.weight
+
+
+def modern_bert():
+    """The model's own initialiser writes the head, before that is tied."""
+    import transformers
+
+    tokens = dict.fromkeys(f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep"))
+    return transformers.ModernBertForMaskedLM(transformers.ModernBertConfig(**LLAMA, **tokens))
+
+
 class CopiedAndReset(nn.Module):
     def __init__(self):
         super().__init__()
@@ -352,6 +385,8 @@ def dit():
 
 ACCEPTED = [
     *(Reset, NeverCalled, OnlyDefined, TiedBackwards, Gpt, CopiedAndReset, torch_modules, control_net, dit),
+    *(partial(kind, write) for kind in (TiedFirst, TiedLast) for write in (nn.init.normal_, nn.init.trunc_normal_)),
+    modern_bert,
     lambda: Optional(True, WRITES[0]),
     lambda: Optional(False, WRITES[0]),
     lambda: subclass("Headed"),

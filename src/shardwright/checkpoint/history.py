@@ -25,6 +25,8 @@ ADDING = {"append", "insert", "extend", *SETTERS}
 EMPTY = {"empty", "empty_like", "new_empty", "Tensor", "FloatTensor"}
 RANDOM = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "normal_", "uniform_"}
 CONSTANT = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1, "full": None, "full_like": None, "tensor": None}
+Moment = tuple[float, float]  # minus the depth of a module, as inner ones are built first, and a line of its constructor
+START, END = (-math.inf, 0), (math.inf, 0)
 
 
 class Place(NamedTuple):
@@ -32,6 +34,7 @@ class Place(NamedTuple):
 
     parts: list[str]
     inwards: list[nn.Module]
+    since: Moment = START  # when it was tied to the tensor
 
     @staticmethod
     def of(model: nn.Module, name: str) -> "Place":
@@ -40,12 +43,17 @@ class Place(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        return getattr(self.inwards[-1], self.parts[-1])
+        return getattr(*self.slot)
+
+    @property
+    def slot(self) -> tuple[nn.Module, str]:
+        return self.inwards[-1], self.parts[-1]
 
 
 class Call(NamedTuple):
     step: Step
     depth: int  # of the module whose constructor makes it
+    moment: Moment = END
     is_certain: bool = True
 
 
@@ -61,18 +69,19 @@ class History:
         """Of the initialisers that the constructors apply to the tensor that was made at the first place, in order."""
         place, *others = places
         calls = self._calls(place)
-        if not others or any(".".join(other.parts) in _tied_later(other) for other in others):
+        if not others:
             return calls
         for other in others:  # a constructor that has tied it meets it under each name
-            calls += [call for call in self._calls(other) if call.step.owner in place.inwards and call not in calls]
+            later = (call for call in self._calls(other) if call.moment > other.since)
+            calls += [call for call in later if call.step.owner in place.inwards and call not in calls]
         order = {module: index for index, module in enumerate(_children_first(place.inwards[0]))}
-        return sorted(calls, key=lambda call: (-call.depth, *(order[module] for module in call.step.arguments)))
+        return sorted(calls, key=lambda call: (call.moment, *(order[module] for module in call.step.arguments)))
 
     def _calls(self, place: Place) -> list[Call]:
         calls: list[Call] = []
         for depth, module in reversed(list(enumerate(place.inwards))):
             own, is_assigned = list[Call](), False
-            for line in self._constructor(module):
+            for index, line in enumerate(self._constructor(module)):
                 steps: list[Step] = []
                 if line.assigns(place.parts[depth]):
                     may_stay = is_assigned and line.is_conditional  # as when this is another branch
@@ -85,7 +94,7 @@ class History:
                     steps = [
                         step for each in builders for step in each.steps(place.inwards[depth:]) if step not in done
                     ]
-                own += [Call(step, depth, line.is_trusted or not line.is_conditional) for step in steps]
+                own += [Call(step, depth, (-depth, index), line.is_trusted or not line.is_conditional) for step in steps]
             calls += own
         return calls
 
@@ -98,15 +107,15 @@ class History:
             for step in _steps(place.inwards[depth:], method)
         ]
 
-    def origins(self, places: list[Place]) -> list[Place]:
-        """Of a tied tensor's places, those where it may have been made."""
-        tied = {name for place in places for name in _tied_later(place)}
-        return [
-            place
-            for place in places
-            if ".".join(place.parts) not in tied
-            and not any(self._stores(line, place) and _is_tie(line) for line in self._lines(place))
-        ]
+    def tied_at(self, place: Place) -> Moment:
+        """START if the tensor may have been made there."""
+        for depth, module in reversed(list(enumerate(place.inwards))):
+            name, lines = ".".join(place.parts[depth:]), list(enumerate(self._constructor(module)))
+            for builder in (each for each in BUILDERS if name in each.tied_later(module)):
+                return -depth, next((i for i, line in lines if line.initialiser in builder.finishers), math.inf)
+            for index in (i for i, line in lines if self._ties(line, place)):
+                return -depth, index
+        return END if any(self._ties(line, place) for line in self._changes(None)) else START
 
     def copier(self, place: Place) -> tuple[int, Line] | None:
         """The outermost constructor that copies modules, and its depth. The script's is -1."""
@@ -184,6 +193,9 @@ class History:
         is_remade = line.is_own and line.statement.target == ("self", place.parts[-1]) and line.statement.has_arithmetic
         return (is_tensor and self._targets(line, place.parts)) or (is_remade and not line.assigns(place.parts[-1]))
 
+    def _ties(self, line: Line, place: Place) -> bool:
+        return not line.is_trusted and _is_tie(line) and self._stores(line, place)
+
     def _targets(self, line: Line, parts: list[str]) -> bool:
         """Whether it may assign to that path from outside the constructor of the module that has the attribute."""
         *path, receiver, attribute = line.statement.target
@@ -203,11 +215,6 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _children_first(child)
     yield module
-
-
-def _tied_later(place: Place) -> Iterator[str]:
-    for depth, module in enumerate(place.inwards):
-        yield from (".".join([*place.parts[:depth], name]) for each in BUILDERS for name in each.tied_later(module))
 
 
 def _names_item(line: Line, parts: list[str]) -> bool:

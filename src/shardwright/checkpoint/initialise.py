@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.builders import BUILDERS, Builder
 from shardwright.checkpoint.deferred import Deferring
-from shardwright.checkpoint.history import Call, History, Place
+from shardwright.checkpoint.history import START, Call, History, Place
 from shardwright.checkpoint.replay import Replay, Values, is_complete, like
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
@@ -78,13 +78,14 @@ class _Start:
         places, tensor = self._places[name], self._tensors[name]
         if not places:
             raise _refusal(name, "the library that added it can't start it alone", "")
-        origins = self._history.origins(places) if places[1:] else places
-        if len({type(place.inwards[-1]) for place in origins}) != 1:
+        if places[1:]:
+            places = sorted((x._replace(since=self._history.tied_at(x)) for x in places), key=lambda x: x.since)
+        if len({type(place.inwards[-1]) for place in places if place.since == START}) != 1:
             fix = "Tie it in __init__ as self.head.weight = self.embed.weight does"
             raise _refusal(name, "it isn't clear which of the modules that share it made it", fix)
         # Moving a model to meta makes its tensors anew, and so does casting a buffer.
         is_new = not version(tensor) and (self._was_moved or not isinstance(tensor, nn.Parameter))
-        return _Unset(name, sorted(places, key=lambda place: place is not origins[0]), version(tensor), is_new)
+        return _Unset(name, places, version(tensor), is_new)
 
     # What a library has added to a finished model
 
@@ -174,15 +175,15 @@ class _Start:
 
     def _taken(self, unset: _Unset, calls: list[Call]) -> list[Call]:
         """Without those under an `if`, where the count shows that they were left out."""
-        certain, place, replay = [call for call in calls if call.is_certain], unset.places[0], self._replay
-        if certain == calls or replay.writes(place, certain) != unset.writes:
+        certain, places, replay = [call for call in calls if call.is_certain], unset.places, self._replay
+        if certain == calls or replay.writes(places, certain) != unset.writes:
             return calls
-        if (without := replay.values(unset.places, certain)) is None:
+        if (without := replay.values(places, certain)) is None:
             return calls
-        if replay.writes(place, calls) == unset.writes:
-            value = replay.values(unset.places, calls)
+        if replay.writes(places, calls) == unset.writes:
+            value = replay.values(places, calls)
             if value is None or not torch.equal(value[...], without[...]):
-                kind = type(next(place.inwards[call.depth] for call in calls if not call.is_certain)).__name__
+                kind = type(next(places[0].inwards[call.depth] for call in calls if not call.is_certain)).__name__
                 cause = f"{kind}.__init__ initialises it only under a condition, which may not have held"
                 raise _refusal(unset.name, cause, "Move the condition into the initialiser")
         return certain
@@ -202,7 +203,7 @@ class _Start:
         """Whether the calls account for all the writes to the tensor, or a trusted constructor does."""
         twins = self._twins(unset.places[0], trusted=True)
         own = (writes for depth, writes, _ in twins if all(call.depth >= depth for call in calls))
-        return self._replay.writes(unset.places[0], calls) == unset.writes or unset.writes in own
+        return self._replay.writes(unset.places, calls) == unset.writes or unset.writes in own
 
 
 def _refusal(name: str, cause: str, fix: str) -> ShardwrightError:

@@ -16,19 +16,21 @@ from shardwright.checkpoint.history import Call, Place
 from shardwright.errors import refusing
 
 Values = Tensor | Deferred
-Tie = tuple[nn.Module, str, str]  # another module, its name for a tensor, and this one's
+Slot = tuple[nn.Module, str]
+Run = tuple[Step, str, tuple[tuple[Slot, str], ...]]  # with its seed's key, and the slots that are tied to each name
 
 
 class Replay:
     def __init__(self, unset: Iterable[Place], seed: int) -> None:
-        self._unset, self._seed = {(place.inwards[-1], place.parts[-1]) for place in unset}, seed
+        self._unset, self._seed = {place.slot for place in unset}, seed
         self._count = functools.cache(self._counted)
         self._fill = functools.lru_cache(1)(self._filled)
 
-    def writes(self, place: Place, calls: list[Call]) -> int:
+    def writes(self, places: list[Place], calls: list[Call]) -> int:
         count = 0
         for step in (call.step for call in calls if call.step.runs_on_meta):
-            is_new, writes = self._count(step).get((place.inwards[-1], place.parts[-1]), (False, 0))
+            counts = self._count(step)
+            is_new, writes = next((counts[place.slot] for place in places if place.slot in counts), (False, 0))
             count = writes + (0 if is_new else count)
         return count
 
@@ -40,9 +42,10 @@ class Replay:
         place, *others = places
         *path, name = place.parts
         shared = path if stack is None else path[: stack + 1] + path[stack + 2 :]
-        steps = tuple((c.step, f"{shared if c.depth > (stack or 0) else path}{i}") for i, c in enumerate(calls))
-        tied = tuple((other.inwards[-1], other.parts[-1], name) for other in others)
-        fill = functools.partial(self._fill, place.inwards[-1], tied, steps)
+        keys = (f"{shared if call.depth > (stack or 0) else path}{index}" for index, call in enumerate(calls))
+        ties = (tuple((other.slot, name) for other in others if other.since < call.moment) for call in calls)
+        runs = tuple(zip((call.step for call in calls), keys, ties, strict=True))
+        fill = functools.partial(self._fill, place.inwards[-1], runs)
         # What nothing writes keeps its filling. Integers have no NaN to show that, so they are filled twice.
         first = fill(0)[name]
         return first if is_complete(first, first if place.tensor.is_floating_point() else fill(1)[name]) else None
@@ -55,7 +58,7 @@ class Replay:
             torch.default_generator.manual_seed(hash((self._seed, zlib.crc32(key.encode()))) % 2**63)
             yield
 
-    def _counted(self, step: Step) -> dict[tuple[nn.Module, str], tuple[bool, int]]:
+    def _counted(self, step: Step) -> dict[Slot, tuple[bool, int]]:
         """For each tensor, whether the step puts a new one in its place, and how often it writes it."""
         before = {
             (module, name): (tensor, torch_private.version(tensor))
@@ -71,24 +74,22 @@ class Replay:
             setattr(*slot, tensor)
         return counts
 
-    def _filled(
-        self, module: nn.Module, tied: tuple[Tie, ...], steps: tuple[tuple[Step, str], ...], marker: int
-    ) -> dict[str, Values]:
+    def _filled(self, module: nn.Module, runs: tuple[Run, ...], marker: int) -> dict[str, Values]:
         """Only this module's tensors are real, so enclosing modules' initialisers cost nothing for the others."""
         blanks = {name: x for name, x in _own_tensors(module).items() if (module, name) in self._unset}
-        slots = [*((module, name, name) for name in blanks), *tied]
-        with self.drawing("cpu"):
+        with self.drawing("cpu"), contextlib.ExitStack() as undo:
             reals = {name: like(blank, "cpu") for name, blank in blanks.items()}
             deferring = Deferring(x if x.is_floating_point() else x.fill_(marker) for x in reals.values())
-            for holder, attribute, name in slots:
-                setattr(holder, attribute, reals[name])
-            for step, key in steps:
+            for name in blanks:
+                setattr(module, name, reals[name])
+                undo.callback(setattr, module, name, blanks[name])
+            for step, key, ties in runs:
+                for slot, name in ties:
+                    setattr(*slot, getattr(module, name))
+                    undo.callback(setattr, *slot, blanks[name])
                 with self.drawing("cpu", key), _explaining(step):
                     deferring.run(step.run)
-            values = {name: deferring.result(getattr(module, name)) for name in blanks}
-            for holder, attribute, name in slots:
-                setattr(holder, attribute, blanks[name])
-        return values
+            return {name: deferring.result(getattr(module, name)) for name in blanks}
 
 
 def is_complete(value: Values, again: Values) -> bool:

@@ -177,6 +177,35 @@ class Optional(Two):
         self.write(self)
 
 
+class Returning(Two):
+    def __init__(self, resets=False):
+        super().__init__()
+        if not resets:
+            return
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        zero_data(self)
+
+
+class Appended(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList()
+        self.apply(self._init_weights)
+        self.heads.append(nn.Linear(N, N))
+
+
+class Numbered(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.apply(self._init_weights)
+        for i in range(2):
+            self.add_module(f"head{i}", nn.Linear(N, N))
+        self.heads = nn.ModuleList()
+        self.heads.append(nn.Linear(N, N))
+
+
 def llama():
     import transformers
 
@@ -253,6 +282,8 @@ REFUSED = [
     (Scaled, "body.last.weight.*Scaled.__init__"),
     (Copied, "layers.0.weight.*a copy made by Copied.__init__"),
     (lambda: Optional(False, WRITES[1]), "first.weight.*Optional.__init__.*condition"),
+    (Returning, "first.weight.*Returning.__init__.*condition"),
+    (Appended, "heads.0.weight.*Appended.__init__ may have added"),
     (Rescaled, "running_var.*Rescaled.__init__"),
     (Gain, "gain.*Gain.__init__"),
     (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight"),
@@ -386,7 +417,7 @@ def dit():
 ACCEPTED = [
     *(Reset, NeverCalled, OnlyDefined, TiedBackwards, Gpt, CopiedAndReset, torch_modules, control_net, dit),
     *(partial(kind, write) for kind in (TiedFirst, TiedLast) for write in (nn.init.normal_, nn.init.trunc_normal_)),
-    modern_bert,
+    *(modern_bert, Numbered),
     lambda: Optional(True, WRITES[0]),
     lambda: Optional(False, WRITES[0]),
     lambda: subclass("Headed"),

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
+import re
 import site
 import sysconfig
 import types
@@ -39,7 +40,8 @@ class Line(NamedTuple):
     def assigns(self, attribute: str) -> bool:
         """To the module that is being constructed, and not from the value that was there."""
         is_new = all(chain[:2] != ("self", attribute) for chain in self.statement.chains)
-        return self.is_own and self.statement.target == ("self", attribute) and is_new
+        targets = ("self", attribute), ("self", re.sub(r"\d+$", "#", attribute))
+        return self.is_own and self.statement.target in targets and is_new
 
 
 class Reader:

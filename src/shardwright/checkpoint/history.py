@@ -141,17 +141,18 @@ class History:
                 return line
         return None
 
-    def attaching(self, place: Place, depth: int) -> Line | None:
-        """Code that may have put the tensor's module under the one at `depth`, after that was constructed."""
+    def attaching(self, place: Place, depth: int, moment: Moment = END) -> Line | None:
+        """Code that may have put the tensor's module under the one at `depth`, after that moment of its constructor."""
+        earlier = {id(line) for i, line in enumerate(self._constructor(place.inwards[depth])) if (-depth, i) < moment}
         kinds = {type(module).__name__ for module in place.inwards[depth + 1 :]}
         for line in (line for line in self._lines(place, depth + 1) if kinds & line.reached):
             statement = line.statement
             adds = statement.updates or not statement.names.isdisjoint(ADDING)
-            is_own = line.is_own and any(line is own for own in self._changes(type(place.inwards[depth])))
+            is_late = not (line.is_own and id(line) in earlier)
             for index in range(depth, len(place.parts) - 1):
                 if type(place.inwards[index + 1]).__name__ in line.reached and (
                     self._targets(line, place.parts[: index + 1])
-                    or (adds and not is_own and index > depth and _names_item(line, place.parts[: index + 1]))
+                    or (adds and is_late and index > depth and _names_item(line, place.parts[: index + 1]))
                 ):
                     return line
         return None

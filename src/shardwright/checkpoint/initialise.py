@@ -152,7 +152,7 @@ class _Start:
         if line := next(filter(None, map(history.unseen_write, places)), None):
             raise _unseen(name, line.where)
         calls = self._taken(unset, history.calls(places))
-        if calls and (line := history.attaching(places[0], calls[-1].depth)):
+        if calls and (line := history.attaching(places[0], calls[-1].depth, calls[-1].moment)):
             owner = type(calls[-1].step.owner).__name__
             raise _refusal(name, f"{line.where} may have added its module after {owner} had initialised its own", "")
         is_counted, is_lost, stack = self._is_counted(unset, calls), unset.may_have_lost_count, None

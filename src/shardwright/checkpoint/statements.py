@@ -21,7 +21,7 @@ class Statement:
     names: set[str] = dataclasses.field(default_factory=set)  # of globals and attributes, and the words in strings
     numbers: set[float] = dataclasses.field(default_factory=set)
     inner: list[types.CodeType] = dataclasses.field(default_factory=list)
-    target: Chain = ("", "")  # the attribute that it assigns
+    target: Chain = ("", "")  # the attribute that it assigns, which is head# for f"head{i}"
     is_conditional: bool = False
     calls: bool = False
     passes_arguments: bool = False
@@ -52,6 +52,8 @@ def statements(code: types.CodeType, me: str) -> list[Statement]:
             now.names.update(value.split("."))
         elif kind in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) in (int, float):
             now.numbers.add(value)
+        elif kind.startswith("FORMAT_") and strings:
+            strings[-1] += "#"
         elif kind in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             now.calls, now.passes_arguments = True, value != 0
         now.has_arithmetic |= kind in ("BINARY_OP", "UNARY_NEGATIVE") and value != "[]"
@@ -61,6 +63,8 @@ def statements(code: types.CodeType, me: str) -> list[Statement]:
         if not kind.startswith(ENDS):
             continue
         now.is_conditional = offset < branch_end
+        if kind.startswith("RETURN_"):  # so what follows may not run
+            branch_end = len(code.co_code)
         if kind == "STORE_ATTR":
             now.target, now.chains = (*receiver, value), now.chains[: -1 if receiver[-1] else None]
             if length == len(now.target) and found:  # a further target of the last statement

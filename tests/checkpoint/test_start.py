@@ -206,6 +206,54 @@ class Numbered(Gpt):
         self.heads.append(nn.Linear(N, N))
 
 
+class Norm(Two):
+    def __init__(self, has_bias=True):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2 * N), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(N)) if has_bias else None
+        if has_bias:
+            self.register_buffer("steps", torch.zeros((), dtype=torch.int64), persistent=False)
+        else:
+            self.register_buffer("steps", None)
+
+
+class Halved(Norm):
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.weight[:N].mul_(0.5)
+
+
+def nearly_constant(name):
+    class Shifted(Two):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.zeros(N) - 3)
+
+    class Either(Two):
+        def __init__(self, given=None):
+            super().__init__()
+            self.gain = given if given is not None else nn.Parameter(torch.ones(N))
+
+    class Branched(Two):
+        def __init__(self, is_random=True):
+            super().__init__()
+            if is_random:
+                self.gain = nn.Parameter(torch.randn(N))
+            else:
+                self.gain = nn.Parameter(torch.ones(N))
+
+    class Drawn(Two):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.zeros(N))
+            nn.init.normal_(self.gain)
+
+    return locals()[name]()
+
+
 def llama():
     import transformers
 
@@ -284,6 +332,7 @@ REFUSED = [
     (lambda: Optional(False, WRITES[1]), "first.weight.*Optional.__init__.*condition"),
     (Returning, "first.weight.*Returning.__init__.*condition"),
     (Appended, "heads.0.weight.*Appended.__init__ may have added"),
+    *((partial(nearly_constant, name), "gain") for name in ("Shifted", "Either", "Branched", "Drawn")),
     (Rescaled, "running_var.*Rescaled.__init__"),
     (Gain, "gain.*Gain.__init__"),
     (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight"),
@@ -417,7 +466,7 @@ def dit():
 ACCEPTED = [
     *(Reset, NeverCalled, OnlyDefined, TiedBackwards, Gpt, CopiedAndReset, torch_modules, control_net, dit),
     *(partial(kind, write) for kind in (TiedFirst, TiedLast) for write in (nn.init.normal_, nn.init.trunc_normal_)),
-    *(modern_bert, Numbered),
+    *(modern_bert, Numbered, Norm, Halved),
     lambda: Optional(True, WRITES[0]),
     lambda: Optional(False, WRITES[0]),
     lambda: subclass("Headed"),

@@ -13,9 +13,11 @@ class Step(NamedTuple):
     method: str
     arguments: tuple[nn.Module, ...] = ()
     runs_on_meta: bool = True
+    fill: int | None = None  # in place of a call, the owner's tensor named `method` is filled with it
 
     def run(self) -> None:
-        getattr(self.owner, self.method)(*self.arguments)
+        member = getattr(self.owner, self.method)
+        member(*self.arguments) if self.fill is None else member.fill_(self.fill)
 
 
 class Adapter(NamedTuple):

@@ -107,6 +107,14 @@ class History:
             for step in _steps(place.inwards[depth:], method)
         ]
 
+    def filling(self, place: Place) -> list[Call]:
+        """If the tensor is made as ones or as zeros, whichever branch its constructor takes."""
+        module, name = place.slot
+        lines = [x for x in self._constructor(module) if x.is_own and x.statement.target == ("self", name)]
+        kinds = {None if line.is_trusted else line.statement.constant for line in lines} - {"None"}
+        steps = [Step(module, name, (), False, CONSTANT[kind]) for kind in ("ones", "zeros") if kinds == {kind}]
+        return [Call(step, len(place.inwards) - 1, START) for step in steps]
+
     def tied_at(self, place: Place) -> Moment:
         """START if the tensor may have been made there."""
         for depth, module in reversed(list(enumerate(place.inwards))):

@@ -166,8 +166,12 @@ class _Start:
                 cause = f"it may be a copy made by {line.where}, which keeps no trace of its values"
                 raise _refusal(name, cause, "Build each module by a call of its own")
         if (value := self._replay.values(places, calls, stack)) is None:
-            calls = history.spare_calls(places[0])
-            value, is_counted = self._from_spare(unset, calls), is_counted or self._is_counted(unset, calls)
+            spare = history.spare_calls(places[0])
+            if (value := self._from_spare(unset, spare)) is not None:
+                is_counted = is_counted or self._is_counted(unset, spare)
+            else:
+                value = self._from_statement(unset, calls, stack)
+                is_counted = is_counted and not (is_lost or history.copier(places[0]))  # a lost count is 0 too
         if not is_counted and ((line := history.any_write(places[0])) or not is_lost):
             kinds = " or ".join(dict.fromkeys(f"{type(each).__name__}.__init__" for each in places[0].inwards[::-1]))
             raise _unseen(name, line.where if line else f"{kinds}, or code that ran later,")
@@ -188,15 +192,20 @@ class _Start:
                 raise _refusal(unset.name, cause, "Move the condition into the initialiser")
         return certain
 
-    def _from_spare(self, unset: _Unset, calls: list[Call]) -> Values:
+    def _from_spare(self, unset: _Unset, calls: list[Call]) -> Values | None:
         """Initialisers that no constructor calls may stand in for the statement that makes a tensor."""
         if (value := self._replay.values(unset.places, calls)) is None:
-            kind = type(unset.places[0].inwards[-1]).__name__
-            fix = f"Set it in a reset_parameters method that {kind}.__init__ calls"
-            raise _refusal(unset.name, "no weights or initialiser give it values", fix)
+            return None
         if line := self._history.contradiction(unset.places[0], lambda: value[...]):
             cause = f"{line.where} may give it other values than the initialiser does, which no constructor calls"
             raise _refusal(unset.name, cause, "Call that at the end of __init__")
+        return value
+
+    def _from_statement(self, unset: _Unset, calls: list[Call], stack: int | None) -> Values:
+        if (value := self._replay.values(unset.places, self._history.filling(unset.places[0]) + calls, stack)) is None:
+            kind = type(unset.places[0].inwards[-1]).__name__
+            fix = f"Set it in a reset_parameters method that {kind}.__init__ calls"
+            raise _refusal(unset.name, "no weights or initialiser give it values", fix)
         return value
 
     def _is_counted(self, unset: _Unset, calls: list[Call]) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import functools
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,13 @@ from typing import Any
 Chain = tuple[str, ...]  # a variable, or "" for any other value, and then the attributes that are read from it
 SETTERS = {"setattr", "register_buffer", "register_parameter", "add_module", "register_module"}
 ENDS = ("STORE_", "POP_TOP", "RETURN_")
+SIGNS = {"CALL": "(", "POP_JUMP": "?", "RAISE": "?", "JUMP_FORWARD": "|"}
+UNSEEN = ("LOAD_CONST", "LOAD_SMALL_INT", "PRECALL", "KW_NAMES", "PUSH_NULL", "RESUME", "NOP", "NOT_TAKEN", *ENDS)
+# The outline of `self.x = nn.Parameter(torch.ones(...))` or the like, under any condition, or with None in its place.
+CONSTANT = re.compile(
+    r"(\| )*([^|]*\? )?(self |self register_\w+ \( |(self register_\w+|(torch )?(nn )?(Parameter|Buffer)) "
+    r"torch (?P<fill>ones|zeros) [^(?|]*\( \( (\| )?(self )?)"
+)
 
 
 @dataclasses.dataclass
@@ -28,6 +36,13 @@ class Statement:
     has_arithmetic: bool = False
     updates: bool = False  # as `x[i] = ...` and `x *= ...` do
     reads_data: bool = False
+    outline: str = ""  # its names and operations, in the order in which they run
+
+    @property
+    def constant(self) -> str | None:
+        """What it assigns, if that is only "ones", "zeros" or "None"."""
+        match = CONSTANT.fullmatch(self.outline)
+        return match and str(match["fill"])
 
 
 @functools.cache
@@ -56,6 +71,8 @@ def statements(code: types.CodeType, me: str) -> list[Statement]:
             strings[-1] += "#"
         elif kind in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             now.calls, now.passes_arguments = True, value != 0
+        if not kind.startswith(UNSEEN):
+            now.outline += f"{chain[-1] if chain else next((SIGNS[x] for x in SIGNS if kind.startswith(x)), kind)} "
         now.has_arithmetic |= kind in ("BINARY_OP", "UNARY_NEGATIVE") and value != "[]"
         now.updates |= kind in ("STORE_SUBSCR", "STORE_SLICE") or (kind == "BINARY_OP" and value.endswith("="))
         if kind.startswith(("POP_JUMP", "JUMP_FORWARD")):

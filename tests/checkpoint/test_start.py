@@ -226,6 +226,32 @@ class Halved(Norm):
         self.weight[:N].mul_(0.5)
 
 
+class Customary(Two):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(1, N), requires_grad=False)
+        self.apply(self.init_weights)
+        self.initialize_weights()
+
+    def init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.trunc_normal_(module.weight, std=0.02)
+
+    def initialize_weights(self):
+        self.table.data.copy_(torch.arange(N).cos())
+        zero_data(self.last)
+
+
+class Rebuilt(Two):
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.last = nn.Linear(N, N)
+        zero_data(self.last)
+
+
 def nearly_constant(name):
     class Shifted(Two):
         def __init__(self):
@@ -333,6 +359,7 @@ REFUSED = [
     (Returning, "first.weight.*Returning.__init__.*condition"),
     (Appended, "heads.0.weight.*Appended.__init__ may have added"),
     *((partial(nearly_constant, name), "gain") for name in ("Shifted", "Either", "Branched", "Drawn")),
+    (Rebuilt, "last.weight.*builds its module anew"),
     (Rescaled, "running_var.*Rescaled.__init__"),
     (Gain, "gain.*Gain.__init__"),
     (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight"),
@@ -466,7 +493,7 @@ def dit():
 ACCEPTED = [
     *(Reset, NeverCalled, OnlyDefined, TiedBackwards, Gpt, CopiedAndReset, torch_modules, control_net, dit),
     *(partial(kind, write) for kind in (TiedFirst, TiedLast) for write in (nn.init.normal_, nn.init.trunc_normal_)),
-    *(modern_bert, Numbered, Norm, Halved),
+    *(modern_bert, Numbered, Norm, Halved, Customary),
     lambda: Optional(True, WRITES[0]),
     lambda: Optional(False, WRITES[0]),
     lambda: subclass("Headed"),

@@ -16,7 +16,8 @@ from torch import nn
 from shardwright.checkpoint.builders import BUILDERS
 from shardwright.checkpoint.statements import Chain, Statement, statements
 
-INITIALISERS = ("reset_parameters", "_reset_parameters", "_init_weights")
+STANDARD = ("reset_parameters", "_reset_parameters", "_init_weights")
+CUSTOMARY = ("init_weights", "initialize_weights", "_initialize_weights")  # a library may mean something else by them
 
 
 class Line(NamedTuple):
@@ -103,7 +104,7 @@ class Reader:
                 inner += self._code(nested, scope, kind, names, read, me)
             for chain in (chain for chain in statement.chains if chain[-1] != "__init__"):
                 is_method = kind is not None and chain[0] == "self" and len(chain) == 2
-                if is_method and chain[1] == initialiser in INITIALISERS:
+                if kind and is_method and chain[1] == initialiser in initialisers(kind):
                     continue
                 for function in self._meanings(chain, scope, kind if is_method else None):
                     meant.add(function.__name__)
@@ -132,25 +133,24 @@ class Reader:
         return filter(None, dict.fromkeys(map(_function, things)))
 
 
-def takes_a_module(kind: type, method: str) -> bool:
-    return _arguments(kind, method) == 1 and method == "_init_weights"
-
-
-def defined_initialisers(kind: type) -> list[str]:
-    return [method for method in INITIALISERS if _arguments(kind, method) == 0 or takes_a_module(kind, method)]
+@functools.cache
+def initialisers(kind: type) -> dict[str, bool]:
+    """Those that the class has, and whether each takes a module."""
+    theirs = {name for base in kind.__mro__ if _package(base.__module__) in _trusted() for name in vars(base)}
+    counts = {name: _arguments(kind, name) for name in (*STANDARD, *(x for x in CUSTOMARY if x not in theirs))}
+    return {name: count == 1 for name, count in counts.items() if count == 0 or (count == 1 and "weights" in name)}
 
 
 def _initialiser(statement: Statement, kind: type) -> str:
     match statement.chains[-2:]:
-        case [("self", "apply"), ("self", method)] if takes_a_module(kind, method):
+        case [("self", "apply"), ("self", method)] if initialisers(kind).get(method):
             return method
         case [*_, ("self", method)] if statement.calls and not statement.passes_arguments:
             finishers = (name for builder in BUILDERS for name in builder.finishers)
-            return method if (method in INITIALISERS and _arguments(kind, method) == 0) or method in finishers else ""
+            return method if initialisers(kind).get(method) is False or method in finishers else ""
     return ""
 
 
-@functools.cache
 def _arguments(kind: type, method: str) -> int | None:
     """How many a call needs."""
     if not callable(function := getattr(kind, method, None)):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwright.capture.state import tensor_slots
 from shardwright.checkpoint.builders import BUILDERS, Step
-from shardwright.checkpoint.construction import INITIALISERS, Line, Reader, defined_initialisers, takes_a_module
+from shardwright.checkpoint.construction import STANDARD, Line, Reader, initialisers
 from shardwright.checkpoint.statements import SETTERS
 
 UNCOUNTED = {"trunc_normal_", "orthogonal_", "dirac_", "sparse_"}
@@ -86,7 +86,7 @@ class History:
                 if line.assigns(place.parts[depth]):
                     may_stay = is_assigned and line.is_conditional  # as when this is another branch
                     own, is_assigned = [call._replace(is_certain=False) for call in own if may_stay], True
-                elif line.initialiser in INITIALISERS:
+                elif line.initialiser in initialisers(type(module)):
                     steps = _steps(place.inwards[depth:], line.initialiser)
                 elif line.initialiser:
                     builders = (builder for builder in BUILDERS if line.initialiser in builder.finishers)
@@ -99,11 +99,12 @@ class History:
         return calls
 
     def spare_calls(self, place: Place) -> list[Call]:
-        """Of all the initialisers that are defined, for a tensor that the constructors leave without values."""
+        """Of the standard initialisers that are defined, for a tensor that the constructors leave without values."""
         return [
             Call(step, depth)
             for depth, module in reversed(list(enumerate(place.inwards)))
-            for method in defined_initialisers(type(module))
+            for method in initialisers(type(module))
+            if method in STANDARD
             for step in _steps(place.inwards[depth:], method)
         ]
 
@@ -215,7 +216,7 @@ class History:
 
 
 def _steps(inwards: list[nn.Module], method: str) -> list[Step]:
-    if takes_a_module(type(inwards[0]), method):
+    if initialisers(type(inwards[0]))[method]:
         return [Step(inwards[0], method, (module,)) for module in reversed(inwards)]
     return [Step(inwards[0], method)]
 

@@ -172,6 +172,8 @@ class _Start:
             else:
                 value = self._from_statement(unset, calls, stack)
                 is_counted = is_counted and not (is_lost or history.copier(places[0]))  # a lost count is 0 too
+        if Place.of(places[0].inwards[0], ".".join(places[0].parts)).slot != places[0].slot:
+            raise _refusal(name, "an initialiser builds its module anew", "Build modules in __init__ itself")
         if not is_counted and ((line := history.any_write(places[0])) or not is_lost):
             kinds = " or ".join(dict.fromkeys(f"{type(each).__name__}.__init__" for each in places[0].inwards[::-1]))
             raise _unseen(name, line.where if line else f"{kinds}, or code that ran later,")

@@ -70,6 +70,12 @@ def flaw(shape: Sequence[int], boxes: Sequence[Box]) -> str | None:
     return f"lacks the elements {where}, and has {count} of {math.prod(shape)} in all"
 
 
+def within(outer: Box, other: Box) -> Box:
+    """Where two boxes meet, counted from the corner of the first."""
+    sides = zip(outer, other, strict=True)
+    return tuple(range(max(b.start - a.start, 0), max(min(a.stop, b.stop) - a.start, 0)) for a, b in sides)
+
+
 def _slices(box: Box) -> str:
     return f"[{', '.join(f'{side.start}:{side.stop}' for side in box)}]"
 

@@ -104,7 +104,7 @@ class Reader:
                 inner += self._code(nested, scope, kind, names, read, me)
             for chain in (chain for chain in statement.chains if chain[-1] != "__init__"):
                 is_method = kind is not None and chain[0] == "self" and len(chain) == 2
-                if kind and is_method and chain[1] == initialiser in initialisers(kind):
+                if kind and is_method and chain[1] == initialiser and initialiser in initialisers(kind):
                     continue
                 for function in self._meanings(chain, scope, kind if is_method else None):
                     meant.add(function.__name__)
@@ -133,7 +133,6 @@ class Reader:
         return filter(None, dict.fromkeys(map(_function, things)))
 
 
-@functools.cache
 def initialisers(kind: type) -> dict[str, bool]:
     """Those that the class has, and whether each takes a module."""
     theirs = {name for base in kind.__mro__ if _package(base.__module__) in _trusted() for name in vars(base)}
@@ -151,6 +150,7 @@ def _initialiser(statement: Statement, kind: type) -> str:
     return ""
 
 
+@functools.cache
 def _arguments(kind: type, method: str) -> int | None:
     """How many a call needs."""
     if not callable(function := getattr(kind, method, None)):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardwright import torch_private
+from shardwright.checkpoint.chunks import within
 from shardwright.comm.routes import Box, select
 
 Result = TypeVar("Result")
@@ -62,8 +63,8 @@ class Deferred:
                 number = np.ravel_multi_index([i // n for i, n in zip(corner, sides, strict=True)], counts)
                 torch.default_generator.manual_seed(self._seed + int(number))
                 for write in self._writes:
-                    write.apply(select(values, _within(cell, write.box)))
-                select(part, _within(box, cell)).copy_(select(values, _within(cell, box)))
+                    write.apply(select(values, within(cell, write.box)))
+                select(part, within(box, cell)).copy_(select(values, within(cell, box)))
         return part
 
     def _box(self, view: Tensor) -> Box | None:
@@ -154,11 +155,3 @@ def _cell_sides(shape: torch.Size) -> list[int]:
     for dim in reversed(range(len(shape))):
         sides.insert(0, min(shape[dim], CELL // math.prod(sides), CELL_SIDE if dim else CELL))
     return sides
-
-
-def _within(outer: Box, other: Box) -> Box:
-    """Where two boxes meet, counted from the corner of the first."""
-    return tuple(
-        range(max(b.start - a.start, 0), max(min(a.stop, b.stop) - a.start, 0))
-        for a, b in zip(outer, other, strict=True)
-    )

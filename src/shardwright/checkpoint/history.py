@@ -25,7 +25,9 @@ ADDING = {"append", "insert", "extend", *SETTERS}
 EMPTY = {"empty", "empty_like", "new_empty", "Tensor", "FloatTensor"}
 RANDOM = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "normal_", "uniform_"}
 CONSTANT = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1, "full": None, "full_like": None, "tensor": None}
-Moment = tuple[float, float]  # minus the depth of a module, as inner ones are built first, and a line of its constructor
+Moment = tuple[
+    float, float
+]  # minus the depth of a module, as inner ones are built first, and a line of its constructor
 START, END = (-math.inf, 0), (math.inf, 0)
 
 
@@ -86,7 +88,7 @@ class History:
                 if line.assigns(place.parts[depth]):
                     may_stay = is_assigned and line.is_conditional  # as when this is another branch
                     own, is_assigned = [call._replace(is_certain=False) for call in own if may_stay], True
-                elif line.initialiser in initialisers(type(module)):
+                elif line.initialiser and line.initialiser in initialisers(type(module)):
                     steps = _steps(place.inwards[depth:], line.initialiser)
                 elif line.initialiser:
                     builders = (builder for builder in BUILDERS if line.initialiser in builder.finishers)
@@ -94,7 +96,9 @@ class History:
                     steps = [
                         step for each in builders for step in each.steps(place.inwards[depth:]) if step not in done
                     ]
-                own += [Call(step, depth, (-depth, index), line.is_trusted or not line.is_conditional) for step in steps]
+                own += [
+                    Call(step, depth, (-depth, index), line.is_trusted or not line.is_conditional) for step in steps
+                ]
             calls += own
         return calls
 

@@ -38,13 +38,13 @@ class _Unset(NamedTuple):
 
 class _Start:
     def __init__(self, model: nn.Module, names: list[str], seed: int, stored: Mapping[str, list[Stored]]) -> None:
-        self._model, self._stored, self._tensors = model, stored, _tensors(model)
+        self._model, self._stored, self._tensors = model, stored, named_tensors(model)
         self._first = {id(tensor): name for name, tensor in reversed(self._tensors.items())}
         self._copies = {name: x for builder in BUILDERS for name, x in builder.copies(model).items()}
         self._adapters = {name: x for builder in BUILDERS for x in builder.adapters(model) for name in x.names}
         blanks = {id(tensor): like(tensor, "meta") for tensor in self._tensors.values()}
         scratch, places = _unwrapped(copy.deepcopy(model, dict(blanks))), dict[int, list[Place]]()
-        for name, blank in _tensors(scratch).items():
+        for name, blank in named_tensors(scratch).items():
             places.setdefault(id(blank), []).append(Place.of(scratch, name))
         self._places = {name: places.get(id(blanks[id(self._tensors[name])]), []) for name in names}
         self._history = History(model)
@@ -113,7 +113,7 @@ class _Start:
         assert construct is not None
         try:
             with self._replay.drawing(device, path):
-                tensors = _tensors(construct() if device == "meta" else deferring.run(construct))
+                tensors = named_tensors(construct() if device == "meta" else deferring.run(construct))
         except Exception:  # it needs more than its configuration, so its code is judged as any other
             tensors = {}
         return lambda name: (
@@ -238,5 +238,5 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.capture.state import named_buffers
-from shardwright.checkpoint.initialise import initial_values
+from shardwright.checkpoint.initialise import initial_values, named_tensors
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.model import ShardedModel
@@ -16,7 +15,7 @@ from shardwright.tensors.parameters import ties
 @torch.no_grad()
 def starting_values(model: nn.Module, sharded: ShardedModel, stored: dict[str, list[Stored]]) -> dict[str, Tensor]:
     """By first name, shards of parameters and whole buffers: all that is stored or on `meta`. All ranks call it."""
-    tensors = dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
+    tensors = named_tensors(model)
     unset = [name for name, *_ in ties(tensors.items()) if tensors[name].is_meta and name not in stored]
     generator = torch.default_generator.clone_state()  # so that a refusal leaves the script's own as it was
     # The ranks meet here, before anything can fail on only one of them.

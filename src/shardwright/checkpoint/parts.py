@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from shardwright import torch_private
-from shardwright.checkpoint.chunks import Chunk, chunks_in, flaw, read_chunks
-from shardwright.comm.routes import Box, select
+from shardwright.checkpoint.chunks import Chunk, chunks_in, flaw, read_chunks, within
+from shardwright.comm.routes import select
 from shardwright.errors import ShardwrightError, refusing
 from shardwright.ranks.world import World
 from shardwright.tensors.sharded import ShardedTensor
@@ -72,10 +72,10 @@ def read_into(folder: Path, tensors: list[tuple[str, Tensor]]) -> None:
     for name, tensor in tensors:
         blocks = part_of(tensor).blocks
         for chunk in chunks.get(name, ()):
-            if shared := [(both, box, block) for box, block in blocks if all(both := _overlap(box, chunk.box))]:
+            if shared := [(box, block) for box, block in blocks if all(within(box, chunk.box))]:
                 stored = _read(folder, chunk)
-                for both, box, block in shared:
-                    select(block, _within(both, box)).copy_(select(stored, _within(both, chunk.box)))
+                for box, block in shared:
+                    select(block, within(box, chunk.box)).copy_(select(stored, within(chunk.box, box)))
 
 
 def _first_flaw(shapes: list[tuple[str, tuple[int, ...]]], chunks: dict[str, list[Chunk]]) -> str | None:
@@ -91,14 +91,6 @@ def _read(folder: Path, chunk: Chunk) -> Tensor:
         if stored.shape != tuple(map(len, chunk.box)):
             raise ValueError(f"a block has the shape {list(stored.shape)}, which is not the index's")
     return stored.detach()
-
-
-def _overlap(one: Box, other: Box) -> Box:
-    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
-
-
-def _within(inner: Box, outer: Box) -> Box:
-    return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
 
 
 class _Writing(dcp.DefaultSavePlanner):

@@ -1,6 +1,7 @@
 """A tensor on `meta` gets what building on the CPU gives it, or is refused."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -176,6 +177,109 @@ class Optional(Two):
         self.write(self)
 
 
+class Returning(Two):
+    def __init__(self, resets=False):
+        super().__init__()
+        if not resets:
+            return
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        zero_data(self)
+
+
+class Appended(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList()
+        self.apply(self._init_weights)
+        self.heads.append(nn.Linear(N, N))
+
+
+class Numbered(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.apply(self._init_weights)
+        for i in range(2):
+            self.add_module(f"head{i}", nn.Linear(N, N))
+        self.heads = nn.ModuleList()
+        self.heads.append(nn.Linear(N, N))
+
+
+class Norm(Two):
+    def __init__(self, has_bias=True):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2 * N), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(N)) if has_bias else None
+        if has_bias:
+            self.register_buffer("steps", torch.zeros((), dtype=torch.int64), persistent=False)
+        else:
+            self.register_buffer("steps", None)
+
+
+class Halved(Norm):
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.weight[:N].mul_(0.5)
+
+
+class Customary(Two):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(1, N), requires_grad=False)
+        self.apply(self.init_weights)
+        self.initialize_weights()
+
+    def init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.trunc_normal_(module.weight, std=0.02)
+
+    def initialize_weights(self):
+        self.table.data.copy_(torch.arange(N).cos())
+        zero_data(self.last)
+
+
+class Rebuilt(Two):
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.last = nn.Linear(N, N)
+        zero_data(self.last)
+
+
+def nearly_constant(name):
+    class Shifted(Two):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.zeros(N) - 3)
+
+    class Either(Two):
+        def __init__(self, given=None):
+            super().__init__()
+            self.gain = given if given is not None else nn.Parameter(torch.ones(N))
+
+    class Branched(Two):
+        def __init__(self, is_random=True):
+            super().__init__()
+            if is_random:
+                self.gain = nn.Parameter(torch.randn(N))
+            else:
+                self.gain = nn.Parameter(torch.ones(N))
+
+    class Drawn(Two):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.zeros(N))
+            nn.init.normal_(self.gain)
+
+    return locals()[name]()
+
+
 def llama():
     import transformers
 
@@ -252,6 +356,10 @@ REFUSED = [
     (Scaled, "body.last.weight.*Scaled.__init__"),
     (Copied, "layers.0.weight.*a copy made by Copied.__init__"),
     (lambda: Optional(False, WRITES[1]), "first.weight.*Optional.__init__.*condition"),
+    (Returning, "first.weight.*Returning.__init__.*condition"),
+    (Appended, "heads.0.weight.*Appended.__init__ may have added"),
+    *((partial(nearly_constant, name), "gain") for name in ("Shifted", "Either", "Branched", "Drawn")),
+    (Rebuilt, "last.weight.*builds its module anew"),
     (Rescaled, "running_var.*Rescaled.__init__"),
     (Gain, "gain.*Gain.__init__"),
     (lambda: nn.Sequential(nn.Embedding.from_pretrained(torch.eye(N)), Two()), "0.weight"),
@@ -320,6 +428,38 @@ class TiedBackwards(nn.Module):
         this.head.bias.data.zero_()
 
 
+class Untied(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write, self.embed, self.head = write, nn.Embedding(N, N), nn.Linear(N, N)
+
+    def _init_weights(self, module):
+        if module is not self:
+            self.write(module.weight, std=0.02 if module is self.head else 0.3)
+
+
+class TiedFirst(Untied):
+    def __init__(self, write):
+        super().__init__(write)
+        self.head.weight = self.embed.weight
+        self.apply(self._init_weights)
+
+
+class TiedLast(Untied):
+    def __init__(self, write):
+        super().__init__(write)
+        self.apply(self._init_weights)
+        self.head.weight = self.embed.weight
+
+
+def modern_bert():
+    """The model's own initialiser writes the head, before that is tied."""
+    import transformers
+
+    tokens = dict.fromkeys(f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep"))
+    return transformers.ModernBertForMaskedLM(transformers.ModernBertConfig(**LLAMA, **tokens))
+
+
 class CopiedAndReset(nn.Module):
     def __init__(self):
         super().__init__()
@@ -352,6 +492,8 @@ def dit():
 
 ACCEPTED = [
     *(Reset, NeverCalled, OnlyDefined, TiedBackwards, Gpt, CopiedAndReset, torch_modules, control_net, dit),
+    *(partial(kind, write) for kind in (TiedFirst, TiedLast) for write in (nn.init.normal_, nn.init.trunc_normal_)),
+    *(modern_bert, Numbered, Norm, Halved, Customary),
     lambda: Optional(True, WRITES[0]),
     lambda: Optional(False, WRITES[0]),
     lambda: subclass("Headed"),

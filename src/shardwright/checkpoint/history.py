@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwright.capture.state import tensor_slots
 from shardwright.checkpoint.builders import BUILDERS, Step
-from shardwright.checkpoint.construction import INITIALISERS, Line, Reader, defined_initialisers, takes_a_module
+from shardwright.checkpoint.construction import STANDARD, Line, Reader, initialisers
 from shardwright.checkpoint.statements import SETTERS
 
 UNCOUNTED = {"trunc_normal_", "orthogonal_", "dirac_", "sparse_"}
@@ -25,6 +25,10 @@ ADDING = {"append", "insert", "extend", *SETTERS}
 EMPTY = {"empty", "empty_like", "new_empty", "Tensor", "FloatTensor"}
 RANDOM = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "normal_", "uniform_"}
 CONSTANT = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1, "full": None, "full_like": None, "tensor": None}
+Moment = tuple[
+    float, float
+]  # minus the depth of a module, as inner ones are built first, and a line of its constructor
+START, END = (-math.inf, 0), (math.inf, 0)
 
 
 class Place(NamedTuple):
@@ -32,6 +36,7 @@ class Place(NamedTuple):
 
     parts: list[str]
     inwards: list[nn.Module]
+    since: Moment = START  # when it was tied to the tensor
 
     @staticmethod
     def of(model: nn.Module, name: str) -> "Place":
@@ -40,12 +45,17 @@ class Place(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        return getattr(self.inwards[-1], self.parts[-1])
+        return getattr(*self.slot)
+
+    @property
+    def slot(self) -> tuple[nn.Module, str]:
+        return self.inwards[-1], self.parts[-1]
 
 
 class Call(NamedTuple):
     step: Step
     depth: int  # of the module whose constructor makes it
+    moment: Moment = END
     is_certain: bool = True
 
 
@@ -61,23 +71,24 @@ class History:
         """Of the initialisers that the constructors apply to the tensor that was made at the first place, in order."""
         place, *others = places
         calls = self._calls(place)
-        if not others or any(".".join(other.parts) in _tied_later(other) for other in others):
+        if not others:
             return calls
         for other in others:  # a constructor that has tied it meets it under each name
-            calls += [call for call in self._calls(other) if call.step.owner in place.inwards and call not in calls]
+            later = (call for call in self._calls(other) if call.moment > other.since)
+            calls += [call for call in later if call.step.owner in place.inwards and call not in calls]
         order = {module: index for index, module in enumerate(_children_first(place.inwards[0]))}
-        return sorted(calls, key=lambda call: (-call.depth, *(order[module] for module in call.step.arguments)))
+        return sorted(calls, key=lambda call: (call.moment, *(order[module] for module in call.step.arguments)))
 
     def _calls(self, place: Place) -> list[Call]:
         calls: list[Call] = []
         for depth, module in reversed(list(enumerate(place.inwards))):
             own, is_assigned = list[Call](), False
-            for line in self._constructor(module):
+            for index, line in enumerate(self._constructor(module)):
                 steps: list[Step] = []
                 if line.assigns(place.parts[depth]):
                     may_stay = is_assigned and line.is_conditional  # as when this is another branch
                     own, is_assigned = [call._replace(is_certain=False) for call in own if may_stay], True
-                elif line.initialiser in INITIALISERS:
+                elif line.initialiser and line.initialiser in initialisers(type(module)):
                     steps = _steps(place.inwards[depth:], line.initialiser)
                 elif line.initialiser:
                     builders = (builder for builder in BUILDERS if line.initialiser in builder.finishers)
@@ -85,28 +96,39 @@ class History:
                     steps = [
                         step for each in builders for step in each.steps(place.inwards[depth:]) if step not in done
                     ]
-                own += [Call(step, depth, line.is_trusted or not line.is_conditional) for step in steps]
+                own += [
+                    Call(step, depth, (-depth, index), line.is_trusted or not line.is_conditional) for step in steps
+                ]
             calls += own
         return calls
 
     def spare_calls(self, place: Place) -> list[Call]:
-        """Of all the initialisers that are defined, for a tensor that the constructors leave without values."""
+        """Of the standard initialisers that are defined, for a tensor that the constructors leave without values."""
         return [
             Call(step, depth)
             for depth, module in reversed(list(enumerate(place.inwards)))
-            for method in defined_initialisers(type(module))
+            for method in initialisers(type(module))
+            if method in STANDARD
             for step in _steps(place.inwards[depth:], method)
         ]
 
-    def origins(self, places: list[Place]) -> list[Place]:
-        """Of a tied tensor's places, those where it may have been made."""
-        tied = {name for place in places for name in _tied_later(place)}
-        return [
-            place
-            for place in places
-            if ".".join(place.parts) not in tied
-            and not any(self._stores(line, place) and _is_tie(line) for line in self._lines(place))
-        ]
+    def filling(self, place: Place) -> list[Call]:
+        """If the tensor is made as ones or as zeros, whichever branch its constructor takes."""
+        module, name = place.slot
+        lines = [x for x in self._constructor(module) if x.is_own and x.statement.target == ("self", name)]
+        kinds = {None if line.is_trusted else line.statement.constant for line in lines} - {"None"}
+        steps = [Step(module, name, (), False, CONSTANT[kind]) for kind in ("ones", "zeros") if kinds == {kind}]
+        return [Call(step, len(place.inwards) - 1, START) for step in steps]
+
+    def tied_at(self, place: Place) -> Moment:
+        """START if the tensor may have been made there."""
+        for depth, module in reversed(list(enumerate(place.inwards))):
+            name, lines = ".".join(place.parts[depth:]), list(enumerate(self._constructor(module)))
+            for builder in (each for each in BUILDERS if name in each.tied_later(module)):
+                return -depth, next((i for i, line in lines if line.initialiser in builder.finishers), math.inf)
+            for index in (i for i, line in lines if self._ties(line, place)):
+                return -depth, index
+        return END if any(self._ties(line, place) for line in self._changes(None)) else START
 
     def copier(self, place: Place) -> tuple[int, Line] | None:
         """The outermost constructor that copies modules, and its depth. The script's is -1."""
@@ -132,17 +154,18 @@ class History:
                 return line
         return None
 
-    def attaching(self, place: Place, depth: int) -> Line | None:
-        """Code that may have put the tensor's module under the one at `depth`, after that was constructed."""
+    def attaching(self, place: Place, depth: int, moment: Moment = END) -> Line | None:
+        """Code that may have put the tensor's module under the one at `depth`, after that moment of its constructor."""
+        earlier = {id(line) for i, line in enumerate(self._constructor(place.inwards[depth])) if (-depth, i) < moment}
         kinds = {type(module).__name__ for module in place.inwards[depth + 1 :]}
         for line in (line for line in self._lines(place, depth + 1) if kinds & line.reached):
             statement = line.statement
             adds = statement.updates or not statement.names.isdisjoint(ADDING)
-            is_own = line.is_own and any(line is own for own in self._changes(type(place.inwards[depth])))
+            is_late = not (line.is_own and id(line) in earlier)
             for index in range(depth, len(place.parts) - 1):
                 if type(place.inwards[index + 1]).__name__ in line.reached and (
                     self._targets(line, place.parts[: index + 1])
-                    or (adds and not is_own and index > depth and _names_item(line, place.parts[: index + 1]))
+                    or (adds and is_late and index > depth and _names_item(line, place.parts[: index + 1]))
                 ):
                     return line
         return None
@@ -184,6 +207,9 @@ class History:
         is_remade = line.is_own and line.statement.target == ("self", place.parts[-1]) and line.statement.has_arithmetic
         return (is_tensor and self._targets(line, place.parts)) or (is_remade and not line.assigns(place.parts[-1]))
 
+    def _ties(self, line: Line, place: Place) -> bool:
+        return not line.is_trusted and _is_tie(line) and self._stores(line, place)
+
     def _targets(self, line: Line, parts: list[str]) -> bool:
         """Whether it may assign to that path from outside the constructor of the module that has the attribute."""
         *path, receiver, attribute = line.statement.target
@@ -194,7 +220,7 @@ class History:
 
 
 def _steps(inwards: list[nn.Module], method: str) -> list[Step]:
-    if takes_a_module(type(inwards[0]), method):
+    if initialisers(type(inwards[0]))[method]:
         return [Step(inwards[0], method, (module,)) for module in reversed(inwards)]
     return [Step(inwards[0], method)]
 
@@ -203,11 +229,6 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _children_first(child)
     yield module
-
-
-def _tied_later(place: Place) -> Iterator[str]:
-    for depth, module in enumerate(place.inwards):
-        yield from (".".join([*place.parts[:depth], name]) for each in BUILDERS for name in each.tied_later(module))
 
 
 def _names_item(line: Line, parts: list[str]) -> bool:

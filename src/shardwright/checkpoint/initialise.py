@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwright.capture.state import named_buffers
 from shardwright.checkpoint.builders import BUILDERS, Builder
 from shardwright.checkpoint.deferred import Deferring
-from shardwright.checkpoint.history import Call, History, Place
+from shardwright.checkpoint.history import START, Call, History, Place
 from shardwright.checkpoint.replay import Replay, Values, is_complete, like
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
@@ -38,13 +38,13 @@ class _Unset(NamedTuple):
 
 class _Start:
     def __init__(self, model: nn.Module, names: list[str], seed: int, stored: Mapping[str, list[Stored]]) -> None:
-        self._model, self._stored, self._tensors = model, stored, _tensors(model)
+        self._model, self._stored, self._tensors = model, stored, named_tensors(model)
         self._first = {id(tensor): name for name, tensor in reversed(self._tensors.items())}
         self._copies = {name: x for builder in BUILDERS for name, x in builder.copies(model).items()}
         self._adapters = {name: x for builder in BUILDERS for x in builder.adapters(model) for name in x.names}
         blanks = {id(tensor): like(tensor, "meta") for tensor in self._tensors.values()}
         scratch, places = _unwrapped(copy.deepcopy(model, dict(blanks))), dict[int, list[Place]]()
-        for name, blank in _tensors(scratch).items():
+        for name, blank in named_tensors(scratch).items():
             places.setdefault(id(blank), []).append(Place.of(scratch, name))
         self._places = {name: places.get(id(blanks[id(self._tensors[name])]), []) for name in names}
         self._history = History(model)
@@ -78,13 +78,14 @@ class _Start:
         places, tensor = self._places[name], self._tensors[name]
         if not places:
             raise _refusal(name, "the library that added it can't start it alone", "")
-        origins = self._history.origins(places) if places[1:] else places
-        if len({type(place.inwards[-1]) for place in origins}) != 1:
+        if places[1:]:
+            places = sorted((x._replace(since=self._history.tied_at(x)) for x in places), key=lambda x: x.since)
+        if len({type(place.inwards[-1]) for place in places if place.since == START}) != 1:
             fix = "Tie it in __init__ as self.head.weight = self.embed.weight does"
             raise _refusal(name, "it isn't clear which of the modules that share it made it", fix)
         # Moving a model to meta makes its tensors anew, and so does casting a buffer.
         is_new = not version(tensor) and (self._was_moved or not isinstance(tensor, nn.Parameter))
-        return _Unset(name, sorted(places, key=lambda place: place is not origins[0]), version(tensor), is_new)
+        return _Unset(name, places, version(tensor), is_new)
 
     # What a library has added to a finished model
 
@@ -112,7 +113,7 @@ class _Start:
         assert construct is not None
         try:
             with self._replay.drawing(device, path):
-                tensors = _tensors(construct() if device == "meta" else deferring.run(construct))
+                tensors = named_tensors(construct() if device == "meta" else deferring.run(construct))
         except Exception:  # it needs more than its configuration, so its code is judged as any other
             tensors = {}
         return lambda name: (
@@ -151,7 +152,7 @@ class _Start:
         if line := next(filter(None, map(history.unseen_write, places)), None):
             raise _unseen(name, line.where)
         calls = self._taken(unset, history.calls(places))
-        if calls and (line := history.attaching(places[0], calls[-1].depth)):
+        if calls and (line := history.attaching(places[0], calls[-1].depth, calls[-1].moment)):
             owner = type(calls[-1].step.owner).__name__
             raise _refusal(name, f"{line.where} may have added its module after {owner} had initialised its own", "")
         is_counted, is_lost, stack = self._is_counted(unset, calls), unset.may_have_lost_count, None
@@ -165,8 +166,14 @@ class _Start:
                 cause = f"it may be a copy made by {line.where}, which keeps no trace of its values"
                 raise _refusal(name, cause, "Build each module by a call of its own")
         if (value := self._replay.values(places, calls, stack)) is None:
-            calls = history.spare_calls(places[0])
-            value, is_counted = self._from_spare(unset, calls), is_counted or self._is_counted(unset, calls)
+            spare = history.spare_calls(places[0])
+            if (value := self._from_spare(unset, spare)) is not None:
+                is_counted = is_counted or self._is_counted(unset, spare)
+            else:
+                value = self._from_statement(unset, calls, stack)
+                is_counted = is_counted and not (is_lost or history.copier(places[0]))  # a lost count is 0 too
+        if Place.of(places[0].inwards[0], ".".join(places[0].parts)).slot != places[0].slot:
+            raise _refusal(name, "an initialiser builds its module anew", "Build modules in __init__ itself")
         if not is_counted and ((line := history.any_write(places[0])) or not is_lost):
             kinds = " or ".join(dict.fromkeys(f"{type(each).__name__}.__init__" for each in places[0].inwards[::-1]))
             raise _unseen(name, line.where if line else f"{kinds}, or code that ran later,")
@@ -174,35 +181,40 @@ class _Start:
 
     def _taken(self, unset: _Unset, calls: list[Call]) -> list[Call]:
         """Without those under an `if`, where the count shows that they were left out."""
-        certain, place, replay = [call for call in calls if call.is_certain], unset.places[0], self._replay
-        if certain == calls or replay.writes(place, certain) != unset.writes:
+        certain, places, replay = [call for call in calls if call.is_certain], unset.places, self._replay
+        if certain == calls or replay.writes(places, certain) != unset.writes:
             return calls
-        if (without := replay.values(unset.places, certain)) is None:
+        if (without := replay.values(places, certain)) is None:
             return calls
-        if replay.writes(place, calls) == unset.writes:
-            value = replay.values(unset.places, calls)
+        if replay.writes(places, calls) == unset.writes:
+            value = replay.values(places, calls)
             if value is None or not torch.equal(value[...], without[...]):
-                kind = type(next(place.inwards[call.depth] for call in calls if not call.is_certain)).__name__
+                kind = type(next(places[0].inwards[call.depth] for call in calls if not call.is_certain)).__name__
                 cause = f"{kind}.__init__ initialises it only under a condition, which may not have held"
                 raise _refusal(unset.name, cause, "Move the condition into the initialiser")
         return certain
 
-    def _from_spare(self, unset: _Unset, calls: list[Call]) -> Values:
+    def _from_spare(self, unset: _Unset, calls: list[Call]) -> Values | None:
         """Initialisers that no constructor calls may stand in for the statement that makes a tensor."""
         if (value := self._replay.values(unset.places, calls)) is None:
-            kind = type(unset.places[0].inwards[-1]).__name__
-            fix = f"Set it in a reset_parameters method that {kind}.__init__ calls"
-            raise _refusal(unset.name, "no weights or initialiser give it values", fix)
+            return None
         if line := self._history.contradiction(unset.places[0], lambda: value[...]):
             cause = f"{line.where} may give it other values than the initialiser does, which no constructor calls"
             raise _refusal(unset.name, cause, "Call that at the end of __init__")
+        return value
+
+    def _from_statement(self, unset: _Unset, calls: list[Call], stack: int | None) -> Values:
+        if (value := self._replay.values(unset.places, self._history.filling(unset.places[0]) + calls, stack)) is None:
+            kind = type(unset.places[0].inwards[-1]).__name__
+            fix = f"Set it in a reset_parameters method that {kind}.__init__ calls"
+            raise _refusal(unset.name, "no weights or initialiser give it values", fix)
         return value
 
     def _is_counted(self, unset: _Unset, calls: list[Call]) -> bool:
         """Whether the calls account for all the writes to the tensor, or a trusted constructor does."""
         twins = self._twins(unset.places[0], trusted=True)
         own = (writes for depth, writes, _ in twins if all(call.depth >= depth for call in calls))
-        return self._replay.writes(unset.places[0], calls) == unset.writes or unset.writes in own
+        return self._replay.writes(unset.places, calls) == unset.writes or unset.writes in own
 
 
 def _refusal(name: str, cause: str, fix: str) -> ShardwrightError:
@@ -226,5 +238,5 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))

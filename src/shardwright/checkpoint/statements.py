@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import functools
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,13 @@ from typing import Any
 Chain = tuple[str, ...]  # a variable, or "" for any other value, and then the attributes that are read from it
 SETTERS = {"setattr", "register_buffer", "register_parameter", "add_module", "register_module"}
 ENDS = ("STORE_", "POP_TOP", "RETURN_")
+SIGNS = {"CALL": "(", "POP_JUMP": "?", "RAISE": "?", "JUMP_FORWARD": "|"}
+UNSEEN = ("LOAD_CONST", "LOAD_SMALL_INT", "PRECALL", "KW_NAMES", "PUSH_NULL", "RESUME", "NOP", "NOT_TAKEN", *ENDS)
+# The outline of `self.x = nn.Parameter(torch.ones(...))` or the like, under any condition, or with None in its place.
+CONSTANT = re.compile(
+    r"(\| )*([^|]*\? )?(self |self register_\w+ \( |(self register_\w+|(torch )?(nn )?(Parameter|Buffer)) "
+    r"torch (?P<fill>ones|zeros) [^(?|]*\( \( (\| )?(self )?)"
+)
 
 
 @dataclasses.dataclass
@@ -21,13 +29,20 @@ class Statement:
     names: set[str] = dataclasses.field(default_factory=set)  # of globals and attributes, and the words in strings
     numbers: set[float] = dataclasses.field(default_factory=set)
     inner: list[types.CodeType] = dataclasses.field(default_factory=list)
-    target: Chain = ("", "")  # the attribute that it assigns
+    target: Chain = ("", "")  # the attribute that it assigns, which is head# for f"head{i}"
     is_conditional: bool = False
     calls: bool = False
     passes_arguments: bool = False
     has_arithmetic: bool = False
     updates: bool = False  # as `x[i] = ...` and `x *= ...` do
     reads_data: bool = False
+    outline: str = ""  # its names and operations, in the order in which they run
+
+    @property
+    def constant(self) -> str | None:
+        """What it assigns, if that is only "ones", "zeros" or "None"."""
+        match = CONSTANT.fullmatch(self.outline)
+        return match and str(match["fill"])
 
 
 @functools.cache
@@ -52,8 +67,12 @@ def statements(code: types.CodeType, me: str) -> list[Statement]:
             now.names.update(value.split("."))
         elif kind in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) in (int, float):
             now.numbers.add(value)
+        elif kind.startswith("FORMAT_") and strings:
+            strings[-1] += "#"
         elif kind in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             now.calls, now.passes_arguments = True, value != 0
+        if not kind.startswith(UNSEEN):
+            now.outline += f"{chain[-1] if chain else next((SIGNS[x] for x in SIGNS if kind.startswith(x)), kind)} "
         now.has_arithmetic |= kind in ("BINARY_OP", "UNARY_NEGATIVE") and value != "[]"
         now.updates |= kind in ("STORE_SUBSCR", "STORE_SLICE") or (kind == "BINARY_OP" and value.endswith("="))
         if kind.startswith(("POP_JUMP", "JUMP_FORWARD")):
@@ -61,6 +80,8 @@ def statements(code: types.CodeType, me: str) -> list[Statement]:
         if not kind.startswith(ENDS):
             continue
         now.is_conditional = offset < branch_end
+        if kind.startswith("RETURN_"):  # so what follows may not run
+            branch_end = len(code.co_code)
         if kind == "STORE_ATTR":
             now.target, now.chains = (*receiver, value), now.chains[: -1 if receiver[-1] else None]
             if length == len(now.target) and found:  # a further target of the last statement

@@ -10,6 +10,7 @@ MAX_STEP_TOKENS = 1 << 28  # capture checks a mask's positions, in about 40 byte
 MAX_MICRO_BATCHES, MAX_LORA_RANK = 4096, 1 << 16
 MAX_LAYERS, MAX_EXPERTS, MAX_LABELS, MAX_MODULES = 4096, 1 << 16, 1 << 20, 200_000
 MAX_NESTING = 32
+MAX_QUANTITY = 1e30  # of any rate, size or time, so that no price overflows
 
 # Of JSON and TOML. No part can fail after it has begun, so that the scan stays linear.
 _TOKENS = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*|[\w-]+|\S|\n""")

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.runtime import programs
 from shardwright.runtime.requests import OnRequest
+from shardwright.search.tradeoffs import Tradeoffs
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
 from tests.support.models import CASES
 
@@ -43,6 +44,12 @@ def twins(options, plain=None, example=None):
     plain = plain or Net().double()
     model = parallel(copy.deepcopy(plain), example or {"x": own_rows(0)}, batch="local", **options)
     return DistributedDataParallel(plain, find_unused_parameters=True), model
+
+
+def roomy_twins(options):
+    """A tiny model is sharded only under the recipe, which would gather its weights again for backward."""
+    with mock.patch.object(Tradeoffs, "_regathers", lambda self: (False,)):
+        return twins({"memory": "3GiB"} | options)  # a limit of its own, or the cache might have the usual plan
 
 
 def assert_steps_alike(ddp, model, loss_of, steps=2):

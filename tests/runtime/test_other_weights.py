@@ -34,6 +34,8 @@ def given_other_weights(options):
         lambda m: m(rows()),
     ):
         assert_alike(plain, model, action)
+    given = {name: p.detach() for name, p in teacher.named_parameters()}
+    assert_same(*(torch.func.grad(lambda w, m=m: functional_call(m, w, rows()).sum())(given) for m in (model, plain)))
     for each in (plain, model):
         each.table = nn.Parameter(torch.ones(9, 4).double())
     with pytest.raises(sw.ShardwrightError, match="table was added or replaced"):

@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardwright as sw
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
-from tests.runtime.test_local import DATA, Net, assert_steps_alike, own_rows, twins, usual
+from tests.runtime.test_local import DATA, Net, assert_steps_alike, own_rows, roomy_twins, twins, usual
 from tests.support.compare import whole
 from tests.support.pool import Pool
 
@@ -163,3 +163,66 @@ def writing_differently(name):
 def test_ranks_that_write_different_things_into_shards_are_stopped(name):
     with contextlib.closing(Pool(2)) as pool:
         pool.run(writing_differently, name)
+
+
+def inside(model, is_on):
+    return model.no_sync() if is_on else contextlib.nullcontext()
+
+
+def forward_decides(model, seen):
+    for step, (forward, backward) in enumerate([(True, False), (False, True)]):
+        with inside(model, forward):
+            loss = usual(model, own_rows(step))
+        with inside(model, backward):
+            loss.backward()
+        seen.append(model.module.head.weight.grad.clone())
+
+
+def parting_ways_at_the_end(model, seen):
+    with model.no_sync():
+        model(own_rows(0), extra=True)[0].sum().backward()
+    until_small(model, own_rows(1)).backward()
+
+
+def plain_and_penalised_first(model, seen):
+    for step, loss_of in enumerate([until_small, usual, usual]):
+        with inside(model, step < 2):
+            (loss_of(model, own_rows(step)) + model.module.head.weight.square().sum()).backward()
+        seen += [model.module.head.weight.grad.clone(), model.module.norm.bias.grad.clone()]
+
+
+def holding_and_dropping(model, seen):
+    with model.no_sync():
+        usual(model, own_rows(0)).backward()
+    weight = model.module.head.weight
+    seen += [weight.grad, (weight.detach() * weight.grad).abs().sum()]
+    weight.grad = None
+    if dist.get_rank() == 0:
+        model.zero_grad()
+    usual(model, own_rows(1)).backward()
+
+
+def mixing(options):
+    for script in (forward_decides, parting_ways_at_the_end, plain_and_penalised_first, holding_and_dropping):
+        found = []
+        for each in roomy_twins(options):
+            script(each, seen := [])
+            found.append({script.__name__: (list(map(whole, seen)), gradients(each.module))})
+        assert_same(*found)
+
+
+@pytest.mark.parametrize("options", [DATA, FSDP])
+def test_no_sync_means_what_it_does_under_ddp(ranks, options):
+    ranks(2).run(mixing, options)
+
+
+def with_unused_weights():
+    model, seen = twins(FSDP)[1], []
+    model.extra.weight.register_post_accumulate_grad_hook(seen.append)
+    model.head.weight.register_hook(seen.append)
+    model(own_rows(0))[1].sum().backward()
+    assert not seen
+
+
+def test_hooks_run_only_for_weights_that_get_a_gradient(ranks):
+    ranks(2).run(with_unused_weights)

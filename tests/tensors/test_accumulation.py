@@ -1,16 +1,14 @@
 """no_sync() saves the all-reduces of gradients, and whatever follows it still sees their true sum."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
 
 import shardwright as sw
 from shardwright.comm.pending import recording
-from shardwright.search.tradeoffs import Tradeoffs
 from tests.runtime.small import FSDP, assert_same, batch, gradients, pair, parallel
-from tests.runtime.test_local import own_rows, twins, usual
+from tests.runtime.test_local import own_rows, roomy_twins, usual
 from tests.support.compare import whole
 
 DATA = {"recipe": {"data": "dp"}}
@@ -70,8 +68,7 @@ def test_hooks_autograd_grad_and_an_early_step_see_the_true_gradients(ranks):
 
 def traffic_of_a_step(options, between=lambda model: None):
     """Each call's kinds of collective, in a step of three."""
-    with mock.patch.object(Tradeoffs, "_regathers", lambda self: (False,)):  # as the search decides where all fits
-        ddp, model = twins(FSDP | options)
+    ddp, model = roomy_twins(FSDP | options)
     kinds = []
     for step in range(3):
         for each in (ddp, model):

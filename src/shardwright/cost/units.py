@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from shardwright.errors import ShardwrightError
-from shardwright.limits import shown
+from shardwright.limits import MAX_QUANTITY, shown
 
 Units = Mapping[str, float]
 
@@ -37,6 +37,10 @@ def parse_quantity(value: object, what: str, units: Units, *, may_be_zero: bool 
     if not math.isfinite(number) or number < 0 or (number == 0 and not may_be_zero):
         least = "of at least 0" if may_be_zero else "above 0"
         raise ShardwrightError(f"{what} is {shown(value)}. Give a finite number {least}.")
+    if number and not 1 / MAX_QUANTITY <= number <= MAX_QUANTITY:
+        raise ShardwrightError(
+            f"{what} is {shown(value)}. Give a number from {1 / MAX_QUANTITY:g} to {MAX_QUANTITY:g}."
+        )
     return number
 
 

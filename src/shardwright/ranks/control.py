@@ -237,10 +237,9 @@ class Control:
 
     def _gather(self, what: str, message: bytes, length: int) -> list[Any]:
         buffers = [bytearray(length) for _ in self.ranks]
-        mine, *all_ranks = (
-            torch.frombuffer(x, dtype=torch.uint8) for x in (bytearray(message.ljust(length)), *buffers)
-        )
         with self._talking(what):
+            own = bytearray(message.ljust(length))
+            mine, *all_ranks = (torch.frombuffer(x, dtype=torch.uint8) for x in (own, *buffers))
             self._link.allgather([all_ranks], [mine]).wait(self._timeout)
         return [pickle.loads(buffer) for buffer in buffers]
 

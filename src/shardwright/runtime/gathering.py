@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright import torch_private
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.world import World
+from shardwright.tensors.averaging import shards_of
 from shardwright.tensors.sharded import whole_tensor
 from shardwright.tensors.shards import Sharding
 
@@ -30,7 +32,7 @@ class Gatherer:
     def land(self, name: str, grad: Tensor) -> Tensor:
         """A whole gradient, in its parameter's layout."""
         check_backward(self._world, BACKWARD, [grad], [True], {})
-        return self._shard(name, grad)
+        return shards_of(self.parameters[name], grad)
 
     def note_result(self, result: Any) -> None:
         """Of the outermost plain call."""
@@ -64,10 +66,14 @@ class Gatherer:
             for put, mine, _ in others:
                 put(pickle.loads(mine))
 
-    def _shard(self, name: str, whole: Tensor) -> Tensor:
-        sharding = self._shardings[name]
-        return sharding.wrap(sharding.cut(whole, self.parameters[name].dtype, whole.device))
-
 
 def _stream(generator: torch.Generator) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    return lambda: generator.get_state().numpy(), lambda state: generator.set_state(torch.from_numpy(state))
+    def get() -> Any:
+        with torch_private.outside_transforms():
+            return generator.get_state().numpy()
+
+    def put(state: Any) -> None:
+        with torch_private.outside_transforms():
+            generator.set_state(torch.from_numpy(state))
+
+    return get, put

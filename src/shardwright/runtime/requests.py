@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 
 from shardwright import torch_private
-from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
 from shardwright.runtime.accumulation import Accumulation
 from shardwright.runtime.gathering import Gatherer
-from shardwright.tensors.averaging import Averaging, is_own
-from shardwright.tensors.sharded import whole_tensor
+from shardwright.tensors.averaging import Averaging, is_own, shards_of
 from shardwright.tensors.shards import Sharding
 
 SERVE = "run plain Python on gathered weights"
@@ -57,7 +55,7 @@ class OnRequest(Gatherer):
         self.is_in_backward = False
         self._results = weakref.WeakSet[_Kept]()  # that a backward may start from
         self.are_together = False  # whether all ranks have begun the outermost call
-        self.averaging = Averaging(parameters, accumulation, self._average, is_apart)
+        self.averaging = Averaging(parameters, world, accumulation, is_apart, self._average)
         for sharding in shardings.values():
             sharding.averaging = self.averaging
         self._names = ["", *shardings]
@@ -136,22 +134,20 @@ class OnRequest(Gatherer):
     def _join_backward(self) -> None:
         def leave() -> None:
             self.catch_up()
-            self.averaging.settle()
-            self.catch_up()
             self.is_in_backward = False
+            self.averaging.settle(always=True)
 
         if torch_private.is_in_backward() and not self.is_in_backward:
             self.is_in_backward = True
-            self.averaging.note_backward()
             torch_private.after_backward(leave)
-
-    def _average(self, name: str, grad: Tensor | None) -> Tensor:
-        if self.is_in_backward:
-            return self._ask(-self._numbers[name], grad)
-        self._world.control.meet(f"average the gradient of {name}")
-        if grad is not None:
             self.averaging.note_backward()
-        return self._mean(name, grad)
+
+    def _average(self, name: str, grad: Tensor) -> Tensor:
+        if self.is_in_backward:
+            return shards_of(self.parameters[name], self._ask(-self._numbers[name], grad))
+        self._world.control.meet(f"average the gradient of {name}")
+        self.averaging.note_backward()
+        return shards_of(self.parameters[name], self.averaging.mean(self.parameters[name], grad))
 
     def _ask(self, request: int, grad: Tensor | None = None) -> Tensor:
         result = self._round(request, grad).result
@@ -165,7 +161,7 @@ class OnRequest(Gatherer):
         for number in sorted(filter(_is_weight, requests)):
             name = self._names[abs(number)]
             if number == request:
-                result = super().gather(name) if number > 0 else self._mean(name, grad)
+                result = super().gather(name) if number > 0 else self.averaging.mean(self.parameters[name], grad)
             elif number > 0:
                 super().gather(name)
             else:
@@ -179,22 +175,11 @@ class OnRequest(Gatherer):
         return Round(requests, result)
 
     def _add_mean(self, name: str) -> None:
-        """For another rank's gradient."""
-        parameter, mean = self.parameters[name], self._mean(name, None)
-        parameter.grad = mean if parameter.grad is None else parameter.grad + mean
-
-    @torch.no_grad()
-    def _mean(self, name: str, term: Tensor | None) -> Tensor:
-        """Of the ranks' terms, and of whatever own gradients they have still to average."""
+        """Of other ranks' terms."""
         parameter = self.parameters[name]
-        total = (
-            torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
-            if term is None
-            else term.to_dense().to(parameter.dtype)
-        )
-        if is_own(parameter.grad):
-            total, parameter.grad = total + whole_tensor(parameter.grad), None
-        return self._shard(name, collectives.all_reduce(self._world.everyone, total).wait().div_(self._world.size))
+        mean = self.averaging.mean(parameter, None)
+        mean = mean if is_own(parameter.grad) else shards_of(parameter, mean)
+        parameter.grad = mean if parameter.grad is None else parameter.grad + mean
 
 
 def _is_weight(request: int) -> bool:

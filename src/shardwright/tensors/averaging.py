@@ -8,10 +8,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from shardwright import torch_private
+from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.ranks.world import World
 from shardwright.tensors.sharded import ShardedTensor, as_part, unchecked_whole, whole_tensor
 
 
@@ -24,14 +27,20 @@ class Step(Protocol):
 
 class Averaging:
     def __init__(
-        self, parameters: Mapping[str, Any], step: Step, average: Callable[[str, Tensor | None], Tensor], is_apart: bool
+        self,
+        parameters: Mapping[str, Any],
+        world: World,
+        step: Step,
+        is_apart: bool,
+        land: Callable[[str, Tensor], Tensor],
     ) -> None:
-        """`average` takes a parameter's name and a term to add to this rank's own gradient, and gives the mean."""
-        self._parameters, self._step, self._average = parameters, step, average
+        """`land` takes a parameter's name and this rank's term of its gradient, and gives the shards of the mean."""
+        self._parameters, self._world, self._step, self._land = parameters, world, step, land
         self.is_apart = is_apart  # no rank works on the call of another
         self.is_due = False  # whether the last backward was under no_sync
         self._hooks: dict[int, list[Any]] = {}  # ours, by parameter
         self._may_owe = True
+        self._waiting: set[int] = set()  # the parameters of which some rank has an own gradient, until the step's end
         self._reduced: set[int] | None = None
 
     @functools.cached_property
@@ -50,7 +59,7 @@ class Averaging:
     def wants_own(self, parameter: Any) -> bool:
         """Within a function's backward."""
         is_asked_for = torch_private.backward_names_inputs() and torch_private.is_asked_for(parameter)
-        return parameter.has_hooks or is_asked_for or type(parameter.grad) is Tensor
+        return parameter.has_hooks or is_asked_for or type(parameter.grad) is Tensor or id(parameter) in self._waiting
 
     def may_keep(self, parameter: Any) -> bool:
         """Whether its gradient can stay the rank's own after this backward."""
@@ -72,16 +81,41 @@ class Averaging:
         """With all ranks. In a backward through plain Python they aren't in step, so no sum may wait for it."""
         for key in self._hooks:
             _gather_for_hooks(self._parameters[self._names[key]])
-        for p in self._parameters.values() if is_plain and self._may_owe else ():
+        if not self._may_owe:
+            return
+        for p in self._parameters.values() if is_plain else ():
             if getattr(p.grad, "partial", ()) and not is_own(p.grad):
                 p.grad.become(as_part(p.grad, p.sharding), p.sharding)
+        if not self._step.puts_off:  # a program adds to its own terms by itself
+            names = self._on_any_rank(lambda grad: is_own(grad) if is_plain else type(grad) is Tensor)
+            self._waiting = {id(self._parameters[name]) for name in names}
 
-    def settle(self) -> None:
-        """At the end of a backward outside no_sync, average the gradients that are still each rank's own."""
-        if self._may_owe and not self._step.puts_off:
-            self._may_owe = False
-            for name in (name for name in self._names.values() if is_own(self._parameters[name].grad)):
-                self._parameters[name].grad = self._average(name, None)  # which has taken the own one
+    @torch.no_grad()
+    def settle(self, always: bool = False) -> None:
+        """With all ranks, at the end of a backward outside no_sync: average the gradients that are still their own."""
+        if self._step.puts_off or not (always or self._may_owe):
+            return
+        self._may_owe, self._waiting = False, set()
+        parameters = [self._parameters[name] for name in self._on_any_rank(is_own)]
+        if parameters and any(self._world.gather(any(getattr(p.grad, "is_split", False) for p in parameters))):
+            raise ShardwrightError(
+                "Some ranks have a gradient of their own where others have shards of the mean. Set gradients, and "
+                "register hooks that run after their accumulation, on every rank."
+            )
+        for p in parameters:
+            p.grad = shards_of(p, self.mean(p, None if p.grad is None else whole_tensor(p.grad)))
+
+    @torch.no_grad()
+    def mean(self, parameter: Tensor, term: Tensor | None) -> Tensor:
+        """With all ranks. It is whole."""
+        if term is None:
+            term = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+        total = collectives.all_reduce(self._world.everyone, term.to_dense().to(parameter.dtype)).wait()
+        return total.div_(self._world.size)
+
+    def _on_any_rank(self, applies: Callable[[Tensor | None], bool]) -> list[str]:
+        own = {name for name in self._names.values() if applies(self._parameters[name].grad)}
+        return sorted(own.union(*self._world.gather(own)))
 
     def check_readable(self, x: ShardedTensor) -> None:
         """While gradients are due, a rank can read its own only where it has kept all of it."""
@@ -102,16 +136,21 @@ class Averaging:
         if grad is None or torch_private.is_asked_for(parameter):
             return grad
         is_placed = isinstance(grad, ShardedTensor) and (grad.partial or grad.is_like(parameter.sharding))
-        if _has_late_hooks(parameter) or type(parameter.grad) is Tensor or (self.may_keep(parameter) and not is_placed):
+        waits = _has_late_hooks(parameter) or type(parameter.grad) is Tensor or id(parameter) in self._waiting
+        if waits or (not is_placed and (self.may_keep(parameter) or is_own(parameter.grad))):
             if isinstance(parameter.grad, ShardedTensor):
                 parameter.grad = whole_tensor(parameter.grad).clone()
             return whole_tensor(grad)
-        return grad if is_placed else self._average(name, whole_tensor(grad))
+        return grad if is_placed else self._land(name, whole_tensor(grad))
 
     def _arrived(self, parameter: Tensor) -> None:
         if type(parameter.grad) is Tensor:
             self._may_owe = True
             self.note_backward()
+
+
+def shards_of(parameter: Any, whole: Tensor) -> Tensor:
+    return parameter.sharding.wrap(parameter.sharding.cut(whole, parameter.dtype, whole.device))
 
 
 def is_own(grad: Tensor | None) -> bool:

@@ -1,7 +1,7 @@
 """From a routine to code that frees each tensor after its last use."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ BINDINGS: dict[Op, Op] = {
 
 def to_function(routine: Routine, device: torch.device) -> Callable[[list[Any]], Any]:
     """It takes one list and empties it, so that no caller keeps the inputs alive."""
-    names, scope = dict[Value, str](), dict[str, Any]()
+    names, free, scope = dict[Value, str](), list[str](), dict[str, Any]()
     last_reads: dict[Value, Node | None] = {value: node for node in routine.nodes for value in node.operands}
     last_reads |= dict.fromkeys(routine.outputs)
 
@@ -37,18 +37,26 @@ def to_function(routine: Routine, device: torch.device) -> Callable[[list[Any]],
         scope[name := f"c{id(argument)}"] = device if type(argument) is torch.device else argument
         return name
 
-    def bind(values: Sequence[Value], source: str, packed: bool) -> Iterator[str]:
-        for index, value in enumerate(values):
-            if value in last_reads:
-                yield f"{names.setdefault(value, f'v{len(names)}')} = {source}{f'[{index}]' * packed}"
+    def named(value: Value) -> str:
+        """Names are used again, as compiling takes longer for each line the more of them there are."""
+        if value not in names:
+            names[value] = free.pop() if free else f"v{len(names)}"
+        return names[value]
 
-    lines = [*bind(routine.inputs, "inputs", True), "inputs.clear()"]
+    def unpacked(values: Sequence[Value], source: str) -> list[str]:
+        return [f"{named(value)} = {source}[{index}]" for index, value in enumerate(values) if value in last_reads]
+
+    lines = [*unpacked(routine.inputs, "inputs"), "inputs.clear()"]
     for node in routine.nodes:
         arguments = [*map(spelled, node.args), *(f"{key}={spelled(arg)}" for key, arg in node.kwargs.items())]
         dead = [names[value] for value in dict.fromkeys(node.operands) if last_reads[value] is node]
         call = f"{spelled(BINDINGS.get(node.op, node.op))}({', '.join(arguments)})"
-        lines += [f"made = {call}", *bind(node.results, "made", node.packed)]
-        lines.append(f"del {', '.join(['made', *dead])}")
+        if node.packed:
+            lines += [f"made = {call}", *unpacked(node.results, "made"), "del made"]
+        else:
+            lines.append("".join(f"{named(value)} = " for value in node.results if value in last_reads) + call)
+        lines += [f"del {', '.join(dead)}"] * bool(dead)
+        free += dead
     source = "\n    ".join(["def run(inputs):", *lines, f"return [{', '.join(map(spelled, routine.outputs))}]"])
     exec(compile(source, "<a rank's program>", "exec"), scope)
     return scope["run"]

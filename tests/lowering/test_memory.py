@@ -57,7 +57,7 @@ def test_recomputation_draws_the_same_dropout_masks():
 
 @pytest.mark.slow
 def test_a_limit_is_met_by_recomputing_only_as_many_blocks_as_it_takes():
-    roomy, full = plan(), plan(recompute="full")
+    roomy, full = plan(memory="1GiB"), plan(memory="1GiB", recompute="full")
     limit = (roomy.peak_bytes + full.peak_bytes) // 2
     fitted = plan(memory=limit)
     assert full.peak_bytes < fitted.peak_bytes <= limit < roomy.peak_bytes

@@ -13,6 +13,7 @@ from torch import nn
 
 import shardwright as sw
 from benchmarks.live import LiveTensors, local_bytes
+from shardwright.cost.specs import Device
 from shardwright.ranks import agreement
 from shardwright.tensors.sharded import ShardedTensor
 from tests.runtime.small import FSDP, assert_same, gradients, parallel
@@ -88,13 +89,15 @@ def least(model, x, **options):
 
 
 def peak(model, x, **options):
-    """Of two steps, so that the optimizer's state is there."""
-    optimizer = torch.optim.AdamW(model.parameters(), **options)
+    """Of two steps, so that the optimizer's state is there. The second accumulates, plainly and under no_sync."""
+    optimizer, plainly = torch.optim.AdamW(model.parameters(), **options), contextlib.nullcontext
     model(x=x).backward()
     optimizer.zero_grad()
     with measuring() as live:
-        for _ in range(2):
-            model(x=x).backward()
+        for contexts in ([plainly], [plainly, plainly, model.no_sync, model.no_sync, plainly]):
+            for context in contexts:
+                with context():
+                    model(x=x).backward()
             optimizer.step()
             optimizer.zero_grad()
     return live.peak + local_bytes(model) + x.nbytes
@@ -107,23 +110,29 @@ def assert_refused(model, x, words):
     return asked_for(caught.value)
 
 
-def at_the_least(options, dtype):
-    x = rows(8, dtype)
+def at_the_least(options, count, dtype):
+    x = rows(count, dtype)
     memory = least(Net().to(dtype), x, **options)
     model = parallel(Net().to(dtype), {"x": x}, memory=memory, **options)
     return max(peak(model, x), peak(model, x, foreach=True)) / memory
 
 
 @pytest.mark.parametrize(
-    ("options", "dtype"),
+    ("options", "count", "dtype"),
     [
-        ({"recipe": {"data": "dp"}}, torch.float32),
-        (FSDP, torch.float32),
-        ({"recipe": {"pipeline": "pp"}, "micro_batches": 4}, torch.bfloat16),
+        ({"recipe": {"data": "dp"}}, 8, torch.float32),
+        ({"recipe": {"data": "dp"}, "recompute": "none", "micro_batches": 1}, 256, torch.float32),
+        ({"recipe": {"data": "dp"}} | LOCAL, 128, torch.float32),
+        ({"recipe": {"tensor": "tp"}, "micro_batches": 1}, 256, torch.float32),
+        (FSDP, 8, torch.float32),
+        (FSDP | LOCAL, 128, torch.float32),
+        ({"recipe": {"pipeline": "pp"}, "micro_batches": 4}, 8, torch.bfloat16),
+        ({"recipe": {"pipeline": "pp"}, "micro_batches": 4}, 256, torch.float32),
+        ({"recipe": {"pipeline": "pp"}, "micro_batches": 16}, 1024, torch.float32),
     ],
 )
-def test_whole_steps_stay_within_the_least_limit(ranks, options, dtype):
-    assert 0.9 < max(ranks(2).run(at_the_least, options, dtype)) <= SCALARS
+def test_whole_steps_stay_within_the_least_limit(ranks, options, count, dtype):
+    assert 0.9 < max(ranks(2).run(at_the_least, options, count, dtype)) <= SCALARS
 
 
 def optimizers_agree():
@@ -192,7 +201,7 @@ def test_a_later_batch_that_is_too_large_is_refused_on_all_ranks_and_the_job_goe
 
 
 def with_only_a_small_device():
-    device = sw.cost.cluster.Device(1e8, int(1.1 * least(Net(depth=2), rows(8), **FSDP)), 1e11)
+    device = Device(1e8, int(1.1 * least(Net(depth=2), rows(8), **FSDP)), 1e11)
     cluster = sw.Cluster(1, 2, device, compute_bound(2).link)
     sw.parallelize(Net(depth=2), (rows(8),), cluster=cluster, **FSDP)(rows(2048)).backward()
 
@@ -251,7 +260,7 @@ def reading(options, in_autocast):
 def keeping_all_weights():
     """With no limit of the user's, under a plan that gathers nothing again."""
     x, data = rows(8), {"recipe": {"data": "dp"}} | LOCAL
-    device = sw.cost.cluster.Device(1e8, int(1.2 * least(Net(), x, **data)), 1e11)
+    device = Device(1e8, int(1.2 * least(Net(), x, **data)), 1e11)
     model = sw.parallelize(Net(), (x,), cluster=sw.Cluster(1, 2, device, compute_bound(2).link), **data)
     model.is_opaque = True
     with measuring() as live:

@@ -56,9 +56,14 @@ class Ownership:
         return True
 
 
-def liveness(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[int], dict[Value, int]]:
-    """The bytes that the nodes' results hold while each node runs, and the last use of each that owns memory."""
-    roots: dict[Value, list[Value]] = {}
+def liveness(
+    nodes: Sequence[Node], outputs: Iterable[Value], spent: Iterable[Value] = ()
+) -> tuple[list[int], dict[Value, int]]:
+    """The bytes that the nodes' results hold while each node runs, and the last use of each that owns memory.
+
+    `spent` are inputs that nothing else holds. Their bytes are taken off after their last use.
+    """
+    roots = {value: [value] for value in spent}
     last_use: dict[Value, int] = {}
     born: list[list[Value]] = []
     for position, node in enumerate(nodes):

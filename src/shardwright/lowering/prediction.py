@@ -9,12 +9,14 @@ from shardwright.comm.pending import CollectiveKind
 from shardwright.cost.update import temporary_bytes
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import parameter
+from shardwright.lowering.accumulation import NONE, accumulating
 from shardwright.lowering.liveness import liveness
 from shardwright.lowering.program import Program
 from shardwright.lowering.tasks import Task
 
 Phase = Literal["forward", "backward"]
 RESTING = ("parameters", "optimizer state", "buffers and inputs")
+EARLIER = "earlier gradients"
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,9 @@ def _phases(program: Program) -> dict[Phase, list[Task]]:
 
 def held_bytes(program: Program) -> tuple[list[Node], list[int], dict[Value, int]]:
     """The step's nodes, with their liveness."""
-    forward, backward = program.forward(program.usual), program.backward(program.usual).routine
+    forward, phase = program.forward(program.usual), program.backward(program.usual)
+    added = {leaf: len(taps) - 1 for leaf, taps in phase.taps.items() if leaf in program.rank.weights}
+    backward = accumulating(phase, NONE, added, fuses=False) if program.solution.accumulates else phase.routine
     # A caller keeps only the loss until backward, where there is one.
     outputs = [forward.outputs[index] for index in program.usual or range(len(program.solution.graph.outputs))]
     as_run = [*reuse_buffers(forward).nodes, *reuse_buffers(backward).nodes]
@@ -122,7 +126,9 @@ def resting_bytes(program: Program) -> dict[str, int]:
     given = program.rank.given
     stored = sum(given[value].bytes for value in set(program.solution.graph.parameters.values()))
     others = sum(value.bytes for value in given.values()) - stored
-    return {"parameters": stored, "optimizer state": 2 * sum(trained_bytes(program)), "buffers and inputs": others}
+    trained = sum(trained_bytes(program))
+    earlier = {EARLIER: trained} if program.solution.accumulates else {}
+    return {"parameters": stored, "optimizer state": 2 * trained, "buffers and inputs": others, **earlier}
 
 
 def trained_bytes(program: Program) -> list[int]:

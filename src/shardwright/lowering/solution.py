@@ -36,6 +36,7 @@ class Solution:
     rows: dict[Node, Cut] = field(default_factory=dict)
     positions: dict[Node, int] | None = None  # for a piece of one, each node's place in the whole graph
     lean: bool = False  # blocks keep only their products' results, and backward makes what lies between them again
+    accumulates: bool = False  # its memory is forecast for a call that starts with an earlier one's gradients
 
     @property
     def mesh(self) -> Mesh:

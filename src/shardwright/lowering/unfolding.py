@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwright.graph.ir import Value
 from shardwright.graph.model import block_of, parameter
-from shardwright.lowering.prediction import Span, held_bytes, or_update, resting_bytes, timeline, trained_bytes
+from shardwright.lowering.prediction import EARLIER, Span, held_bytes, or_update, resting_bytes, timeline, trained_bytes
 from shardwright.lowering.program import Program
 
 
@@ -58,7 +58,11 @@ def unfolded(program: Program, repeated: Sequence[Repeated]) -> tuple[float, int
         saved = sum(size for size, use, block in kept if (block in own if block else reached < use <= released))
         gradients = [rank.given[value].bytes for value in parameters if value in trained]
         extra[stop] += more * saved
-        extra[released] += more * (sum(gradients) - saved)
+        if EARLIER in resting:
+            resting[EARLIER] += more * sum(gradients)
+        else:
+            extra[released] += more * sum(gradients)
+        extra[released] -= more * saved
         resting["parameters"] += more * sum(rank.given[value].bytes for value in parameters)
         resting["optimizer state"] += more * 2 * sum(gradients)
         shards += more * gradients

@@ -43,12 +43,16 @@ def bill(
     jobs: Jobs,
     sums: dict[Value, torch.dtype] | None = None,
     delays: bool = False,
+    spends: bool = False,
 ) -> Bill:
-    """`seeded` has the results that get gradients. Only a chunk has `sums`, which it adds its weights' gradients to."""
+    """`seeded` has the results that get gradients, which backward frees if it `spends` them.
+
+    Only a chunk has `sums`, which it adds its weights' gradients to.
+    """
     program, is_chunk = Program(piece.solution, 0, jobs=jobs, aliases=True), sums is not None
     program.usual = tuple(i for i, value in enumerate(piece.results) if value in seeded)
-    forward = program.forward(program.usual)
-    first, second, gradients, _, delayed = halves(program, program.backward(program.usual), sums or {}, delays)
+    forward, phase = program.forward(program.usual), program.backward(program.usual)
+    first, second, gradients, _, delayed = halves(program, phase, sums or {}, delays)
     parts: dict[Kind, list[Node]] = dict(zip(BOTH, (forward.nodes, first, second), strict=True))
 
     bandwidth = piece.solution.prices.device.memory_bandwidth
@@ -64,7 +68,8 @@ def bill(
 
     backward = Routine([], [*first, *second], list(gradients.values()))
     nodes = [*reuse_buffers(forward).nodes, *reuse_buffers(backward).nodes]
-    totals, last_uses = liveness(nodes, () if is_chunk else forward.outputs)
+    seeds = phase.routine.inputs[len(phase.saved) :]
+    totals, last_uses = liveness(nodes, () if is_chunk else forward.outputs, seeds if spends else ())
     arrived = [program.rank.given[v] for v in piece.solution.graph.inputs.values() if v.node and is_chunk]
     kept = set(map(root_of, forward.outputs)).intersection(arrived)
     peaks, leaves, end = {}, {}, 0

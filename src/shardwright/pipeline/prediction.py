@@ -1,6 +1,7 @@
 """A staged step's time and memory: each distinct chunk is lowered, and the timetable is played with their figures."""
 
 import math
+from collections import deque
 from collections.abc import Hashable
 
 from shardwright.comm.pending import CollectiveKind, Traffic
@@ -8,14 +9,25 @@ from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored, block_of, is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, local_shape, replicated
 from shardwright.layout.mesh import coordinates
-from shardwright.lowering.prediction import Collective, Figures, Phase, or_update
+from shardwright.lowering.prediction import EARLIER, Collective, Figures, Phase, or_update
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
 from shardwright.lowering.solution import Solution, held_for
 from shardwright.ops.statistics import precise
 from shardwright.pipeline.bills import Bill, bill
 from shardwright.pipeline.pieces import Pieces
-from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Kind, Passes, Slot, order, timed
+from shardwright.pipeline.timetable import (
+    BACKWARD,
+    BOTH,
+    FORWARD,
+    UNCONFIRMED,
+    Action,
+    Kind,
+    Passes,
+    Slot,
+    order,
+    timed,
+)
 from shardwright.rules.strategy import unconnected_groups
 
 
@@ -35,7 +47,8 @@ class Stages:
         self.rounds = self.rounds if usual else [FORWARD]
         self._known: dict[Hashable, tuple[Bill, int]] = {}  # with the chunk that it was made for
         self._chunks = list(map(self._chunk_bill, range(pieces.tail)))
-        self._prologues = [bill(pieces.prologue(stage), self._reached, self._jobs) for stage in range(staging.stages)]
+        prologues = map(pieces.prologue, range(staging.stages))
+        self._prologues = [bill(prologue, self._reached, self._jobs, spends=True) for prologue in prologues]
         self._tail = bill(pieces.tail_piece(), self._reached.keys() & outputs, self._jobs)
         self._sends = {(kind, c): self._sent(kind, c) for kind in BOTH for c in range(pieces.tail)}
         self.slots: list[tuple[Action, Slot]] = []
@@ -184,28 +197,32 @@ class Stages:
         used = [value for value in dict.fromkeys((*pieces.leaves(stage), *leaving)) if value in pieces.weights]
         summed = [v for v in (*used, *graph.inputs.values()) if v in self._reached]
         sums = [self._bytes(v, (REPLICATED, *pieces.layout(v)[1:]), pieces.as_summed(v)) for v in summed]
-        # Wide sums are rounded one by one, when the activations are gone.
+        # Wide sums are rounded one by one and reduced when the activations are gone.
         is_wide = any(pieces.as_summed(v).dtype != as_stored(v).dtype for v in summed)
-        peak, held = max(sums) // 2 if is_wide else 0, dict[tuple[int, int], int]()
+        prologue, held = self._prologues[stage], dict[tuple[int, int], int]()
+        peak = max(max(sums) // 2 if is_wide else 0, prologue.peaks["backward"] - prologue.leaves["forward"])
         visiting = sum(self._bytes(v, pieces.layout(v), pieces.as_used(v)) for v in used if v not in shards)
         joined = [v for v, maker in pieces.joined.items() if maker % stages == stage or v not in graph.outputs]
         for number, passes in enumerate(self.rounds):
             outputs = self._tail.leaves["forward"] * number  # which the caller holds through a later round
+            sent = deque[int](maxlen=UNCONFIRMED)
             for kind, chunk, turn in order(self._staging, stage, passes):
                 held.pop((chunk, turn), None)
-                peak = max(peak, sum(held.values()) + self._chunks[chunk].peaks[kind] + outputs)
+                peak = max(peak, sum(held.values()) + self._chunks[chunk].peaks[kind] + outputs + sum(sent))
+                sent += (collective.bytes for collective in self._sends[kind, chunk])
                 if kind != "weights" and (passes != FORWARD or BACKWARD in self.rounds):
                     held[chunk, turn] = self._chunks[chunk].leaves[kind]
             peak = max(peak, sum(held.values()) + max(self._tail.peaks.values()))
+        copies = sum(value.bytes for value in graph.inputs.values())  # for a second run
         memory = {
             "parameters": sum(shards.values()),
             "optimizer state": 2 * sum(trained),
             "buffers and inputs": sum(value.bytes for value in graph.sources() if value not in pieces.weights),
             "gradients": max(sum(sums), sum(trained)),
-            "activations": peak + sum(self._joined_bytes(value, is_running=True) for value in joined),
-            "gathered weights": self._prologues[stage].leaves["forward"] + visiting,
+            "activations": peak + copies + sum(self._joined_bytes(value, is_running=True) for value in joined),
+            "gathered weights": prologue.leaves["forward"] + visiting,
         }
-        return or_update(memory, trained)
+        return or_update(memory | ({EARLIER: sum(trained)} if self.solution.accumulates else {}), trained)
 
     def _collectives(self, stage: int) -> list[Collective]:
         def of(piece: Bill, phase: str) -> list[Collective]:

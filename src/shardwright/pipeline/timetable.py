@@ -16,6 +16,7 @@ Passes = tuple[Kind, ...]
 FORWARD: Passes = ("forward",)
 BACKWARD: Passes = ("backward", "weights")
 BOTH: Passes = (*FORWARD, *BACKWARD)
+UNCONFIRMED = 4  # sends, beyond which the oldest is waited for, so that its tensor can be freed
 
 
 class Action(NamedTuple):

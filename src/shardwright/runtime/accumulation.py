@@ -18,6 +18,7 @@ class Accumulation:
         self._parameters, self._summary, self._is_local = parameters, summary, is_local
         self.is_on = False
         self.puts_off = False  # whether the coming backward does
+        self._spare = summary.request.limit - sum(summary.figures.memory.values())
         self._has_room: bool | None = None
         self._weights: dict[Hashable, Tensor] = {}
         self._stamp: list[int] = []
@@ -46,17 +47,21 @@ class Accumulation:
         if self._has_room is None:
             summary, request = self._summary, self._summary.request
             whole = sum(p.nbytes * (1 + p.requires_grad) for p in set(self._parameters.values()))
-            spare = SPARE_SHARE * (request.limit - sum(summary.figures.memory.values()))
-            self._has_room = whole <= spare and not summary.regather and request.recompute != "frugal"
+            self._has_room = (
+                whole <= SPARE_SHARE * self._spare and not summary.regather and request.recompute != "frugal"
+            )
         return self._has_room
 
     def give_up_room(self) -> None:
         self._has_room, self._weights = False, {}
 
     def stop(self, way: Sequence[Layout]) -> int:
-        """How far along its layouts a gradient goes under no_sync. Leaving out a last all-reduce takes no memory."""
+        """How far along its layouts a gradient goes under no_sync."""
         if len(way) == 1 or self.has_room:
             return 0
+        # An all-reduce that was put off has its results beside the sums. They are half as large as AdamW's state.
+        if self._summary.figures.memory["optimizer state"] / 2 > self._spare:
+            return len(way) - 1
         is_all_reduce = all(a == b or (a, b) == (PARTIAL, REPLICATED) for a, b in zip(*way[-2:], strict=True))
         return len(way) - 1 - is_all_reduce
 

@@ -124,7 +124,7 @@ class Run:
         accumulation = None if requests and requests.awaits_backward else sharded.accumulation
         with sharded.running(BACKWARD):
             delivery = Delivery(binding.parameters, executable.ways(executable.reached(grads)), own, accumulation)
-            found: dict[Value, Any] = executable.backward(saved, grads, delivery.stops, delivery.sums)
+            found: dict[Value, Any] = executable.backward(saved, list(grads), delivery.stops, delivery.sums)
             for leaf in (leaf for leaf in binding.parameters if leaf in found):
                 if leaf in own:
                     whole = delivery.of_one_call(leaf, found[leaf], sharded.team.everyone.axes)

@@ -128,9 +128,9 @@ class Executable:
         return self._ways[outputs]
 
     def backward(
-        self, saved: dict[Value, Any], grads: Sequence[Tensor | None], stops: Taps = NONE, sums: Sums = NONE
+        self, saved: dict[Value, Any], grads: list[Tensor | None], stops: Taps = NONE, sums: Sums = NONE
     ) -> dict[Value, Tensor]:
-        """Empties `saved`, so that each activation is freed when backward has passed it."""
+        """Empties `saved` and `grads`, so that each tensor is freed when backward has passed it."""
         outputs, added = self.reached(grads), {leaf: place for leaf, (place, _) in sums.items()}
         key, phase = (outputs, tuple(stops.items()), tuple(added.items())), self.phase(outputs)
         if key not in self._backwards:
@@ -144,6 +144,7 @@ class Executable:
         totals = (Sum(total, is_empty=False) for _, total in sums.values())
         inputs = [*saved.values(), *(grads[index] for index in outputs), *totals, *self._sizes]
         saved.clear()
+        grads.clear()
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
     def _function(self, routine: Routine, outputs: Outputs) -> Function:

@@ -16,10 +16,8 @@ from shardwright.lowering.accumulation import Sum
 from shardwright.lowering.instructions import Seed
 from shardwright.ops.deferred import Deferred
 from shardwright.ops.statistics import precise
-from shardwright.pipeline.timetable import Action, Message, Passes
+from shardwright.pipeline.timetable import UNCONFIRMED, Action, Message, Passes
 from shardwright.runtime.stage import Stage
-
-UNCONFIRMED = 4  # sends, beyond which the oldest is waited for, so that its tensor can be freed
 
 
 class Rounds:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
@@ -56,7 +57,8 @@ def solution_of(estimate: Estimate) -> Solution:
     problem, recomputed = estimate.problem, frozenset(estimate.recomputed)
     strategies = problem.strategies(estimate.chosen)
     staged = (estimate.staging, problem.survey.row_cuts(strategies)) if estimate.staging else ()
-    return Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed, *staged)
+    solution = Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed, *staged)
+    return replace(solution, accumulates=bool(problem.request.memory))  # the user's limit must hold for any loop
 
 
 def lower(estimate: Estimate) -> Outcome:
@@ -94,10 +96,11 @@ def tried(estimate: Estimate) -> Trial:
             parameters = [copies[node].result for node in period.nodes if node.op is parameter]
             repeated.append(Repeated(before, period.names, after, parameters, count - 1))
     strategies = {copies[node]: s for node, s in problem.strategies(estimate.chosen).items() if node in copies}
-    program = Program(Solution(graph, problem.prices, strategies, estimate.regather, frozenset(recomputed)), 0)
+    whole = solution_of(estimate)
+    program = Program(replace(whole, graph=graph, strategies=strategies, recomputed=frozenset(recomputed)), 0)
     seconds, peak = unfolded(program, repeated)
     if problem.survey.graph.plain:
-        peak = sum(plain_memory(problem, solution_of(estimate)).values())
+        peak = sum(plain_memory(problem, whole).values())
     return Trial(estimate, seconds, peak, None)
 
 

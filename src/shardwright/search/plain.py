@@ -13,7 +13,7 @@ from shardwright.lowering.solution import Solution
 from shardwright.search.problem import Problem
 from shardwright.search.saved import origin
 
-BESIDE_SAVED = 3  # times the largest saved tensor: an operator's backward has two gradients and a temporary
+BESIDE_SAVED = 4  # times the largest saved tensor: an operator's backward has two gradients and two temporaries
 BESIDE_WEIGHT = 2  # times the largest weight: its gradient, and a copy in transit
 GATHERED = 2  # times the largest of them, that the weights which plain code has let go of may take
 

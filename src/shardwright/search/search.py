@@ -155,16 +155,14 @@ def _strictly(estimate: Estimate, solution: Solution, peak: int, growing: float,
     stages = solution.staging.stages if solution.staging else 1
     trained = sum(count for value, count in shards.items() if value.requires_grad) / stages
     trained *= any(output.requires_grad for output in graph.outputs)
-    own, resting = (
-        sum(shards.values()) / stages + 2 * trained,
-        planned.memory["parameters"] + planned.memory["optimizer state"],
-    )
+    own = sum(shards.values()) / stages + 3 * trained
+    resting = planned.memory["parameters"] + 1.5 * planned.memory["optimizer state"]  # with the gradients
     # An evaluation has no optimizer's state in its figures, and a submodule has only its own.
     is_whole_step = trained and request.precedent and len(graph.parameters) == len(request.precedent.storage)
     elsewhere = 0 if is_whole_step else max(0, round(resting - own))
     if limit / SLACK < peak + elsewhere < limit * SLACK:  # within the error of folding
         peak = exactly(estimate).peak
-    working, peak = max(0, round(peak - own - trained)), peak + elsewhere
+    working, peak = max(0, round(peak - own)), peak + elsewhere
     if peak > limit:
         return Forecast(0.0, working, TOO_LARGE.format(peak, limit, "Use a smaller one, plan for the largest"))
     # What grows may grow with the square of a length.

@@ -3,10 +3,11 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.backend.codegen import to_function
 from shardwright.graph.ir import is_view
 from shardwright.lowering.program import Program
 from shardwright.lowering.shortcuts import add_to_rows_, with_shortcuts
-from tests.support.compare import assert_simulated_matches
+from tests.support.compare import assert_simulated_matches, solution_for
 
 
 class NormAndRotation(nn.Linear):
@@ -25,6 +26,22 @@ def test_backward_makes_fewer_passes_for_the_same_gradients():
         for each in (routine, with_shortcuts(routine))
     )
     assert after <= 8 and before >= 12
+
+
+class Rotation(nn.Linear):
+    def forward(self, x, cos, sin):
+        x = super().forward(x).transpose(0, 1)
+        return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+
+
+def test_a_fused_sum_keeps_the_strides_of_the_plain_one():
+    model, args = Rotation(8, 8), tuple(torch.randn(shape) for shape in [(5, 3, 8), (5, 8), (5, 8)])
+    program = Program(solution_for(model, args, mesh=sw.Mesh(x=1)), 0)
+    routine = with_shortcuts(program.forward(program.usual))
+    assert torch.ops.aten.addcmul.default in {node.op for node in routine.nodes}
+    given = dict(zip([(8, 8), (8,), (5, 3, 8), (5, 8)], [model.weight, model.bias, *args], strict=False))
+    result = to_function(routine, torch.device("cpu"))([None, *(given[v.shape] for v in routine.inputs[1:])])[0]
+    assert result.stride() == model(*args).stride() != result.contiguous().stride()
 
 
 class Tied(nn.Embedding):

@@ -36,7 +36,8 @@ def with_shortcuts(routine: Routine) -> Routine:
             small = Node(node.op, (spread.args[0], *node.args[1:]), {}, [Value.like(spread.args[0])], node.module)
             return [small, node.calling(spread.op, (small.result, *spread.args[1:]), {})]
         is_sum = node.op is aten.add.Tensor and len(node.operands) == 2 and not node.kwargs and _is_alike(node)
-        for term, other in (node.args, node.args[::-1]) if is_sum else ():
+        # A sum has its first operand's strides. Keeping those spares the copy that a later reshape would make.
+        for other, term in (node.args, node.args[::-1]) if is_sum else ():
             padded, product = sole_source(term, aten.slice_backward.default), sole_source(term, MULTIPLY)
             if padded and sole_source(other, MULTIPLY, padded.op, add_to_slice_) and other.shape == term.shape:
                 del nodes[padded]

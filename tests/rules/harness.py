@@ -34,11 +34,11 @@ def prepared_for(model, args, kwargs=None):
 def solutions(model, prepared, mesh, sample=None):
     """All nodes change strategy at once, in shuffled orders, which also tries many reshards between them."""
     (problem,) = build_problems(prepared, make_request(model, {"mesh": mesh, "cluster": compute_bound(mesh.size)}))
-    by_kind = [problem.menus.unconstrained(kind) for kind in problem.survey.kinds]
+    by_kind = [problem.candidates.unconstrained(kind) for kind in problem.propagation.kinds]
     shuffler = random.Random(0)
-    menus = [shuffler.sample(by_kind[kind], len(by_kind[kind])) for kind in problem.survey.kind_of]
-    for turn in range(max(map(len, menus)))[:sample]:
-        chosen = {node: menu[turn % len(menu)] for node, menu in zip(prepared.planned, menus, strict=True)}
+    candidates = [shuffler.sample(by_kind[kind], len(by_kind[kind])) for kind in problem.propagation.kind_of]
+    for turn in range(max(map(len, candidates)))[:sample]:
+        chosen = {node: some[turn % len(some)] for node, some in zip(prepared.planned, candidates, strict=True)}
         yield Solution(prepared.graph, problem.prices, chosen)
 
 

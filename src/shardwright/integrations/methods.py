@@ -21,7 +21,7 @@ from shardwright.checkpoint.staging import staged
 from shardwright.ranks.control import digest
 from shardwright.ranks.roll_call import all_are_here
 from shardwright.ranks.world import World, job_name
-from shardwright.tensors import lending
+from shardwright.tensors import fetching
 from shardwright.tensors.sharded import ShardedTensor
 from shardwright.tensors.state import whole_on_cpu
 
@@ -111,7 +111,7 @@ def _saving_whole(model: Any, world: World) -> Callable[..., Any]:
         if not all_are_here(next(iter(sharded.values())).device_mesh, "save_pretrained", seconds):
             if not save.would_write or _came_late(save.folder, sharded, world):
                 return make_folder(save.folder)
-            return save.run(borrowed_for_saving(model, save.state), True)
+            return save.run(fetched_for_saving(model, save.state), True)
         world.control.begin("save the model")
         writes = _is_chosen(save, world)
         state = gathered_for_saving(model, save.state, world, writes)
@@ -199,14 +199,14 @@ def all_are_saving(device_mesh: DeviceMesh, world: World, method: str) -> bool:
     return are_here
 
 
-def borrowed_for_saving(model: nn.Module, state: State) -> State:
+def fetched_for_saving(model: nn.Module, state: State) -> State:
     """On one rank alone."""
-    return state | _each_once(_to_be_written(model, state), _borrowed)
+    return state | _each_once(_to_be_written(model, state), _fetched)
 
 
-def _borrowed(x: ShardedTensor) -> Tensor:
-    lender = lending.lender_of(x)
-    return lender.borrow(x, "save_pretrained") if lender else whole_on_cpu(x)
+def _fetched(x: ShardedTensor) -> Tensor:
+    fetcher = fetching.fetcher_of(x)
+    return fetcher.fetch(x, "save_pretrained") if fetcher else whole_on_cpu(x)
 
 
 @contextlib.contextmanager

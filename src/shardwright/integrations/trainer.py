@@ -16,7 +16,7 @@ from shardwright.checkpoint.staging import staged
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerator import check_accelerator, is_parallelized
 from shardwright.integrations.first_call import first_call, keeping_random_state
-from shardwright.integrations.methods import all_are_saving, borrowed_for_saving, gathered, gathered_for_saving, is_a
+from shardwright.integrations.methods import all_are_saving, fetched_for_saving, gathered, gathered_for_saving, is_a
 from shardwright.integrations.reference import shard_both
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import sharded_of
@@ -221,7 +221,7 @@ class _Checkpoints:
         all_are_due = self.is_in_train and not self._is_overridden("_save") and not self._is_overridden("save_model")
         if not all_are_due and not all_are_saving(sharded.device_mesh, world, "save_model"):
             if world.rank == 0:
-                save(output_dir, borrowed_for_saving(self.model, state))
+                save(output_dir, fetched_for_saving(self.model, state))
             return
         state = gathered_for_saving(self.model, state, world)
 

@@ -1,6 +1,6 @@
 """Send each token once to every rank that has one of its experts, and sum what comes back.
 
-While experts are lent, a rank's own tokens follow the rows that arrive, for those experts alone.
+While experts are replicated, a rank's own tokens follow the rows that arrive, for those experts alone.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwright.comm import collectives
 from shardwright.comm.collectives import Arriving
 from shardwright.comm.group import Group
-from shardwright.ops import loans
+from shardwright.ops import replication
 from shardwright.ops.experts import Pairs, pair_up
 from shardwright.ops.grouped import sum_rows
 
@@ -24,8 +24,8 @@ Flight = list[tuple[Arriving, Tensor | None]]  # with the rows that stay
 class Trip(NamedTuple):
     group: Group
     sizes: Sequence[int]  # how many experts each rank has
-    lent: Sequence[int]
-    loads: Sequence[int]  # the rows of this rank's experts, and then of the lent ones
+    replicated: Sequence[int]
+    loads: Sequence[int]  # the rows of this rank's experts, and then of the replicated ones
     tokens: Tensor  # this rank's that leave, rank after rank
     total: int  # of its tokens
     sends: Sequence[int]
@@ -49,7 +49,7 @@ def _ends(sizes: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def route(chosen: Tensor, group: Group, sizes: tuple[int, ...], break_even: float) -> Trip:
-    """`break_even` is the number of rows that take as long as it does to lend their expert."""
+    """`break_even` is the number of rows that take as long as it does to replicate their expert."""
     owners = torch.bucketize(chosen.contiguous(), _ends(sizes, chosen.device), right=True)
     wanted = chosen.new_zeros(group.size + 1, len(chosen), dtype=torch.bool).scatter_(0, owners.T, True)[:-1]
     counts = torch.cat([wanted.sum(1), _tally(chosen, sum(sizes))])
@@ -57,31 +57,31 @@ def route(chosen: Tensor, group: Group, sizes: tuple[int, ...], break_even: floa
     tokens, choices = everyones[:, : group.size], everyones[:, group.size :]
     sends, receives = tokens[group.index].tolist(), tokens[:, group.index].tolist()
     leaving = wanted.flatten().argsort(descending=True, stable=True)[: sum(sends)] % max(len(chosen), 1)
-    lent, totals = loans.choose_lent(choices, sizes, break_even), choices.sum(0)
-    totals[lent] = 0
-    loads = totals.split(sizes)[group.index].tolist() + choices[group.index, lent].tolist()
-    return Trip(group, sizes, lent, loads, leaving, len(chosen), sends, receives)
+    replicated, totals = replication.choose_replicated(choices, sizes, break_even), choices.sum(0)
+    totals[replicated] = 0
+    loads = totals.split(sizes)[group.index].tolist() + choices[group.index, replicated].tolist()
+    return Trip(group, sizes, replicated, loads, leaving, len(chosen), sends, receives)
 
 
 def pair_arrivals(trip: Trip, chosen: Tensor, *tables: Tensor, names: Sequence[str]) -> Pairs:
     first, own = sum(trip.sizes[: trip.group.index]), trip.sizes[trip.group.index]
-    if not trip.lent:
+    if not trip.replicated:
         return pair_up(chosen - first, trip.loads, None)
     # For the rows that arrived and for those that stayed, each expert's place among this rank's.
     places = torch.full((2, sum(trip.sizes) + 1), -1)
     places[0, first : first + own] = torch.arange(own)
-    places[0, trip.lent], places[1, trip.lent] = -1, own + torch.arange(len(trip.lent))
+    places[0, trip.replicated], places[1, trip.replicated] = -1, own + torch.arange(len(trip.replicated))
     stayed = (torch.arange(len(chosen), device=chosen.device) >= sum(trip.receives)).long().unsqueeze(1)
     placed = places.to(chosen.device, non_blocking=True)[stayed, chosen.clamp(max=sum(trip.sizes))]
-    loan = loans.borrow(trip.group, trip.sizes, trip.lent, dict(zip(names, tables, strict=True)))
-    return pair_up(placed, trip.loads, loan)
+    replicas = replication.replicate(trip.group, trip.sizes, trip.replicated, dict(zip(names, tables, strict=True)))
+    return pair_up(placed, trip.loads, replicas)
 
 
 def send(trip: Trip, *tensors: Tensor) -> Flight:
     def start(x: Tensor) -> Arriving:
         return collectives.all_to_all(trip.group, x.index_select(0, trip.tokens), 0, trip.sends, 0, trip.receives)
 
-    return [(start(x), x.clone() if trip.lent else None) for x in tensors]
+    return [(start(x), x.clone() if trip.replicated else None) for x in tensors]
 
 
 def receive(flight: Flight) -> list[Tensor]:
@@ -92,7 +92,7 @@ def send_back(trip: Trip, *tensors: Tensor) -> Flight:
     def start(x: Tensor) -> Arriving:
         return collectives.all_to_all(trip.group, x[: sum(trip.receives)], 0, trip.receives, 0, trip.sends)
 
-    return [(start(x), x[sum(trip.receives) :] if trip.lent else None) for x in tensors]
+    return [(start(x), x[sum(trip.receives) :] if trip.replicated else None) for x in tensors]
 
 
 def collect(flight: Flight, trip: Trip, dtypes: Sequence[torch.dtype]) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.ops import grouped
-from shardwright.ops.loans import Loan
+from shardwright.ops.replication import Replicas
 
 
 @dataclass(frozen=True)
@@ -42,25 +42,25 @@ class Pairs(NamedTuple):
     tokens: Tensor
     experts: Tensor
     runs: grouped.Runs
-    loan: Loan | None
+    replicas: Replicas | None
 
     def table(self, name: str, own: Tensor) -> Tensor:
-        return self.loan.joined(name, own) if self.loan else own
+        return self.replicas.joined(name, own) if self.replicas else own
 
     def own_part(self, gradient: Tensor) -> Tensor:
-        return self.loan.repaid(gradient) if self.loan else gradient
+        return self.replicas.reduced(gradient) if self.replicas else gradient
 
     def gates(self, gates: Tensor) -> Tensor:
         return gates.flatten().index_select(0, self.choices).unsqueeze(1)
 
 
-def pair_up(chosen: Tensor, counts: Sequence[int], loan: Loan | None) -> Pairs:
+def pair_up(chosen: Tensor, counts: Sequence[int], replicas: Replicas | None) -> Pairs:
     """`chosen` counts from this rank's first expert, and `counts` has the number of choices of each."""
     flat = chosen.flatten()
     ordered, choices = flat.masked_fill(flat < 0, len(counts)).sort(stable=True)
     experts, choices = ordered[: sum(counts)], choices[: sum(counts)]
     ends = torch.searchsorted(experts, torch.arange(len(counts), device=chosen.device), right=True, out_int32=True)
-    return Pairs(choices, choices // chosen.shape[1], experts, grouped.Runs(counts, ends), loan)
+    return Pairs(choices, choices // chosen.shape[1], experts, grouped.Runs(counts, ends), replicas)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
 from shardwright.lowering.solution import Solution, held_for
 from shardwright.ops.statistics import precise
-from shardwright.pipeline.bills import Bill, bill
+from shardwright.pipeline.costs import PieceCost, cost_of
 from shardwright.pipeline.pieces import Pieces
 from shardwright.pipeline.timetable import (
     BACKWARD,
@@ -45,11 +45,11 @@ class Stages:
         keeps = staging.keeps or staging.micro_batches == 1
         self.rounds: list[Passes] = [BOTH] if loss is not None else [FORWARD, BACKWARD if keeps else BOTH]
         self.rounds = self.rounds if usual else [FORWARD]
-        self._known: dict[Hashable, tuple[Bill, int]] = {}  # with the chunk that it was made for
-        self._chunks = list(map(self._chunk_bill, range(pieces.tail)))
+        self._known: dict[Hashable, tuple[PieceCost, int]] = {}  # with the chunk that it was made for
+        self._chunks = list(map(self._chunk_cost, range(pieces.tail)))
         prologues = map(pieces.prologue, range(staging.stages))
-        self._prologues = [bill(prologue, self._reached, self._jobs, spends=True) for prologue in prologues]
-        self._tail = bill(pieces.tail_piece(), self._reached.keys() & outputs, self._jobs)
+        self._prologues = [cost_of(prologue, self._reached, self._jobs, spends=True) for prologue in prologues]
+        self._tail = cost_of(pieces.tail_piece(), self._reached.keys() & outputs, self._jobs)
         self._sends = {(kind, c): self._sent(kind, c) for kind in BOTH for c in range(pieces.tail)}
         self.slots: list[tuple[Action, Slot]] = []
         self._ends = self._play()
@@ -82,7 +82,7 @@ class Stages:
         }
         return Figures(seconds, max(self.memories, key=lambda memory: sum(memory.values())), self._collectives(stage))
 
-    def _chunk_bill(self, chunk: int) -> Bill:
+    def _chunk_cost(self, chunk: int) -> PieceCost:
         pieces, (nodes, sources) = self.pieces, self.pieces.contents[chunk]
         links = [(place, values) for (maker, place), values in pieces.links.items() if maker == chunk]
         seeded = [value for place, values in links for value in values if place in self._reached.get(value, ())]
@@ -90,7 +90,7 @@ class Stages:
         key = calls, tuple((v.shape, v.requires_grad) for v in (*sources, *seeded))
         if key not in self._known:
             piece = pieces.chunk(chunk)
-            self._known[key] = bill(piece, seeded, self._jobs, pieces.sums(piece), self._staging.delays), chunk
+            self._known[key] = cost_of(piece, seeded, self._jobs, pieces.sums(piece), self._staging.delays), chunk
         found, twin = self._known[key]
         return found.renamed(dict(zip(self._blocks(twin), self._blocks(chunk), strict=False)))
 
@@ -225,7 +225,7 @@ class Stages:
         return or_update(memory | ({EARLIER: sum(trained)} if self.solution.accumulates else {}), trained)
 
     def _collectives(self, stage: int) -> list[Collective]:
-        def of(piece: Bill, phase: str) -> list[Collective]:
+        def of(piece: PieceCost, phase: str) -> list[Collective]:
             return [collective for collective in piece.collectives if collective.phase == phase]
 
         found = [*of(self._prologues[stage], "forward"), *self._visits(stage, "forward", sending=True)]

@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 def rivals(summary: Summary, outcome: Outcome) -> dict[str, Entry | str]:
     """For a recipe that doesn't fit or apply, the reason."""
     ranks, cluster = summary.mesh.size, summary.request.cluster
-    prepared = outcome.problem.survey.prepared._replace(pins={})
+    prepared = outcome.problem.propagation.prepared._replace(pins={})
     request = replace(summary.request, pins={}, search=True, precedent=None)
 
     def attempt(mesh: Mesh | None, **recipe: tuple[str, ...]) -> Entry | str:

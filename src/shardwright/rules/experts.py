@@ -18,7 +18,7 @@ from shardwright.symbols import example
 
 RATE = 0.8  # an estimate of a grouped product's rate, as a share of a large product's
 ROOM = 1.5  # times its even load, for which a rank with only some of the experts keeps memory
-UNRELIEVED = 1.25  # an estimate of the busiest rank's load over the mean, where it can't lend its experts
+UNRELIEVED = 1.25  # an estimate of the busiest rank's load over the mean, where it can't replicate its experts
 MEMORY = f"memory has room for {ROOM} times a rank's even load"
 # Operators that multiply [rows, k] by [groups, k, n], given where each group's rows end.
 GROUPED_PRODUCTS = {"shardwright::grouped_product"}
@@ -147,7 +147,7 @@ def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Val
         return steps.several(likes, dispatch.collect, flight, trip, dtypes=[like.dtype for like in likes])
 
     if travels:
-        # Lending sends a weight to each rank and its gradient back, and spares three products for each row.
+        # Replicating sends a weight to each rank and its gradient back, and spares three products for each row.
         break_even = share.flops_per_byte(share.strategy.axes("routes")) * up.dtype.itemsize / 3
         options = {"group": group, "sizes": tuple(share.sizes("routes", count)), "break_even": break_even}
         trip = steps.one(_opaque(rows * INDEX_BYTES), dispatch.route, chosen, **options)

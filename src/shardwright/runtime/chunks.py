@@ -10,7 +10,7 @@ from shardwright.backend.remaking import with_remade
 from shardwright.graph.ir import Node, Routine, Value
 from shardwright.lowering.accumulation import Sum
 from shardwright.lowering.program import Outputs
-from shardwright.pipeline.halves import halves
+from shardwright.pipeline.zero_bubble import split_backward
 from shardwright.runtime.executable import Executable, Function
 
 
@@ -27,26 +27,26 @@ class Chunk(Executable):
 
     def __init__(self, *args: Any, sums: dict[Value, torch.dtype], delays: bool) -> None:
         super().__init__(*args)
-        self.sums, self.delays, self._halves = sums, delays, dict[Outputs, Backward]()
+        self.sums, self.delays, self._parts = sums, delays, dict[Outputs, Backward]()
 
     def begin_backward(
         self, saved: dict[Value, Any], grads: Sequence[Tensor | None], total: Callable[[Value], Sum]
     ) -> tuple[dict[Value, Tensor], Callable[[], object]]:
         """The gradients of its inputs, and the rest of the work. `total` gives the sum that a weight's is added to."""
         outputs = self.reached(grads)
-        if outputs not in self._halves:
-            self._halves[outputs] = self._in_halves(outputs)
-        first, second, weights, flowing = self._halves[outputs]
+        if outputs not in self._parts:
+            self._parts[outputs] = self._split(outputs)
+        first, second, weights, flowing = self._parts[outputs]
         inputs = [*saved.values(), *(grads[index] for index in outputs), *map(total, weights), *self._sizes]
         saved.clear()
         results = first(inputs)
         held = [*results[len(flowing) :], *self._sizes]
         return dict(zip(flowing, results, strict=False)), lambda: second(held)
 
-    def _in_halves(self, outputs: Outputs) -> Backward:
+    def _split(self, outputs: Outputs) -> Backward:
         phase = self.phase(outputs)
         with self._symbols.reasoning():
-            first, second, gradients, sums, _ = halves(self.program, phase, self.sums, self.delays)
+            first, second, gradients, sums, _ = split_backward(self.program, phase, self.sums, self.delays)
             first, second = (with_remade(half, self._recipes) for half in (first, second))
             given, held = [*self.saved, *phase.routine.inputs[len(phase.saved) :], *sums.values()], _reads(second)
             begin = self._function(Routine(given, first, [*gradients.values(), *held]), outputs)

@@ -68,13 +68,13 @@ def alternatives(outcome: Outcome, module: str) -> Alternatives:
     made = max(node.results, key=lambda value: value.bytes)
     kinds = dict(
         zip(
-            problem.survey.prepared.planned,
-            (problem.survey.kinds[kind] for kind in problem.survey.kind_of),
+            problem.propagation.prepared.planned,
+            (problem.propagation.kinds[kind] for kind in problem.propagation.kind_of),
             strict=True,
         )
     )
-    strategies = problem.menus.unconstrained(kinds[node])
-    allowed = {_identity(strategy) for strategy in problem.menus.allowed(kinds[node])}
+    strategies = problem.candidates.unconstrained(kinds[node])
+    allowed = {_identity(strategy) for strategy in problem.candidates.allowed(kinds[node])}
     own = problem.node_table(node, problem.folding.saved.of(node), strategies)
 
     def seconds(value: Value, before: Layout, after: Layout) -> float:

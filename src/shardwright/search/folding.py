@@ -7,8 +7,8 @@ from typing import NamedTuple
 from shardwright.graph.blocks import folded, runs
 from shardwright.graph.ir import Node
 from shardwright.graph.model import Graph, block_of
+from shardwright.search.propagation import Propagation
 from shardwright.search.saved import Kept, Saved
-from shardwright.search.survey import Survey
 
 MIN_NODES = 400  # a smaller graph is quick to search whole
 
@@ -29,14 +29,14 @@ class Edge(NamedTuple):
 
 
 class Folding:
-    def __init__(self, survey: Survey, saved: Saved) -> None:
-        self.survey, self.saved, planned = survey, saved, survey.prepared.planned
-        kinds = dict(zip(planned, survey.kind_of, strict=True))
+    def __init__(self, propagation: Propagation, saved: Saved) -> None:
+        self.propagation, self.saved, planned = propagation, saved, propagation.prepared.planned
+        kinds = dict(zip(planned, propagation.kind_of, strict=True))
 
         def describe(node: Node) -> tuple[int, int | None]:
-            return survey.shape_of(node), kinds.get(node)
+            return propagation.shape_of(node), kinds.get(node)
 
-        self.runs = runs(survey.graph, describe) if len(planned) >= MIN_NODES else []
+        self.runs = runs(propagation.graph, describe) if len(planned) >= MIN_NODES else []
         firsts = {
             node: first
             for run in self.runs
@@ -52,19 +52,19 @@ class Folding:
         for node, kind in kinds.items():
             variable, in_block = self.variables[node], bool(block_of(node.module))
             self.terms[(variable,), Own(kind, saved.of(node))] += 1
-            for operand, index in zip(node.operands, first_alike(survey.shape_of(node)), strict=True):
+            for operand, index in zip(node.operands, first_alike(propagation.shape_of(node)), strict=True):
                 if (source := operand.node) and source in kinds:
                     edge = Edge(kinds[source], source.results.index(operand), kind, index, in_block)
                     self.terms[(self.variables[source], variable), edge] += 1
 
     @functools.cached_property
     def graph(self) -> tuple[Graph, dict[Node, Node]]:
-        return folded(self.survey.graph, self.runs)
+        return folded(self.propagation.graph, self.runs)
 
     def _first_alike(self, shape: int) -> list[int]:
         """For each operand, the first that every strategy treats the same, so that a long stack has one table."""
         firsts: dict[object, int] = {}
-        node, rules = self.survey.examples[shape], self.survey.rules[shape]
+        node, rules = self.propagation.examples[shape], self.propagation.rules[shape]
         return [
             firsts.setdefault((v.shape, v.dtype, v.requires_grad, *(rule.operands[index] for rule in rules)), index)
             for index, v in enumerate(node.operands)

@@ -56,8 +56,8 @@ class Trial(NamedTuple):
 def solution_of(estimate: Estimate) -> Solution:
     problem, recomputed = estimate.problem, frozenset(estimate.recomputed)
     strategies = problem.strategies(estimate.chosen)
-    staged = (estimate.staging, problem.survey.row_cuts(strategies)) if estimate.staging else ()
-    solution = Solution(problem.survey.graph, problem.prices, strategies, estimate.regather, recomputed, *staged)
+    staged = (estimate.staging, problem.propagation.row_cuts(strategies)) if estimate.staging else ()
+    solution = Solution(problem.graph, problem.prices, strategies, estimate.regather, recomputed, *staged)
     return replace(solution, accumulates=bool(problem.request.memory))  # the user's limit must hold for any loop
 
 
@@ -99,7 +99,7 @@ def tried(estimate: Estimate) -> Trial:
     whole = solution_of(estimate)
     program = Program(replace(whole, graph=graph, strategies=strategies, recomputed=frozenset(recomputed)), 0)
     seconds, peak = unfolded(program, repeated)
-    if problem.survey.graph.plain:
+    if problem.graph.plain:
         peak = sum(plain_memory(problem, whole).values())
     return Trial(estimate, seconds, peak, None)
 
@@ -146,7 +146,7 @@ def _best_estimate(spaces: list[Tradeoffs], aim: float) -> Estimate:
 
 
 def too_large(smallest: Outcome, request: Request) -> NoPlanFits:
-    memory, plain = smallest.figures.memory, smallest.problem.survey.graph.plain
+    memory, plain = smallest.figures.memory, smallest.problem.graph.plain
     largest = max(memory, key=memory.__getitem__)
     fixes = {
         "use more devices": not plain or largest not in ("activations", "gathered weights"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardwright.graph.ir import Node, Value
 from shardwright.rules.strategy import Cut, cut_for
-from shardwright.search.survey import Kind, Survey
+from shardwright.search.propagation import Kind, Propagation
 
 
 class Wanted(NamedTuple):
@@ -16,43 +16,45 @@ class Wanted(NamedTuple):
     dim: int
 
 
-def wanted_splits(survey: Survey) -> dict[Kind, Wanted]:
+def wanted_splits(propagation: Propagation) -> dict[Kind, Wanted]:
     """Nodes of one kind that want different splits are left to the costs."""
-    by_node = dict(_pairs(survey)) | dict(_logits(survey))
+    by_node = dict(_pairs(propagation)) | dict(_logits(propagation))
     by_kind: dict[Kind, set[Wanted]] = {}
-    for node, kind in zip(survey.prepared.planned, survey.kind_of, strict=True):
+    for node, kind in zip(propagation.prepared.planned, propagation.kind_of, strict=True):
         if node in by_node:
-            by_kind.setdefault(survey.kinds[kind], set()).add(by_node[node])
+            by_kind.setdefault(propagation.kinds[kind], set()).add(by_node[node])
     return {kind: wanted.pop() for kind, wanted in by_kind.items() if len(wanted) == 1}
 
 
-def _logits(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
+def _logits(propagation: Propagation) -> Iterator[tuple[Node, Wanted]]:
     """Follow the classes of a loss back to the weight that makes them."""
-    named = ((node, name) for node in survey.graph.nodes if (name := _classes(survey, node)))
-    frontier = [(node, 0 if name in survey.rules_of(node)[-1].places[0] else -1, Cut(name)) for node, name in named]
+    named = ((node, name) for node in propagation.graph.nodes if (name := _classes(propagation, node)))
+    frontier = [
+        (node, 0 if name in propagation.rules_of(node)[-1].places[0] else -1, Cut(name)) for node, name in named
+    ]
     seen: set[Node] = set()
     while frontier:
         node, tensor, cut = frontier.pop()
-        places = next(rule for rule in survey.rules_of(node) if cut.name in rule.sizes).places
+        places = next(rule for rule in propagation.rules_of(node) if cut.name in rule.sizes).places
         yield node, Wanted(tensor, places[tensor][cut.name].dim)
         for operand, place in zip(node.operands, places, strict=False):
             if (source := operand.node) and source not in seen and cut.name in place:
                 seen.add(source)
                 index = len(source.operands) + source.results.index(operand)
-                if earlier := cut_for(survey.rules_of(source)[0], index, cut.at(place[cut.name])):
+                if earlier := cut_for(propagation.rules_of(source)[0], index, cut.at(place[cut.name])):
                     frontier.append((source, index, earlier))
 
 
-def _classes(survey: Survey, node: Node) -> str | None:
-    rules = survey.rules_of(node)
+def _classes(propagation: Propagation, node: Node) -> str | None:
+    rules = propagation.rules_of(node)
     return next((name for rule in rules for name in rule.sizes if rule.roles.get(name) == "classes"), None)
 
 
-def _pairs(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
+def _pairs(propagation: Propagation) -> Iterator[tuple[Node, Wanted]]:
     """A projection is a column if only one other reads its result. That one is then a row, unless it widens."""
-    sides = {node: found for node in survey.heavy if (found := _sides(survey, node))}
-    readers: dict[Value, set[Node | None]] = {output: {None} for output in survey.graph.outputs}
-    for node in reversed(survey.graph.nodes):
+    sides = {node: found for node in propagation.heavy if (found := _sides(propagation, node))}
+    readers: dict[Value, set[Node | None]] = {output: {None} for output in propagation.graph.outputs}
+    for node in reversed(propagation.graph.nodes):
         onward = {node} if node in sides else {reader for r in node.results for reader in readers.get(r, ())}
         for operand in node.operands:
             if len(readers.setdefault(operand, set())) < 2:  # all that matters is whether there are several
@@ -67,9 +69,9 @@ def _pairs(survey: Survey) -> Iterator[tuple[Node, Wanted]]:
                 yield from ((node, column), (reader, row))
 
 
-def _sides(survey: Survey, node: Node) -> tuple[Wanted, Wanted] | None:
+def _sides(propagation: Propagation, node: Node) -> tuple[Wanted, Wanted] | None:
     """A projection's input features and its output features."""
-    rule, is_weight = survey.rules_of(node)[0], [operand in survey.weights for operand in node.operands[:2]]
+    rule, is_weight = propagation.rules_of(node)[0], [operand in propagation.weights for operand in node.operands[:2]]
     if not rule.flops or sorted(is_weight) != [False, True]:
         return None
     at = is_weight.index(False)

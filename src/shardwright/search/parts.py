@@ -14,7 +14,7 @@ from shardwright.lowering.solution import held_for
 from shardwright.lowering.staging import part_of
 from shardwright.search.elimination import Table
 from shardwright.search.problem import Cost, Problem
-from shardwright.search.survey import Survey
+from shardwright.search.propagation import Propagation
 
 SLOWEST = 8  # cuts minimise the sum of the chunks' costs to this power: nearly the largest, with ties to the evenest
 WITH_THE_WORK = (Cost.EXPOSED, Cost.REPLAY, Cost.LEAN_REPLAY)
@@ -32,11 +32,11 @@ class Priced(NamedTuple):
 class Parts:
     """The blocks and the other modules with parameters, in the order in which they run."""
 
-    def __init__(self, survey: Survey) -> None:
-        graph, numbers, latest = survey.graph, dict[str, int](), 0
+    def __init__(self, propagation: Propagation) -> None:
+        graph, numbers, latest = propagation.graph, dict[str, int](), 0
         holders, self._graph = dict.fromkeys(map(_holder, graph.parameters)), graph
         self._numbers: dict[Node, int] = {}  # of the part that each node counts towards
-        for node in survey.prepared.planned:
+        for node in propagation.prepared.planned:
             name = part_of(node.module)
             if node.op not in (parameter, fork) and (name in holders or block_of(name)) and not graph.plain:
                 latest = max(latest, numbers.setdefault(name, len(numbers)))
@@ -48,7 +48,7 @@ class Parts:
         self.are_blocks = np.array([bool(block_of(name)) for name in self.names])
 
     def priced(self, problem: Problem, chosen: Sequence[int], totals: Table) -> Priced:
-        survey, count = problem.survey, len(self.names)
+        propagation, count = problem.propagation, len(self.names)
         costs, operators, outputs = np.zeros((count, len(Cost))), np.zeros(count), np.zeros(count)
         strategies, saved = problem.strategies(chosen), problem.folding.saved
         examples = {variable: node for node, variable in problem.folding.variables.items()}
@@ -58,7 +58,7 @@ class Parts:
         for node, variable in problem.folding.variables.items():
             costs[self._numbers[node]] += columns[variable]
             operators[self._numbers[node]] += node.op not in (parameter, fork) and columns[variable][Cost.COMPUTE] > 0
-        for node in survey.prepared.beside_loss & strategies.keys():
+        for node in propagation.prepared.beside_loss & strategies.keys():
             value, layout = held_for(node.result, strategies) or (node.result, strategies[node].results[0])
             outputs[self._numbers[node]] += value.bytes * largest_share(layout, problem.mesh)
         for kind in Cost:  # what the edges add goes with the weights, or the work, or the blocks
@@ -66,7 +66,7 @@ class Parts:
             by = costs[:, Cost.BLOCK_BYTES] if kind == Cost.LEAN_BYTES else by
             costs[:, kind] += max(0.0, totals[kind] - costs[:, kind].sum()) * by / max(by.sum(), 1e-30)
         kinds = problem.folding.kinds
-        replicas = (survey.replicas(kinds[v], strategies[node], problem.mesh) for v, node in examples.items())
+        replicas = (propagation.replicas(kinds[v], strategies[node], problem.mesh) for v, node in examples.items())
         return Priced(costs, operators, outputs, max(replicas, default=1))
 
     def cut(self, costs: list[Table]) -> tuple[tuple[str, ...], ...]:

@@ -14,13 +14,13 @@ from shardwright.layout.layout import PARTIAL, Layout, is_chunked, largest_share
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.layout.reshard import backward_path, forward_path
 from shardwright.rules.strategy import Share, Strategy, unconnected_groups
+from shardwright.search.candidates import Candidates
 from shardwright.search.conditioning import Solver
 from shardwright.search.elimination import Table, Term
 from shardwright.search.folding import Edge, Folding, Own
-from shardwright.search.menus import Menus
+from shardwright.search.propagation import Kind
 from shardwright.search.request import Request
 from shardwright.search.saved import Kept
-from shardwright.search.survey import Kind
 
 FORBIDDEN = 1e6  # seconds
 ENTRIES, ENTRIES_PER_AXIS = 6e5, 8  # that one solve may add up, as strategies multiply with each axis
@@ -48,12 +48,13 @@ class Cost(enum.IntEnum):
 
 class Problem:
     def __init__(self, folding: Folding, request: Request, mesh: Mesh) -> None:
-        self.folding, self.survey, self.request, self.mesh = folding, folding.survey, request, mesh
-        self.prices, self.menus = Prices(request.cluster, mesh), Menus(self.survey, request, mesh)
+        self.folding, self.propagation, self.request, self.mesh = folding, folding.propagation, request, mesh
+        self.graph = self.propagation.graph
+        self.prices, self.candidates = Prices(request.cluster, mesh), Candidates(self.propagation, request, mesh)
         self._groups = unconnected_groups(mesh, coordinates(mesh, 0))
-        self._rows = self.survey.graph.rows()
+        self._rows = self.graph.rows()
         self._reshard = functools.cache(self._price_reshard)
-        self._options = [self.menus.strategies(kind) for kind in self.survey.kinds]
+        self._options = [self.candidates.strategies(kind) for kind in self.propagation.kinds]
         self.tables: list[Table] = []
         self.terms: list[Term] = []
         numbers: dict[Hashable, int] = {}
@@ -88,9 +89,9 @@ class Problem:
     def _table(self, key: Own | Edge) -> Table:
         if isinstance(key, Edge):
             return self._edge_table(key)
-        node = self.survey.examples[self.survey.kinds[key.kind].shape]
+        node = self.propagation.examples[self.propagation.kinds[key.kind].shape]
         table = self.node_table(node, key.kept, strategies := self._options[key.kind])
-        replicas = np.array([self.survey.replicas(key.kind, strategy, self.mesh) for strategy in strategies])
+        replicas = np.array([self.propagation.replicas(key.kind, strategy, self.mesh) for strategy in strategies])
         table[Cost.CROWDING] = table[Cost.COMPUTE] * (replicas / max(self._rows, 1)) ** 2
         return table
 
@@ -116,8 +117,8 @@ class Problem:
         return table
 
     def _edge_table(self, edge: Edge) -> Table:
-        source, target = self.survey.kinds[edge.source], self.survey.kinds[edge.target]
-        value = self.survey.examples[target.shape].operands[edge.operand]
+        source, target = self.propagation.kinds[edge.source], self.propagation.kinds[edge.target]
+        value = self.propagation.examples[target.shape].operands[edge.operand]
         befores, rows = _distinct([strategy.results[edge.result] for strategy in self._options[edge.source]])
         afters, columns = _distinct([strategy.operands[edge.operand] for strategy in self._options[edge.target]])
         return self.reshard_table(source, value, befores, afters, edge.in_block)[:, rows][:, :, columns]
@@ -127,7 +128,7 @@ class Problem:
     ) -> Table:
         prices = np.array([[self._reshard(before, after) for after in afters] for before in befores])
         latency, packing, sending, copying, overlap, (gathered, barred) = prices.transpose(2, 3, 0, 1)
-        stored = as_stored(self.survey.examples[source.shape].result) if source.role == "parameter" else value
+        stored = as_stored(self.propagation.examples[source.shape].result) if source.role == "parameter" else value
         both_ways = np.array([value.bytes, stored.bytes]).reshape(2, 1, 1)
         sending, copying = sending * both_ways, copying * both_ways
         if source.role == "parameter":  # small ones share a bucket's latency, and must be packed
@@ -143,7 +144,7 @@ class Problem:
             table[Cost.GATHERED_BYTES] = gathered * value.bytes
         elif in_block:
             table[Cost.REPLAY] = exposed[0]
-            rule = self.survey.rules[source.shape][0]
+            rule = self.propagation.rules[source.shape][0]
             if rule.is_cheap:
                 table[Cost.LEAN_REPLAY] = exposed[0]
             elif not rule.eager:  # a product's result is kept as it is made, or once it is summed
@@ -158,7 +159,7 @@ class Problem:
         forward = forward_path(before, after)
         there, back = self.prices.path(forward), self.prices.path(backward_path(before, after))
         moved = {axis for step in forward if step.communicates for axis in step.axes}
-        barred = any(not self.menus.uses[axis].gathers_weights for axis in moved)
+        barred = any(not self.candidates.uses[axis].gathers_weights for axis in moved)
         return *zip(there, back, strict=True), (bool(moved) * largest_share(after, self.mesh), barred)
 
 

@@ -10,8 +10,8 @@ from shardwright.layout.mesh import Mesh, axis_index
 from shardwright.rules.rule import PIPELINES, Role, Rule
 from shardwright.rules.strategy import Choice, Cut
 from shardwright.search.megatron import Wanted
+from shardwright.search.propagation import Kind, Tag
 from shardwright.search.request import Request
-from shardwright.search.survey import Kind, Tag
 
 
 class Candidate(NamedTuple):

@@ -9,7 +9,7 @@ from shardwright.layout.layout import REPLICATED
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.local import local_code
 from shardwright.rules.strategy import Share, make_strategy, unconnected_groups
-from shardwright.search.survey import Survey
+from shardwright.search.propagation import Propagation
 
 ALONE = Mesh(alone=1)
 
@@ -21,21 +21,21 @@ class Kept(NamedTuple):
 
 
 class Saved:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, propagation: Propagation) -> None:
         traced = {}
         reads: dict[Node, tuple[list[int], int]] = {}
-        for node in survey.prepared.planned:
-            rule = survey.rules_of(node)[0]
+        for node in propagation.prepared.planned:
+            rule = propagation.rules_of(node)[0]
             if rule not in traced:
-                traced[rule] = _trace(node, survey)
+                traced[rule] = _trace(node, propagation)
             reads[node] = traced[rule]
         # Q, K and V keep one input between them.
         keepers = Counter(_owner(_tensors(node)[index]) for node, (indices, _) in reads.items() for index in indices)
-        self._reads, self._weights = reads, survey.weights
-        leaving = survey.graph.leaving_blocks()
+        self._reads, self._weights = reads, propagation.weights
+        leaving = propagation.graph.leaving_blocks()
 
         def kept(value: Value) -> float:
-            return 0.0 if value in survey.weights else value.bytes / keepers[_owner(value)]
+            return 0.0 if value in propagation.weights else value.bytes / keepers[_owner(value)]
 
         def by_tensor(node: Node, indices: list[int], inner: int) -> tuple[float, ...]:
             found = [kept(value) if index in indices else 0.0 for index, value in enumerate(_tensors(node))]
@@ -78,11 +78,11 @@ def _owner(value: Value) -> Value:
     return value
 
 
-def _trace(node: Node, survey: Survey) -> tuple[list[int], int]:
+def _trace(node: Node, propagation: Propagation) -> tuple[list[int], int]:
     """The operands and results that backward reads, itself or through a view, and the bytes of what else it keeps."""
     if node.op is parameter or not any(result.requires_grad for result in node.results):
         return [], 0
-    strategy = make_strategy(node, survey.rules_of(node)[0], (REPLICATED,), ALONE)
+    strategy = make_strategy(node, propagation.rules_of(node)[0], (REPLICATED,), ALONE)
     assert strategy
     share, saves = Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))), strategy.rule.saves
     if strategy.rule.eager:

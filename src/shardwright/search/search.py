@@ -15,17 +15,17 @@ from shardwright.lowering.prediction import Figures
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging, possible_count
 from shardwright.rules.strategy import Cut, Strategy
+from shardwright.search.candidates import check_decisions
 from shardwright.search.folding import Folding
 from shardwright.search.forks import Prepared
 from shardwright.search.limit import Outcome, Trial, exactly, lower, ranked, solution_of, too_large, tried, within_limit
-from shardwright.search.menus import check_decisions
 from shardwright.search.meshes import candidate_meshes, pipelines, three_axes, usual_recipes
 from shardwright.search.problem import Cost, Problem
 from shardwright.search.progress import progress, stage
+from shardwright.search.propagation import Propagation
 from shardwright.search.request import Request
 from shardwright.search.saved import Saved
 from shardwright.search.stages import Staged
-from shardwright.search.survey import Survey
 from shardwright.search.tradeoffs import SLACK, Estimate, Tradeoffs
 
 __all__ = ["Forecast", "Outcome", "build_problems", "follow", "search"]
@@ -83,7 +83,9 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         spaces += [space for space in wider if space.problem.solver.is_exact]
     contenders = [(within_limit(spaces, request.limit), spaces)]
     # Tables only estimate what the schedule will hide, so a recipe that might do better is scheduled too.
-    pairs = usual_recipes([problem.mesh for problem in problems], problems[0].survey.has_experts) if is_open else ()
+    pairs = (
+        usual_recipes([problem.mesh for problem in problems], problems[0].propagation.has_experts) if is_open else ()
+    )
     for pair in itertools.islice(pairs, RECIPE_VARIABLES // max(len(problems[0].sizes), 1)):
         recipe, best = narrowed(*pair), ranked((trial for trial, _ in contenders), request.limit)[0]
         if best.peak > request.limit or recipe.might_beat(best.seconds, request.limit):
@@ -97,7 +99,7 @@ def search(prepared: Prepared, request: Request) -> Outcome:
                 contenders, [space for space in in_turns if space.has_rows_to_cut()], request.limit
             )
         if is_open and not request.mesh:
-            pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].survey.has_experts)
+            pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].propagation.has_experts)
             contenders = _challenged(contenders, [narrowed(*pair) for pair in pairs], request.limit, WORTH_STAGING)
     winner = _settled(contenders, request.limit)
     # Plain Python may checkpoint itself or take another branch, so its forecast refuses only under the user's limit.
@@ -180,7 +182,7 @@ def _is_short_of_memory(best: Trial, request: Request) -> bool:
 def _staging_might_pay(best: Trial, request: Request) -> bool:
     """Stages and micro-batches do no less arithmetic. They can only spare waiting, recomputing and memory."""
     problem = best.estimate.problem
-    if not request.search or request.micro_batches == 1 or request.stages_axis() or problem.survey.graph.rows() < 2:
+    if not request.search or request.micro_batches == 1 or request.stages_axis() or problem.graph.rows() < 2:
         return False
     arithmetic = problem.totals(best.estimate.chosen)[Cost.COMPUTE]
     is_repeated = any(not any(isinstance(c, Cut) for c in s.choices) for s in _products(best)) and problem.mesh.size > 1
@@ -189,7 +191,7 @@ def _staging_might_pay(best: Trial, request: Request) -> bool:
 
 def _products(trial: Trial) -> list[Strategy]:
     strategies = trial.estimate.problem.strategies(trial.estimate.chosen)
-    return [strategies[node] for node in trial.estimate.problem.survey.heavy if strategies[node].rule.flops]
+    return [strategies[node] for node in trial.estimate.problem.propagation.heavy if strategies[node].rule.flops]
 
 
 def _warn_if_over(peak: int, limit: int) -> None:
@@ -245,13 +247,13 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
     meshes = meshes[:1] if prepared.graph.is_local and not request.named_axes() else meshes
     if (axis := request.stages_axis()) and any(axis in axes for pin in request.pins.values() for axes in pin):
         raise ShardwrightError(f"A pin names {axis!r}, which is the pipeline's and splits no tensor. Use another axis.")
-    survey = Survey(prepared, request.precedent, meshes[0])
-    check_decisions(survey, request.precedent)
-    folding = Folding(survey, Saved(survey))
+    propagation = Propagation(prepared, request.precedent, meshes[0])
+    check_decisions(propagation, request.precedent)
+    folding = Folding(propagation, Saved(propagation))
     for mesh in meshes:
         stage(f"Pricing {mesh}")
         if prepared.pins and mesh != meshes[0]:
-            folding = Folding(Survey(prepared, request.precedent, mesh), folding.saved)
+            folding = Folding(Propagation(prepared, request.precedent, mesh), folding.saved)
         problems.append(Problem(folding, request, mesh))
     if not request.precedent and not prepared.graph.plain:
         _check_recipe(problems[0])
@@ -259,8 +261,8 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
 
 
 def _check_recipe(problem: Problem) -> None:
-    for axis, use in enumerate(problem.menus.uses):
-        if use.name and problem.mesh.shape[axis] > 1 and axis not in problem.menus.honoured:
+    for axis, use in enumerate(problem.candidates.uses):
+        if use.name and problem.mesh.shape[axis] > 1 and axis not in problem.candidates.honoured:
             raise ShardwrightError(
                 f"The recipe's {use.name!r} finds nothing to split on {problem.mesh.names[axis]!r}: it needs "
                 f"{use.needs}. Change the example inputs or the style, or leave the axis to the search."

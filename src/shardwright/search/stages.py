@@ -50,8 +50,8 @@ class Offer(NamedTuple):
 
 class Staged(Tradeoffs):
     def __init__(self, problem: Problem, blocks: list[str]) -> None:
-        request, self._rows = problem.request, max(1, problem.survey.graph.rows())
-        self._axis, self._parts = request.stages_axis(), Parts(problem.survey)
+        request, self._rows = problem.request, max(1, problem.graph.rows())
+        self._axis, self._parts = request.stages_axis(), Parts(problem.propagation)
         self._earlier = request.precedent.staging if request.precedent else None
         self._stages = problem.mesh.shape[problem.mesh.names.index(self._axis)] if self._axis else 1
         if len(self._parts.names) < self._stages and not self._earlier:
@@ -67,7 +67,7 @@ class Staged(Tradeoffs):
         super().__init__(problem, blocks)
 
     def _regathers(self) -> tuple[bool, ...]:
-        graph = self.problem.survey.graph
+        graph = self.problem.graph
         return (False,) if graph.is_local else (True,) if graph.plain else (False, True)
 
     def has_rows_to_cut(self) -> bool:
@@ -110,13 +110,13 @@ class Staged(Tradeoffs):
     @functools.cached_property
     def _tail(self) -> tuple[str, bool]:
         """Why the rows can't be cut, and whether backward can run in the call."""
-        problem, graph = self.problem, self.problem.survey.graph
+        problem, graph = self.problem, self.problem.graph
         for module, reason in graph.plain.items():
             return f"{module or 'the model'} runs as plain Python, because {reason}", False
         if self._rows < 2:
             return "the batch has one row", False
         strategies = problem.strategies(next(iter(self._found)))
-        turns = Turns(Solution(graph, problem.prices, strategies, rows=problem.survey.row_cuts(strategies)), 2)
+        turns = Turns(Solution(graph, problem.prices, strategies, rows=problem.propagation.row_cuts(strategies)), 2)
         return turns.why_unsplit(), turns.linear_loss() is not None
 
     def _counts(self, replicas: int) -> list[int]:

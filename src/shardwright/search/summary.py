@@ -12,7 +12,7 @@ from shardwright.lowering.prediction import Figures
 from shardwright.lowering.staging import Staging
 from shardwright.pipeline.prediction import Stages
 from shardwright.rules.strategy import Cut, Strategy
-from shardwright.search.menus import decision_of
+from shardwright.search.candidates import decision_of
 from shardwright.search.request import Decision, Precedent, Request
 from shardwright.search.search import Outcome
 
@@ -49,7 +49,7 @@ class Summary:
 
 
 def summarise(outcome: Outcome, request: Request) -> Summary:
-    solution, survey = outcome.program.solution, outcome.problem.survey
+    solution, propagation = outcome.program.solution, outcome.problem.propagation
     graph, strategies = solution.graph, solution.strategies
     reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
     staging, program = solution.staging, outcome.program
@@ -67,14 +67,14 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         {name: Placed(value.shape, stored(name, value)) for name, value in graph.parameters.items()},
         {name: Placed(value.shape, outcome.program.input_layout(value)) for name, value in graph.inputs.items()},
         {
-            survey.labels[node]: decision_of(strategy)
+            propagation.labels[node]: decision_of(strategy)
             for node, strategy in strategies.items()
             if node.op is not parameter
         },
         solution.regather,
         tuple(sorted(solution.recomputed, key=lambda block: (len(block), block))),
         outcome.figures,
-        {survey.labels[node]: reason for node, reason in reasons.items() if reason and is_divided},
+        {propagation.labels[node]: reason for node, reason in reasons.items() if reason and is_divided},
         dict(graph.plain),
         tuple(blocks(graph)),
         outcome.gap,

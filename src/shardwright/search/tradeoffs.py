@@ -51,11 +51,11 @@ class Tradeoffs:
 
     def _frugal_bytes(self) -> int:
         """Activations may be kept within these: less than DDP needs, if it could run the model at all."""
-        whole = sum(map(state_bytes, set(self.problem.survey.graph.parameters.values())))
+        whole = sum(map(state_bytes, set(self.problem.graph.parameters.values())))
         return whole if whole <= self.problem.request.limit else 0
 
     def _regathers(self) -> tuple[bool, ...]:
-        is_sharded = any(use.shards_storage for use in self.problem.menus.uses) or self.problem.survey.graph.plain
+        is_sharded = any(use.shards_storage for use in self.problem.candidates.uses) or self.problem.graph.plain
         return (True,) if is_sharded else (False, True)
 
     def fastest(self) -> Estimate:

@@ -16,7 +16,7 @@ from shardwright.capture.state import has_channels_last, named_buffers, tensor_s
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
-from shardwright.tensors import lending
+from shardwright.tensors import fetching
 from shardwright.tensors.aliases import Alias, span
 from shardwright.tensors.differences import notice_optimizers
 from shardwright.tensors.sharded import ShardedTensor
@@ -96,7 +96,7 @@ def shard_parameters(
             setattr(*holder(model, name), new)
     for slot in tensor_slots(model)[1].values() if aliases else ():
         slot.table[slot.key] = x.successor if type(x := slot.get()) is Replaced else x
-    lending.offer(dict(model.named_parameters()))
+    fetching.offer(dict(model.named_parameters()))
 
 
 def _replace(old: Tensor, new: Tensor, path: str) -> None:

@@ -18,7 +18,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import compare_gradient
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.ranks.world import control_of
-from shardwright.tensors import lending
+from shardwright.tensors import fetching
 from shardwright.tensors.arguments import Args, Kwargs, tensors_in, written_in
 from shardwright.tensors.operators import Action, describe
 
@@ -235,11 +235,11 @@ class ShardedTensor(_Base):
         """The whole tensor, for something that one rank may well be doing alone."""
         if self._view:
             return self._view.of(self._view.base._fetch(seconds))
-        lender, lines = lending.lender_of(self), calling_lines()
+        fetcher, lines = fetching.fetcher_of(self), calling_lines()
         subject = lines, self.shape, self.dtype, self.sharding.layout
-        if lender and (lender.is_borrowing_for(lines) or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
-            return lender.borrow(self, lines)
-        if lender or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
+        if fetcher and (fetcher.is_fetching_for(lines) or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
+            return fetcher.fetch(self, lines)
+        if fetcher or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
             return as_whole(self)
         raise ShardwrightError(
             f"This rank holds only a part of a tensor of the shape {list(self.shape)}, and the others are not "
@@ -358,7 +358,7 @@ class _Cut(torch.autograd.Function):
 
 def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
     if tensors and not tensors[0].is_cpu:
-        lending.note_write(tensors[0].device)
+        fetching.note_write(tensors[0].device)
     for x in tensors:
         x.writes[0] += 1
 

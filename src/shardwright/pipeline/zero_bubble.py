@@ -12,7 +12,7 @@ from shardwright.lowering.tasks import Task
 Half = list[Node]
 
 
-class Halves(NamedTuple):
+class SplitBackward(NamedTuple):
     first: Half
     second: Half  # which no other stage waits for
     gradients: dict[Value, Value]  # of the sources that are no weights
@@ -20,7 +20,9 @@ class Halves(NamedTuple):
     delayed: set[Task]
 
 
-def halves(program: Program, phase: BackwardPhase, types: dict[Value, torch.dtype], delays: bool) -> Halves:
+def split_backward(
+    program: Program, phase: BackwardPhase, types: dict[Value, torch.dtype], delays: bool
+) -> SplitBackward:
     """`types` has each weight's sum's. It goes by tasks, so that all of a stage's ranks cut at the same places."""
     delayed: set[Task] = set()
     for task in phase.tasks if delays else ():
@@ -39,4 +41,4 @@ def halves(program: Program, phase: BackwardPhase, types: dict[Value, torch.dtyp
     first, second = (
         [new for node in nodes if (node in late) == half for new in additions.becomes[node]] for half in (0, 1)
     )
-    return Halves([*additions.first, *first], second, flowing, sums, delayed)
+    return SplitBackward([*additions.first, *first], second, flowing, sums, delayed)

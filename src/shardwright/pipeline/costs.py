@@ -13,21 +13,21 @@ from shardwright.lowering.liveness import liveness
 from shardwright.lowering.prediction import Collective, collectives_of, timeline
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
-from shardwright.pipeline.halves import halves
 from shardwright.pipeline.pieces import Piece
 from shardwright.pipeline.timetable import BOTH, Kind
+from shardwright.pipeline.zero_bubble import split_backward
 
 SWEEPS: dict[Op, int] = {add_to: 3, add_product: 1}  # over a sum's bytes, beyond what making its term takes
 
 
-class Bill(NamedTuple):
+class PieceCost(NamedTuple):
     seconds: dict[Kind, float]
     computing: dict[Kind, float]
     peaks: dict[Kind, int]  # while each runs
     leaves: dict[Kind, int]  # held after each
     collectives: list[Collective]
 
-    def renamed(self, blocks: Mapping[str, str]) -> "Bill":
+    def renamed(self, blocks: Mapping[str, str]) -> "PieceCost":
         """For a twin of the piece."""
 
         def module(name: str) -> str:
@@ -37,14 +37,14 @@ class Bill(NamedTuple):
         return self._replace(collectives=twins)
 
 
-def bill(
+def cost_of(
     piece: Piece,
     seeded: Collection[Value],
     jobs: Jobs,
     sums: dict[Value, torch.dtype] | None = None,
     delays: bool = False,
     spends: bool = False,
-) -> Bill:
+) -> PieceCost:
     """`seeded` has the results that get gradients, which backward frees if it `spends` them.
 
     Only a chunk has `sums`, which it adds its weights' gradients to.
@@ -52,7 +52,7 @@ def bill(
     program, is_chunk = Program(piece.solution, 0, jobs=jobs, aliases=True), sums is not None
     program.usual = tuple(i for i, value in enumerate(piece.results) if value in seeded)
     forward, phase = program.forward(program.usual), program.backward(program.usual)
-    first, second, gradients, _, delayed = halves(program, phase, sums or {}, delays)
+    first, second, gradients, _, delayed = split_backward(program, phase, sums or {}, delays)
     parts: dict[Kind, list[Node]] = dict(zip(BOTH, (forward.nodes, first, second), strict=True))
 
     bandwidth = piece.solution.prices.device.memory_bandwidth
@@ -78,4 +78,4 @@ def bill(
         alive = (v for node in nodes[:end] for v in node.results if last_uses.get(v, -1) >= end)
         peaks[kind] = sum(value.bytes for value in arrived) + max(totals[start:end], default=0)
         leaves[kind] = sum(value.bytes for value in (*alive, *(kept if kind == "forward" else ())))
-    return Bill(seconds, computing, peaks, leaves, collectives_of(program))
+    return PieceCost(seconds, computing, peaks, leaves, collectives_of(program))

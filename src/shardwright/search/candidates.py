@@ -13,27 +13,27 @@ from shardwright.rules.rule import Rule
 from shardwright.rules.strategy import Choice, Cut, Strategy, choices_of, make_strategy
 from shardwright.search import recipes
 from shardwright.search.megatron import wanted_splits
+from shardwright.search.propagation import Kind, Propagation
 from shardwright.search.recipes import Candidate, Test
 from shardwright.search.request import Decision, Precedent, Request
-from shardwright.search.survey import Kind, Survey
 
 
-class Menus:
-    def __init__(self, survey: Survey, request: Request, mesh: Mesh) -> None:
-        self.survey, self.request, self.mesh = survey, request, mesh
+class Candidates:
+    def __init__(self, propagation: Propagation, request: Request, mesh: Mesh) -> None:
+        self.propagation, self.request, self.mesh = propagation, request, mesh
         self.uses = recipes.axis_uses(request, mesh)
         self.honoured: set[int] = set()  # the axes whose style the model can use
-        self._wanted = wanted_splits(survey) if any(use.style is recipes.tensor for use in self.uses) else {}
+        self._wanted = wanted_splits(propagation) if any(use.style is recipes.tensor for use in self.uses) else {}
         team = request.team_axes(mesh)
-        self._apart = {axis for axis in range(len(mesh.shape)) if survey.graph.is_local and axis not in team}
+        self._apart = {axis for axis in range(len(mesh.shape)) if propagation.graph.is_local and axis not in team}
         # In another mode labels shift, and only those of products can be trusted.
-        labels = {survey.labels[node] for node in survey.prepared.planned if node.op is not parameter}
+        labels = {propagation.labels[node] for node in propagation.prepared.planned if node.op is not parameter}
         self._is_same_graph = request.precedent is not None and request.precedent.decisions.keys() == labels
 
     def strategies(self, kind: Kind) -> list[Strategy]:
-        node = self.survey.examples[kind.shape]
+        node = self.propagation.examples[kind.shape]
         if kind.storage:
-            (rule,) = self.survey.rules[kind.shape]
+            (rule,) = self.propagation.rules[kind.shape]
             return [Strategy(rule, choices_of(rule, kind.storage), (), (kind.storage,))]
         candidates = self._candidates(kind, node)
         ranks = [self._ranks(kind, candidates, axis) for axis in range(len(self.mesh.shape))]
@@ -49,7 +49,7 @@ class Menus:
 
     def unconstrained(self, kind: Kind) -> list[Strategy]:
         """What the node could do if no pin, recipe or earlier plan had a say."""
-        node, kind = self.survey.examples[kind.shape], kind._replace(pin=None)
+        node, kind = self.propagation.examples[kind.shape], kind._replace(pin=None)
         everything = dict.fromkeys(self._candidates(kind, node), 0)
         ranks = [{c: 0 for c in everything if size > 1 or c.choice == REPLICATED} for size in self.mesh.shape]
         return [strategy for _, strategy in self._combine(kind, node, ranks)]
@@ -58,14 +58,14 @@ class Menus:
         idle: list[Choice] = [REPLICATED]
         # Passing partial gradients on pays only where they meet, or on the way to a parameter's bucket.
         # Others' backward may clip, and so needs the sum.
-        is_linear = kind.role == "operator" and kind.weights[-1] and not self.survey.rules[kind.shape][0].opaque
+        is_linear = kind.role == "operator" and kind.weights[-1] and not self.propagation.rules[kind.shape][0].opaque
         if node.result.requires_grad and (kind.role == "fork" or is_linear):
             idle.append(PARTIAL_GRAD)
         found = [
-            Candidate(kind, rule, choice, frozenset()) for rule in self.survey.rules[kind.shape] for choice in idle
+            Candidate(kind, rule, choice, frozenset()) for rule in self.propagation.rules[kind.shape] for choice in idle
         ]
         if kind.role != "whole":
-            found += [Candidate(kind, *option, self._wanted.get(kind)) for option in self.survey.options(kind)]
+            found += [Candidate(kind, *option, self._wanted.get(kind)) for option in self.propagation.options(kind)]
         return found
 
     def _ranks(self, kind: Kind, candidates: list[Candidate], axis: int) -> dict[Candidate, int]:
@@ -76,7 +76,9 @@ class Menus:
         if axis in self._apart:
             self.honoured.add(axis)
             if kind.role != "parameter":  # all of it, for other data on each rank
-                return {Candidate(kind, rule, PARTIAL_GRAD, frozenset()): 0 for rule in self.survey.rules[kind.shape]}
+                return {
+                    Candidate(kind, rule, PARTIAL_GRAD, frozenset()): 0 for rule in self.propagation.rules[kind.shape]
+                }
         if axis not in self.honoured and any(map(self.uses[axis].proof, candidates)):
             self.honoured.add(axis)
         if kind.pin:
@@ -98,7 +100,7 @@ class Menus:
         }
 
     def _preferences(self, kind: Kind, axis: int) -> list[Test]:
-        use, node = self.uses[axis], self.survey.examples[kind.shape]
+        use, node = self.uses[axis], self.propagation.examples[kind.shape]
         if kind.is_plain:  # nothing is known of its use, so it takes the least memory that the recipe lets it
             return [recipes.whole if use.name and not (use.shards_storage or use.splits_weights) else recipes.split]
         if kind.role == "parameter" and use.shards_storage:
@@ -106,11 +108,11 @@ class Menus:
             shared = node.result.ndim == 1 and any(other.splits_weights for other in self.uses)
             return [recipes.no_pipeline if shared else recipes.split]
         style = recipes.completion(axis) if kind.following else use.style
-        return style(kind, self.survey.rules[kind.shape][0])
+        return style(kind, self.propagation.rules[kind.shape][0])
 
     def _combine(self, kind: Kind, node: Node, ranks: Sequence[dict[Candidate, int]]) -> list[tuple[int, Strategy]]:
         admits, found = self._requirement(kind, node), dict[object, tuple[int, Strategy]]()
-        for rule in self.survey.rules[kind.shape]:
+        for rule in self.propagation.rules[kind.shape]:
             per_axis = [[(c.choice, rank) for c, rank in ranked.items() if c.rule is rule] for ranked in ranks]
             for combination in itertools.product(*per_axis):
                 choices, costs = zip(*combination, strict=True)
@@ -128,16 +130,16 @@ class Menus:
         return lambda layout: kind.role != "beside loss" or is_chunked(value.shape, layout, mesh)
 
 
-def check_decisions(survey: Survey, precedent: Precedent | None) -> None:
+def check_decisions(propagation: Propagation, precedent: Precedent | None) -> None:
     """On the inputs that a given plan was made for, all that it names must exist. Other sizes have other rules."""
-    if not precedent or precedent.inputs != {name: value.shape for name, value in survey.graph.inputs.items()}:
+    if not precedent or precedent.inputs != {name: value.shape for name, value in propagation.graph.inputs.items()}:
         return
     # In another mode labels shift, so a light operator may have another's decision.
-    anywhere = _names([rule for rules in survey.rules for rule in rules])
-    for number, node in dict(zip(survey.kind_of, survey.prepared.planned, strict=True)).items():
-        if not (decision := survey.kinds[number].decision):
+    anywhere = _names([rule for rules in propagation.rules for rule in rules])
+    for number, node in dict(zip(propagation.kind_of, propagation.prepared.planned, strict=True)).items():
+        if not (decision := propagation.kinds[number].decision):
             continue
-        rules = survey.rules_of(node)
+        rules = propagation.rules_of(node)
         implementations, factors = _names(rules) if rules[0].heavy else anywhere
         named = [("implementation", decision.implementation, implementations)]
         named += [
@@ -146,7 +148,7 @@ def check_decisions(survey: Survey, precedent: Precedent | None) -> None:
         for what, name, known in named:
             if name not in known:
                 raise ShardwrightError(
-                    f"The plan gives {survey.labels[node]!r} the {what} {name!r}, which that operator doesn't have."
+                    f"The plan gives {propagation.labels[node]!r} the {what} {name!r}, which that operator lacks."
                     f"{did_you_mean(name, known)} Correct the plan file, or make the plan again with sw.plan."
                 )
 

@@ -44,7 +44,7 @@ class Kind(NamedTuple):
     decision: Decision | None
 
 
-class Survey:
+class Propagation:
     def __init__(self, prepared: Prepared, precedent: Precedent | None, mesh: Mesh) -> None:
         """The mesh matters only if there are pins."""
         self.prepared, self.graph = prepared, prepared.graph

@@ -1,7 +1,7 @@
 """Let one rank read the others' shards, as `if rank == 0: torch.save(...)` needs, while they wait somewhere else.
 
 A thread on each rank answers for the tensors that all ranks know by name: parameters and their optimizers' state.
-Each has a stamp, which counts its writes. A shard is lent only while its stamp is the borrower's, so shards of
+Each has a stamp, which counts its writes. A shard is served only while its stamp is the asking rank's, so shards of
 different moments are never mixed.
 """
 
@@ -33,13 +33,13 @@ IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.001  # between looks for a request
 LINGER_SECONDS = 3.0  # for which a rank stays attentive after a request, and alive after its script has ended
 Stamp = list[int]
 
-_lenders: "weakref.WeakKeyDictionary[Any, Lender]" = weakref.WeakKeyDictionary()  # by default group
+_fetchers: "weakref.WeakKeyDictionary[Any, Fetcher]" = weakref.WeakKeyDictionary()  # by default group
 _optimizers: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()  # a number, and steps
 _last_writes: dict[torch.device, Any] = {}
 
 
 def note_write(device: torch.device) -> None:
-    """A lender waits for this event. The rest of the device's queue may itself be waiting for the borrower."""
+    """Serving waits for this event. The rest of the device's queue may itself be waiting for the asking rank."""
     if device.type not in ("cpu", "meta"):
         _last_writes[device] = torch.accelerator.current_stream(device).record_event()
 
@@ -49,15 +49,15 @@ def offer(parameters: Mapping[str, Any]) -> None:
     split = {name: p for name, p in parameters.items() if not p.is_whole}
     if split and dist.get_backend() != "fake":
         _count_steps()
-        if dist.group.WORLD not in _lenders:
-            _lenders[dist.group.WORLD] = Lender(dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-        _lenders[dist.group.WORLD].add(split)
+        if dist.group.WORLD not in _fetchers:
+            _fetchers[dist.group.WORLD] = Fetcher(dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+        _fetchers[dist.group.WORLD].add(split)
 
 
-def lender_of(x: Any) -> "Lender | None":
+def fetcher_of(x: Any) -> "Fetcher | None":
     """If the other ranks can tell which tensor this is."""
-    lender = _lenders.get(dist.group.WORLD) if dist.is_initialized() else None
-    return lender if lender and lender.name_of(x) else None
+    fetcher = _fetchers.get(dist.group.WORLD) if dist.is_initialized() else None
+    return fetcher if fetcher and fetcher.name_of(x) else None
 
 
 @functools.cache
@@ -74,22 +74,22 @@ def _count_steps() -> None:
     register_optimizer_step_post_hook(count)
 
 
-class Lender:
+class Fetcher:
     def __init__(self, store: dist.Store) -> None:
         self._rank = dist.get_rank()
-        job = store.add(f"shardwright/lending/jobs/{self._rank}", 1)  # the store may hold an earlier one's keys
-        self._store = dist.PrefixStore(f"shardwright/lending/{job}", store)
+        job = store.add(f"shardwright/fetching/jobs/{self._rank}", 1)  # the store may hold an earlier one's keys
+        self._store = dist.PrefixStore(f"shardwright/fetching/{job}", store)
         self._parameters: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._models: dict[tuple[int, ...], int] = {}
         self._links: dict[str, Any] = {}
         self._link_names: dict[int, str] = {}
-        self._asked_at, self._borrowed_at = -LINGER_SECONDS, -LINGER_SECONDS
+        self._asked_at, self._fetched_at = -LINGER_SECONDS, -LINGER_SECONDS
         self._purpose: object = None
         self._ended_at: float | None = None
         self._script_has_ended = threading.Event()
         # Unlike atexit's, this runs before threads are joined, and in a child of multiprocessing too.
         threading._register_atexit(self._script_has_ended.set)  # type: ignore[attr-defined]
-        threading.Thread(target=self._serve, name="shardwright-lender", daemon=False).start()
+        threading.Thread(target=self._serve, name="shardwright-fetcher", daemon=False).start()
 
     def add(self, parameters: Mapping[str, Any]) -> None:
         first = next(iter(parameters.values()))
@@ -102,11 +102,11 @@ class Lender:
     def name_of(self, x: Any) -> tuple[str, Stamp] | None:
         return next(((name, stamp) for name, named, stamp in self._named() if named.writes is x.writes), None)
 
-    def is_borrowing_for(self, purpose: object) -> bool:
+    def is_fetching_for(self, purpose: object) -> bool:
         """Then this rank is alone in it, and needn't find that out again for each tensor."""
-        return purpose == self._purpose and time.monotonic() < self._borrowed_at + LINGER_SECONDS
+        return purpose == self._purpose and time.monotonic() < self._fetched_at + LINGER_SECONDS
 
-    def borrow(self, x: Any, purpose: object) -> Tensor:
+    def fetch(self, x: Any, purpose: object) -> Tensor:
         """The whole tensor."""
         sharding, (name, stamp) = x.sharding, self.name_of(x)  # type: ignore[misc]
         whole = torch.empty(sharding.view, dtype=x.dtype, device="cpu")
@@ -116,7 +116,7 @@ class Lender:
                 if owner != self._rank:
                     self._ask(owner, name, stamp, part := torch.empty(block.shape, dtype=x.dtype, device="cpu"))
                 block.copy_(part.reshape(block.shape))
-        self._purpose, self._borrowed_at = purpose, time.monotonic()
+        self._purpose, self._fetched_at = purpose, time.monotonic()
         return whole.view(sharding.shape)
 
     def _ask(self, owner: int, name: str, stamp: Stamp, part: Tensor) -> None:
@@ -125,7 +125,7 @@ class Lender:
             key = f"{owner}/{self._store.add(f'{owner}/count', 1)}"
             self._store.set(key, json.dumps([link, name, stamp, part.nbytes]))
             deadline = time.monotonic() + PATIENCE_SECONDS + LINGER_SECONDS
-            while not self._store.check([f"{key}/answer"]):  # a wait would lock this rank's own lender out
+            while not self._store.check([f"{key}/answer"]):  # a wait would lock this rank's own serving thread out
                 if time.monotonic() > deadline or self._store.check([f"{owner}/gone"]):
                     raise TimeoutError
                 time.sleep(BUSY_SECONDS)
@@ -166,7 +166,7 @@ class Lender:
                 found = self._copy(*request)
                 self._store.set(f"{key}/answer", found if isinstance(found, str) else "")
                 if isinstance(found, Tensor):
-                    with contextlib.suppress(RuntimeError):  # the borrower reports it
+                    with contextlib.suppress(RuntimeError):  # the asking rank reports it
                         self._link(link, 1).send([found], 0, 0).wait()
                 self._asked_at = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""A rank whose experts are too popular lends the busiest to all, and their tokens then stay where they are."""
+"""A rank whose experts are too popular replicates the busiest on all, and their tokens then stay where they are."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,43 +13,43 @@ from shardwright.comm.group import Group
 TOLERATED = 1.25  # times the mean load
 
 
-def choose_lent(counts: Tensor, sizes: Sequence[int], least: float) -> list[int]:
-    """From each rank's choices of each expert, on the host. Lending must spare the owner at least so many rows."""
+def choose_replicated(counts: Tensor, sizes: Sequence[int], least: float) -> list[int]:
+    """From each rank's choices of each expert, on the host. Replicating must spare the owner at least so many rows."""
     totals, starts = counts.sum(0), list(itertools.accumulate(sizes, initial=0))
-    loads, lent = torch.stack([part.sum() for part in totals.split(list(sizes))]), []
+    loads, replicated = torch.stack([part.sum() for part in totals.split(list(sizes))]), []
     while loads.max() > TOLERATED * loads.sum() / len(sizes):
         owner = int(loads.argmax())
         spared = (totals - counts[owner])[starts[owner] : starts[owner + 1]]
         if not len(spared) or spared.max() <= max(least, 0):
             break
-        lent.append(expert := starts[owner] + int(spared.argmax()))
+        replicated.append(expert := starts[owner] + int(spared.argmax()))
         loads += counts[:, expert]
         loads[owner] -= totals[expert]
         totals[expert] = 0
-    return sorted(lent)
+    return sorted(replicated)
 
 
-class Loan(NamedTuple):
-    """The lent experts come after a rank's own, in every table and gradient."""
+class Replicas(NamedTuple):
+    """The replicated experts come after a rank's own, in every table and gradient."""
 
     group: Group
-    own: Tensor  # which of this rank's are lent
-    sizes: Sequence[int]  # how many each rank lends
+    own: Tensor  # which of this rank's are replicated
+    sizes: Sequence[int]  # how many each rank shares
     tables: Mapping[str, Tensor]
 
     def joined(self, name: str, table: Tensor) -> Tensor:
         return torch.cat([table, self.tables[name]])
 
-    def repaid(self, gradient: Tensor) -> Tensor:
-        """That of this rank's own experts, with what the others found for those that it lent."""
+    def reduced(self, gradient: Tensor) -> Tensor:
+        """That of this rank's own experts, with what the others found for those that it replicated."""
         kept, owed = gradient.split([len(gradient) - sum(self.sizes), sum(self.sizes)])
         return kept.index_add(0, self.own, collectives.reduce_scatter(self.group, owed, 0, self.sizes).wait())
 
 
-def borrow(group: Group, sizes: Sequence[int], lent: Sequence[int], tables: Mapping[str, Tensor]) -> Loan:
+def replicate(group: Group, sizes: Sequence[int], replicated: Sequence[int], tables: Mapping[str, Tensor]) -> Replicas:
     spans = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
-    by_rank = [[expert - start for expert in lent if start <= expert < stop] for start, stop in spans]
+    by_rank = [[expert - start for expert in replicated if start <= expert < stop] for start, stop in spans]
     own, counts = torch.tensor(by_rank[group.index], dtype=torch.int64), list(map(len, by_rank))
     own = own.to(next(iter(tables.values())).device, non_blocking=True)
     arriving = {name: collectives.all_gather(group, x.index_select(0, own), 0, counts) for name, x in tables.items()}
-    return Loan(group, own, counts, {name: pending.wait() for name, pending in arriving.items()})
+    return Replicas(group, own, counts, {name: pending.wait() for name, pending in arriving.items()})

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shardwright.comm.pending import Traffic
 from shardwright.cost.cluster import Cluster
 from shardwright.cost.specs import Link
+from shardwright.cost.update import UPDATE_PASSES
 from shardwright.graph.ir import Value, is_view
 from shardwright.graph.model import as_stored, fork, parameter
 from shardwright.layout.layout import largest_share, splits
@@ -16,7 +17,6 @@ from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.layout.reshard import Step
 from shardwright.rules.strategy import Share
 
-UPDATE_PASSES = 7  # AdamW reads a weight, its gradient and two moments, and writes all but the gradient
 BUCKET_LATENCIES = 4  # a bucket is full when sending it takes so many times the latency
 
 

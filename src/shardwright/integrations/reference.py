@@ -11,6 +11,7 @@ from shardwright.api.parallelize import parallelize
 from shardwright.capture import Call, Target, capture_call
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.cost.cluster import Cluster
+from shardwright.cost.update import with_state
 from shardwright.errors import ShardwrightError
 from shardwright.planning.cache import solve_or_recall
 from shardwright.planning.planner import make_request
@@ -18,7 +19,6 @@ from shardwright.ranks.world import World
 from shardwright.runtime.entry import whole_call
 from shardwright.search.forks import prepare
 from shardwright.search.limit import NoPlanFits
-from shardwright.search.problem import STATE_COPIES
 from shardwright.search.request import USABLE_PERCENT, Request, checked_options
 from shardwright.symbols import example
 
@@ -124,4 +124,4 @@ def _planners(options: Options) -> Options:
 
 
 def _state_bytes(model: nn.Module) -> int:
-    return sum(x.nbytes * (STATE_COPIES if x.requires_grad else 1) for x in model.parameters())
+    return sum(with_state(x.nbytes, x.requires_grad) for x in model.parameters())

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.comm.pending import CollectiveKind
-from shardwright.cost.update import temporary_bytes
+from shardwright.cost.update import MOMENTS, temporary_bytes
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import parameter
 from shardwright.lowering.accumulation import NONE, accumulating
@@ -128,7 +128,7 @@ def resting_bytes(program: Program) -> dict[str, int]:
     others = sum(value.bytes for value in given.values()) - stored
     trained = sum(trained_bytes(program))
     earlier = {EARLIER: trained} if program.solution.accumulates else {}
-    return {"parameters": stored, "optimizer state": 2 * trained, "buffers and inputs": others, **earlier}
+    return {"parameters": stored, "optimizer state": MOMENTS * trained, "buffers and inputs": others, **earlier}
 
 
 def trained_bytes(program: Program) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardwright.cost.update import MOMENTS
 from shardwright.graph.ir import Value
 from shardwright.graph.model import block_of, parameter
 from shardwright.lowering.prediction import EARLIER, Span, held_bytes, or_update, resting_bytes, timeline, trained_bytes
@@ -64,7 +65,7 @@ def unfolded(program: Program, repeated: Sequence[Repeated]) -> tuple[float, int
             extra[released] += more * sum(gradients)
         extra[released] -= more * saved
         resting["parameters"] += more * sum(rank.given[value].bytes for value in parameters)
-        resting["optimizer state"] += more * 2 * sum(gradients)
+        resting["optimizer state"] += more * MOMENTS * sum(gradients)
         shards += more * gradients
         seconds += more * sum(updates[value] for value in parameters)
     peak = held = 0

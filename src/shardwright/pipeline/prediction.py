@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from shardwright.comm.pending import CollectiveKind, Traffic
+from shardwright.cost.update import MOMENTS
 from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored, block_of, is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, local_shape, replicated
@@ -216,7 +217,7 @@ class Stages:
         copies = sum(value.bytes for value in graph.inputs.values())  # for a second run
         memory = {
             "parameters": sum(shards.values()),
-            "optimizer state": 2 * sum(trained),
+            "optimizer state": MOMENTS * sum(trained),
             "buffers and inputs": sum(value.bytes for value in graph.sources() if value not in pieces.weights),
             "gradients": max(sum(sums), sum(trained)),
             "activations": peak + copies + sum(self._joined_bytes(value, is_running=True) for value in joined),

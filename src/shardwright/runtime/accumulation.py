@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from shardwright import torch_private
+from shardwright.cost.update import MOMENTS
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout
 from shardwright.search.summary import Summary
 from shardwright.tensors.sharded import ShardedTensor
@@ -59,8 +60,8 @@ class Accumulation:
         """How far along its layouts a gradient goes under no_sync."""
         if len(way) == 1 or self.has_room:
             return 0
-        # An all-reduce that was put off has its results beside the sums. They are half as large as AdamW's state.
-        if self._summary.figures.memory["optimizer state"] / 2 > self._spare:
+        # An all-reduce that was put off has its results beside the sums.
+        if self._summary.figures.memory["optimizer state"] / MOMENTS > self._spare:
             return len(way) - 1
         is_all_reduce = all(a == b or (a, b) == (PARTIAL, REPLICATED) for a, b in zip(*way[-2:], strict=True))
         return len(way) - 1 - is_all_reduce

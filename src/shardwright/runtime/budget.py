@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwright import torch_private
+from shardwright.cost.update import STATE_COPIES
 from shardwright.graph.ir import Value
 from shardwright.ranks.world import World
 from shardwright.runtime.executable import Executable
 from shardwright.runtime.memory import OutOfMemoryError
 from shardwright.search.plain import BESIDE_SAVED, BESIDE_WEIGHT
-from shardwright.search.problem import STATE_COPIES
 from shardwright.search.summary import Summary
 from shardwright.tensors.sharded import ShardedTensor
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from shardwright.cost.update import MOMENTS, with_state
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import as_stored, block_of, fork, parameter
 from shardwright.layout.layout import largest_share
@@ -24,12 +25,12 @@ def plain_memory(problem: Problem, solution: Solution) -> dict[str, int]:
     stored, homes = set(graph.parameters.values()), solution.staging.homes if solution.staging else {}
     shards = {value: round(as_stored(value).bytes * largest_share(solution.layout(value), mesh)) for value in stored}
     stages = ([value for value in stored if homes.get(value.name, home) == home] for home in {0, *homes.values()})
-    own = max(stages, key=lambda values: sum(shards[value] * (1 + 3 * value.requires_grad) for value in values))
+    own = max(stages, key=lambda values: sum(with_state(shards[value], value.requires_grad) for value in values))
     trained = [shards[value] for value in own if value.requires_grad]
     entries = _entries(solution)
     memory = {
         "parameters": sum(map(shards.__getitem__, own)),
-        "optimizer state": 2 * sum(trained),
+        "optimizer state": MOMENTS * sum(trained),
         "buffers and inputs": sum(value.bytes for value in graph.sources() if value not in stored),
         "gradients": sum(trained),
         "activations": _activations(problem, solution, entries),

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from shardwright.cost.time import BUCKET_LATENCIES, Prices
+from shardwright.cost.update import with_state
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import as_stored, parameter
 from shardwright.layout.layout import PARTIAL, Layout, is_chunked, largest_share
@@ -24,7 +25,6 @@ from shardwright.search.saved import Kept
 
 FORBIDDEN = 1e6  # seconds
 ENTRIES, ENTRIES_PER_AXIS = 6e5, 8  # that one solve may add up, as strategies multiply with each axis
-STATE_COPIES = 4  # a weight, its gradient and AdamW's two moments
 
 
 class Cost(enum.IntEnum):
@@ -170,4 +170,4 @@ def _distinct(layouts: list[Layout]) -> tuple[list[Layout], list[int]]:
 
 
 def state_bytes(weight: Value) -> int:
-    return as_stored(weight).bytes * (STATE_COPIES if weight.requires_grad else 1)
+    return with_state(as_stored(weight).bytes, weight.requires_grad)

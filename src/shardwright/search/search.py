@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from shardwright.cost.update import MOMENTS
 from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import as_stored, block_of, fork, parameter
@@ -157,8 +158,8 @@ def _strictly(estimate: Estimate, solution: Solution, peak: int, growing: float,
     stages = solution.staging.stages if solution.staging else 1
     trained = sum(count for value, count in shards.items() if value.requires_grad) / stages
     trained *= any(output.requires_grad for output in graph.outputs)
-    own = sum(shards.values()) / stages + 3 * trained
-    resting = planned.memory["parameters"] + 1.5 * planned.memory["optimizer state"]  # with the gradients
+    own = sum(shards.values()) / stages + (1 + MOMENTS) * trained
+    resting = planned.memory["parameters"] + planned.memory["optimizer state"] * (1 + MOMENTS) / MOMENTS
     # An evaluation has no optimizer's state in its figures, and a submodule has only its own.
     is_whole_step = trained and request.precedent and len(graph.parameters) == len(request.precedent.storage)
     elsewhere = 0 if is_whole_step else max(0, round(resting - own))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.cost.update import STATE_COPIES
 from shardwright.errors import ShardwrightError
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging, possible_count
@@ -21,7 +22,7 @@ from shardwright.pipeline.timetable import head_start
 from shardwright.pipeline.turns import Turns
 from shardwright.search.elimination import Table
 from shardwright.search.parts import Parts, Priced
-from shardwright.search.problem import STATE_COPIES, Cost, Problem
+from shardwright.search.problem import Cost, Problem
 from shardwright.search.tradeoffs import COVER, Estimate, Tradeoffs
 
 MOST_MICRO_BATCHES = 128  # unless the user asks for more

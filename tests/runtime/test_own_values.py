@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
@@ -202,8 +203,34 @@ def holding_and_dropping(model, seen):
     usual(model, own_rows(1)).backward()
 
 
+def any_forward_outside_decides(model, seen):
+    loss = usual(model, own_rows(0))
+    with model.no_sync():
+        loss = loss + usual(model, own_rows(1))
+    loss.backward()
+
+
+def with_ddps_flag(model, seen):
+    for step in range(3):
+        model.require_backward_grad_sync = step == 2
+        usual(model, own_rows(step)).backward()
+        seen.append(model.module.head.weight.grad.clone())
+
+
+def replacing(model, seen):
+    with model.no_sync():
+        usual(model, own_rows(0)).backward()
+    head, norm = model.module.head, model.module.norm
+    head.weight.grad, norm.bias.grad = head.weight.grad.nan_to_num(), norm.bias.grad[:].sin()
+    head.bias.grad.data = head.bias.grad.data.clamp(-0.01, 0.01)
+    usual(model, own_rows(1)).backward()
+
+
 def mixing(options):
-    for script in (forward_decides, parting_ways_at_the_end, plain_and_penalised_first, holding_and_dropping):
+    for script in (
+        *(forward_decides, parting_ways_at_the_end, plain_and_penalised_first, holding_and_dropping),
+        *(any_forward_outside_decides, with_ddps_flag, replacing),
+    ):
         found = []
         for each in roomy_twins(options):
             script(each, seen := [])
@@ -214,6 +241,55 @@ def mixing(options):
 @pytest.mark.parametrize("options", [DATA, FSDP])
 def test_no_sync_means_what_it_does_under_ddp(ranks, options):
     ranks(2).run(mixing, options)
+
+
+def changing_on_one_rank(options):
+    for loss_of in (usual, until_small):
+        found = []
+        for each in twins(options):
+            norm = each.module.norm
+            loss_of(each, own_rows(0)).backward()
+            if dist.get_rank() == 1:
+                norm.weight.grad = None
+                norm.bias.grad.mul_(3)
+            loss_of(each, own_rows(1)).backward()
+            found.append(gradients(each.module))
+        assert_same(*found)
+
+
+@pytest.mark.parametrize("options", [DATA, TENSOR, DATA | {"micro_batches": 2}])
+def test_a_gradient_that_one_rank_has_changed_is_averaged_with_the_next(ranks, options):
+    ranks(2).run(changing_on_one_rank, options)
+
+
+def keeping_references(options):
+    def as_views(weights):
+        flat = torch.zeros(sum(p.numel() for p in weights), dtype=torch.float64)
+        for p, part in zip(weights, flat.split([p.numel() for p in weights]), strict=True):
+            p.grad = part.view(p.shape)
+        return [flat]
+
+    ways = (as_views, lambda weights: [p.grad for p in weights], lambda weights: [p.grad.data for p in weights])
+    for loss_of, keep in itertools.product((usual, until_small), ways):
+        found = []
+        for each in roomy_twins(options):
+            optimizer, seen = torch.optim.AdamW(each.parameters(), 0.01, foreach=True), []
+            loss_of(each, own_rows(0)).backward()
+            kept = keep([each.module.head.weight, each.module.norm.bias])
+            for step in range(4):
+                with inside(each, step == 2):
+                    loss_of(each, own_rows(step)).backward()
+                if step != 2:
+                    seen += [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1), *(x.clone() for x in kept)]
+                    optimizer.step()
+                    torch._foreach_zero_(kept)
+            found.append(list(map(whole, (*seen, *each.parameters()))))
+        assert_same(*found, 1e-7)
+
+
+@pytest.mark.parametrize("options", [DATA, FSDP])
+def test_the_mean_arrives_in_gradients_that_the_script_holds(ranks, options):
+    ranks(2).run(keeping_references, options)
 
 
 def with_unused_weights():

@@ -23,6 +23,7 @@ from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
 from shardwright.ranks.agreement import SAME_CALL, require_equal
 from shardwright.ranks.world import World
+from shardwright.runtime.accumulation import SYNC_FLAG
 from shardwright.runtime.entry import as_one_call, open_entry_points, whole_call
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.solving import solve_together
@@ -111,8 +112,8 @@ def parallelize(
         # The first capture took a view of a weight for a tensor of its own.
         if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases))):
             entry.adopt(call, capture, solution)
-    if target.is_local and not hasattr(model, "module"):
-        vars(model)["module"] = model  # as under DDP
+    if target.is_local:  # as under DDP
+        vars(model).update({name: x for name, x in (("module", model), (SYNC_FLAG, True)) if not hasattr(model, name)})
     for name in (name for library in LIBRARIES for name in library.looping_methods(model) if not sharded.per_rank):
         vars(model)[name] = as_one_call(sharded, getattr(model, name))
     if world.rank == 0:

@@ -37,7 +37,11 @@ def add_product(total: Sum, left: Tensor, right: Tensor, transposed: bool) -> Te
     return total.tensor
 
 
-vars(add_to)["in_place"] = vars(add_product)["in_place"] = True  # for liveness
+def put_back(total: Sum, reduced: Tensor) -> Tensor:
+    return total.tensor.copy_(reduced.reshape(total.tensor.shape))
+
+
+vars(add_to)["in_place"] = vars(add_product)["in_place"] = vars(put_back)["in_place"] = True  # for liveness
 
 
 class Additions:
@@ -47,6 +51,11 @@ class Additions:
         self.first: list[Node] = []  # for terms that the nodes are given
         self.becomes = {node: [node] for node in nodes}
         self._makers, self._readers = {result: node for node in nodes for result in node.results}, users(nodes)
+
+    def put_back(self, total: Value, reduced: Value) -> Value:
+        """As soon as it is made, so that it doesn't stay beside the sum."""
+        self.becomes[self._makers[reduced]].append(Node(put_back, (total, reduced), {}, [result := Value.like(total)]))
+        return result
 
     def add(self, total: Value, term: Value, readers: int = 0, fuses: bool = True) -> Value:
         """The new sum. So many `readers` of the term will read that in its place."""
@@ -76,16 +85,18 @@ def accumulating(phase: BackwardPhase, stops: Taps, added: Taps, fuses: bool) ->
     spared = {node for taps in phase.taps.values() for tap in taps for node in tap.onward}
     spared -= {node for taps in ways.values() for tap in taps[:-1] for node in tap.onward}
     nodes = [node for task in phase.tasks for node in task.nodes if node not in spared]
-    additions, totals, new = Additions(nodes), [], dict[Value, Value]()
+    additions, totals, new, ends = Additions(nodes), [], dict[Value, Value](), dict[Value, Value]()
     for leaf, place in added.items():
         term, _, onward = phase.taps[leaf][place]
         totals.append(Value.like(term, "sum"))
         readers = sum(node.operands.count(term) for node in onward if node not in spared)
         new[term] = additions.add(totals[-1], term, readers, fuses)
-    for leaf, place in added.items():
+    for (leaf, place), total in zip(added.items(), totals, strict=True):
+        if (end := ways[leaf][-1].value) not in new and end.shape == total.shape and end.dtype == total.dtype:
+            ends[leaf] = additions.put_back(total, end)
         for node in (node for node in phase.taps[leaf][place].onward if node not in spared):
             arguments = node.arguments(lambda value: new.get(value, value))
             additions.becomes[node][0] = node.calling(node.op, *arguments)
     nodes = [*additions.first, *(each for node in nodes for each in additions.becomes[node])]
-    last = finishing(nodes, [new.get(taps[-1].value, taps[-1].value) for taps in ways.values()])
+    last = finishing(nodes, [ends.get(leaf) or new.get(way[-1].value, way[-1].value) for leaf, way in ways.items()])
     return Routine([*phase.routine.inputs, *totals], [*nodes, *last], [node.result for node in last])

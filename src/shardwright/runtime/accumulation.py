@@ -3,23 +3,25 @@
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwright import torch_private
-from shardwright.cost.update import MOMENTS
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout
 from shardwright.search.summary import Summary
 from shardwright.tensors.sharded import ShardedTensor
 
+SYNC_FLAG = "require_backward_grad_sync"  # which some scripts set on DDP, in place of no_sync
 SPARE_SHARE = 0.5  # of the memory that the plan leaves. The rest is for larger batches
 
 
 class Accumulation:
-    def __init__(self, parameters: Mapping[str, ShardedTensor], summary: Summary, is_local: bool) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: Mapping[str, ShardedTensor], summary: Summary, is_local: bool
+    ) -> None:
         self._parameters, self._summary, self._is_local = parameters, summary, is_local
-        self.is_on = False
+        self._settings, self._is_inside = vars(model), False
+        self._is_due = False  # whether a call outside no_sync awaits its backward
         self.puts_off = False  # whether the coming backward does
-        self._spare = summary.request.limit - sum(summary.figures.memory.values())
         self._has_room: bool | None = None
         self._weights: dict[Hashable, Tensor] = {}
         self._stamp: list[int] = []
@@ -27,17 +29,25 @@ class Accumulation:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """A step in here puts off the reduction of the gradients, as far as memory allows. The next one does it."""
-        before, self.is_on = self.is_on, True
+        before, self._is_inside = self._is_inside, True
         self._follow()
         try:
             yield
         finally:
-            self.is_on = before
+            self._is_inside = before
             self._follow()
 
+    @property
+    def is_on(self) -> bool:
+        return self._is_inside or (self._is_local and not self._settings.get(SYNC_FLAG, True))
+
     def note_call(self) -> None:
-        """Under DDP it is the latest forward that decides."""
-        self.puts_off = self.is_on
+        """Under DDP a backward reduces if any forward since the last one was outside no_sync."""
+        self._is_due |= not self.is_on
+        self.puts_off = not self._is_due
+
+    def note_backward(self) -> None:
+        self._is_due &= torch_private.backward_names_inputs()
 
     def _follow(self) -> None:
         self.puts_off = self.puts_off if self._is_local else self.is_on
@@ -48,21 +58,17 @@ class Accumulation:
         if self._has_room is None:
             summary, request = self._summary, self._summary.request
             whole = sum(p.nbytes * (1 + p.requires_grad) for p in set(self._parameters.values()))
-            self._has_room = (
-                whole <= SPARE_SHARE * self._spare and not summary.regather and request.recompute != "frugal"
-            )
+            spare = SPARE_SHARE * (request.limit - sum(summary.figures.memory.values()))
+            self._has_room = whole <= spare and not summary.regather and request.recompute != "frugal"
         return self._has_room
 
     def give_up_room(self) -> None:
         self._has_room, self._weights = False, {}
 
     def stop(self, way: Sequence[Layout]) -> int:
-        """How far along its layouts a gradient goes under no_sync."""
+        """How far along its layouts a gradient goes under no_sync. Leaving out a last all-reduce takes no memory."""
         if len(way) == 1 or self.has_room:
             return 0
-        # An all-reduce that was put off has its results beside the sums.
-        if self._summary.figures.memory["optimizer state"] / MOMENTS > self._spare:
-            return len(way) - 1
         is_all_reduce = all(a == b or (a, b) == (PARTIAL, REPLICATED) for a, b in zip(*way[-2:], strict=True))
         return len(way) - 1 - is_all_reduce
 

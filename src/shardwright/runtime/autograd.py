@@ -13,7 +13,8 @@ from shardwright.graph.ir import Value
 from shardwright.lowering.instructions import Seed
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.runtime.binding import Binding
-from shardwright.runtime.gradients import Delivery
+from shardwright.runtime.gradients import Delivery, takes_own_terms
+from shardwright.tensors.averaging import is_whole
 
 Grads = Sequence[Tensor | None]
 
@@ -106,8 +107,13 @@ class Run:
         facts["the order of the weights' transfers"] = binding.order(binding.executable.reached(grads))
         trained = {value: x for value, x in binding.parameters.items() if value.requires_grad}
         wanted = {binding.names[value] for value, x in trained.items() if all_own or requests.wants_own(x)}
-        if not check_backward(sharded.world, BACKWARD, grads, [False] * len(grads), facts, bool(wanted)):
+        ways = binding.executable.ways(binding.executable.reached(grads))
+        may_differ = any(
+            is_whole(x.grad) and value in ways and not takes_own_terms(x, ways[value]) for value, x in trained.items()
+        )
+        if not check_backward(sharded.world, BACKWARD, grads, [False] * len(grads), facts, bool(wanted) or may_differ):
             return frozenset()
+        requests.averaging.doubt_earlier()
         wanted = wanted.union(*sharded.world.gather(wanted))
         return frozenset(value for value in trained if binding.names[value] in wanted)
 

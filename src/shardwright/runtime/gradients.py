@@ -33,7 +33,8 @@ class Delivery:
             if leaf in ways and leaf not in own and (puts_off or parameter.grad is not None):
                 place, last = _place_of(parameter, ways[leaf]), len(ways[leaf]) - 1
                 stop = puts_off.stop(ways[leaf]) if puts_off and (place is not None or parameter.grad is None) else last
-                if place == last and not stop and parameter.grad.is_whole and _is_all_reduce(parameter, ways[leaf]):
+                is_due = place == last and (not stop or takes_own_terms(parameter, ways[leaf]))
+                if is_due and parameter.grad.is_whole and _is_all_reduce(parameter, ways[leaf]):
                     place = _as_terms(parameter, ways[leaf][0])
                 if max(stop, place or 0) < last:
                     self.stops[leaf] = max(stop, place or 0)
@@ -60,6 +61,14 @@ class Delivery:
         return as_whole(terms, meet=False).to(parameter.dtype) * sharding.mesh.size
 
 
+def takes_own_terms(parameter: Any, way: Sequence[Layout]) -> bool:
+    """Whether an earlier whole gradient is averaged with the new one, as by DDP. A rank may have changed its own."""
+    sharding = parameter.sharding
+    if not sharding.averaging or not _is_all_reduce(parameter, way):
+        return False
+    return math.prod(sharding.mesh.shape[axis] for axis in sharding.as_in(way[0])[1]) == sharding.mesh.size
+
+
 def _is_all_reduce(parameter: Any, way: Sequence[Layout]) -> bool:
     return len(way) == 2 and parameter.sharding.as_in(way[0])[0] is parameter.sharding
 
@@ -68,7 +77,7 @@ def _as_terms(parameter: Any, layout: Layout) -> int:
     """A gradient that replicas have, as the equal terms of a sum. Returns its new place."""
     sharding, partial = parameter.sharding.as_in(layout)
     count = math.prod(sharding.mesh.shape[axis] for axis in partial)
-    parameter.grad.become(torch_private.local_tensor(parameter.grad) / count, sharding, partial)
+    parameter.grad.become(torch_private.local_tensor(parameter.grad).div_(count), sharding, partial)
     return 0
 
 

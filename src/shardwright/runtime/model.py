@@ -33,7 +33,7 @@ class ShardedModel:
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
         self.parameters: dict[str, Any] = {}  # once they are sharded, whatever takes their places later
         self.seeds = Seeds(world.device)
-        self.accumulation = Accumulation(self.parameters, summary, is_local)
+        self.accumulation = Accumulation(model, self.parameters, summary, is_local)
         # The ranks that run one call together.
         self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
         gatherer = (

@@ -140,6 +140,7 @@ class OnRequest(Gatherer):
         if torch_private.is_in_backward() and not self.is_in_backward:
             self.is_in_backward = True
             torch_private.after_backward(leave)
+            self.averaging.doubt_earlier()
             self.averaging.note_backward()
 
     def _average(self, name: str, grad: Tensor) -> Tensor:
@@ -179,7 +180,7 @@ class OnRequest(Gatherer):
         parameter = self.parameters[name]
         mean = self.averaging.mean(parameter, None)
         mean = mean if is_own(parameter.grad) else shards_of(parameter, mean)
-        parameter.grad = mean if parameter.grad is None else parameter.grad + mean
+        parameter.grad = mean if parameter.grad is None else parameter.grad.add_(mean)
 
 
 def _is_weight(request: int) -> bool:

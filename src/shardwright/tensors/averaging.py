@@ -5,6 +5,7 @@ the script wants a parameter's own gradient. Then a hook of ours averages it, af
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -14,8 +15,9 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.errors import ShardwrightError
+from shardwright.ranks.agreement import are_equal
 from shardwright.ranks.world import World
-from shardwright.tensors.sharded import ShardedTensor, as_part, unchecked_whole, whole_tensor
+from shardwright.tensors.sharded import Aliases, ShardedTensor, as_part, unchecked_whole, whole_tensor
 
 
 class Step(Protocol):
@@ -23,6 +25,8 @@ class Step(Protocol):
 
     @property
     def has_room(self) -> bool: ...
+
+    def note_backward(self) -> None: ...
 
 
 class Averaging:
@@ -42,16 +46,24 @@ class Averaging:
         self._may_owe = True
         self._waiting: set[int] = set()  # the parameters of which some rank has an own gradient, until the step's end
         self._reduced: set[int] | None = None
+        self._doubted: set[str] = set()
+        self._set_aside: dict[int, Aliases] = {}  # by parameter: the gradients whose place a plain one has taken
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         return {id(p): name for name, p in reversed(list(self._parameters.items()))}
 
     def note_backward(self) -> None:
+        self._step.note_backward()
         self.is_due, self._reduced = self._step.puts_off, None
         self._may_owe |= self.is_due
         if self._may_owe and not self.is_due:
             torch_private.after_backward(self.settle)
+
+    def doubt_earlier(self) -> None:
+        """As a backward begins. A rank may have changed a gradient that it has all of, and DDP would average that."""
+        self._doubted |= {name for name in self._names.values() if is_whole(self._parameters[name].grad)}
+        self._may_owe = True
 
     def is_watched(self, parameter: Tensor) -> bool:
         return id(parameter) in self._hooks
@@ -80,7 +92,8 @@ class Averaging:
     def before_call(self, is_plain: bool = False) -> None:
         """With all ranks. In a backward through plain Python they aren't in step, so no sum may wait for it."""
         for key in self._hooks:
-            _gather_for_hooks(self._parameters[self._names[key]])
+            if _has_late_hooks(parameter := self._parameters[self._names[key]]):
+                self._make_plain(parameter, unchecked_whole)
         if not self._may_owe:
             return
         for p in self._parameters.values() if is_plain else ():
@@ -96,14 +109,39 @@ class Averaging:
         if self._step.puts_off or not (always or self._may_owe):
             return
         self._may_owe, self._waiting = False, set()
-        parameters = [self._parameters[name] for name in self._on_any_rank(is_own)]
+        names, doubted = self._on_any_rank(is_own), sorted(set[str]().union(*self._world.gather(self._doubted)))
+        grads, self._doubted = {name: self._parameters[name].grad for name in doubted if name not in names}, set()
+        state = {name: unchecked_whole(grad) for name, grad in grads.items() if is_whole(grad)}
+        if grads and not are_equal(self._world.control, state, list(state)):
+            names += grads
+        parameters = [self._parameters[name] for name in names]
         if parameters and any(self._world.gather(any(getattr(p.grad, "is_split", False) for p in parameters))):
             raise ShardwrightError(
                 "Some ranks have a gradient of their own where others have shards of the mean. Set gradients, and "
                 "register hooks that run after their accumulation, on every rank."
             )
         for p in parameters:
-            p.grad = shards_of(p, self.mean(p, None if p.grad is None else whole_tensor(p.grad)))
+            self._store(p, self.mean(p, None if p.grad is None else whole_tensor(p.grad)))
+        self._set_aside = {}
+
+    def _store(self, parameter: Any, mean: Tensor) -> None:
+        """DDP writes it into the gradient that is there, which the script may hold."""
+        if type(parameter.grad) is Tensor and not parameter.grad.is_sparse:
+            parameter.grad.copy_(mean)
+            if not _is_dropped(parameter):
+                return
+            parameter.grad = next(iter(self._set_aside.get(id(parameter), {}).values()), None)
+        shards: Any = shards_of(parameter, mean)
+        if type(grad := parameter.grad) is not ShardedTensor or grad._view:
+            parameter.grad = shards
+        elif grad.is_like(parameter.sharding):
+            grad.become(grad._local_tensor.copy_(shards._local_tensor), parameter.sharding)
+        else:
+            grad.become(shards._local_tensor, parameter.sharding)
+
+    def _make_plain(self, parameter: Tensor, whole: Callable[[Any], Tensor]) -> None:
+        if isinstance(grad := parameter.grad, ShardedTensor):
+            self._set_aside[id(parameter)], parameter.grad = grad.aliases, whole(grad).clone()
 
     @torch.no_grad()
     def mean(self, parameter: Tensor, term: Tensor | None) -> Tensor:
@@ -138,8 +176,7 @@ class Averaging:
         is_placed = isinstance(grad, ShardedTensor) and (grad.partial or grad.is_like(parameter.sharding))
         waits = _has_late_hooks(parameter) or type(parameter.grad) is Tensor or id(parameter) in self._waiting
         if waits or (not is_placed and (self.may_keep(parameter) or is_own(parameter.grad))):
-            if isinstance(parameter.grad, ShardedTensor):
-                parameter.grad = whole_tensor(parameter.grad).clone()
+            self._make_plain(parameter, whole_tensor)
             return whole_tensor(grad)
         return grad if is_placed else self._land(name, whole_tensor(grad))
 
@@ -154,7 +191,12 @@ def shards_of(parameter: Any, whole: Tensor) -> Tensor:
 
 
 def is_own(grad: Tensor | None) -> bool:
-    return type(grad) is Tensor or getattr(grad, "is_own_term", False)
+    view = getattr(grad, "_view", None)
+    return type(grad) is Tensor or getattr(view.base if view else grad, "is_own_term", False)
+
+
+def is_whole(grad: Tensor | None) -> bool:
+    return isinstance(grad, ShardedTensor) and grad.is_whole
 
 
 def _has_late_hooks(parameter: Tensor) -> bool:
@@ -162,6 +204,15 @@ def _has_late_hooks(parameter: Tensor) -> bool:
     return torch_private.count_hooks(parameter)[1] > 1
 
 
-def _gather_for_hooks(parameter: Tensor) -> None:
-    if _has_late_hooks(parameter) and isinstance(parameter.grad, ShardedTensor):
-        parameter.grad = unchecked_whole(parameter.grad).clone()
+def _is_dropped(parameter: Tensor) -> bool:
+    """Drops its plain gradient, unless something else shows that memory."""
+    grad: Any = parameter.grad
+    same, memory = weakref.ref(grad), weakref.ref(grad.untyped_storage())
+    place = grad.storage_offset(), grad.shape, grad.stride()
+    parameter.grad = grad = None
+    if (storage := memory()) is not None:
+        grad = same()
+        parameter.grad = (
+            torch.empty(0, dtype=parameter.dtype, device=storage.device).set_(storage, *place) if grad is None else grad
+        )
+    return storage is None

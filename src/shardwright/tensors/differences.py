@@ -50,7 +50,7 @@ def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
                 averaging.check_readable(x)
         split = next((x for x in ours if x.is_split), None) if written or (on_shards and averaging) else None
         numbers, wholes = ((), []) if split is None else _unshared(args, kwargs)
-        has_own = any(x.is_own_term for x in operands)
+        has_own = any((x._view.base if x._view else x).is_own_term for x in operands)
         if has_own and split is not None and written:
             raise ShardwrightError(UNSYNCED)
         is_stepping = getattr(_step, "is_running", False) and not (is_backward or torch.is_grad_enabled())
@@ -62,7 +62,7 @@ def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
         result = handler(op, args, kwargs, written)
         if split is not None and is_noted:
             note_write(split.sharding.control, numbers, wholes)
-        if averaging and is_backward and not written and (has_own or op not in GATHERING_TERMS):
+        if averaging and not written and (has_own or (is_backward and op not in GATHERING_TERMS)):
             return mapped(_as_own, result)
         return result
 

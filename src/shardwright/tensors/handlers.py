@@ -237,6 +237,8 @@ def _alias(op: Any, args: Args, kwargs: Kwargs, written: Args) -> ShardedTensor:
             return _alias(op, args, kwargs, written)
     alias = ShardedTensor(x._local_tensor, x.sharding, x.partial, x._view)
     alias.writes = x.writes
+    if not x.requires_grad and not torch_private.is_in_backward():  # it may be a gradient, whose layout changes
+        alias._aliases, x.aliases[id(alias)] = x.aliases, alias
     return alias
 
 

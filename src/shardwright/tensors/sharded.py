@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -44,11 +45,12 @@ class View(NamedTuple):
 class ShardedTensor(_Base):
     """A DTensor in the shape that the user gave it. It shares only the name, and runs its operators itself."""
 
-    __slots__ = ("_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
+    __slots__ = ("_aliases", "_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
     __torch_function__ = torch_private.no_torch_function
     _local_tensor: Tensor  # of a view, on `meta`
     _view: View | None
     _lands_gradients: bool
+    _aliases: "Aliases | None"
     sharding: "Sharding"
     partial: tuple[int, ...]  # the axes over which a sum is still to be taken
     writes: list[int]  # one count, which aliases share: it goes up as each write begins, and as it ends
@@ -60,7 +62,7 @@ class ShardedTensor(_Base):
         device = view.base.device if view else local.device
         self = torch_private.wrapper_subclass(cls, sharding.shape, strides, offset, dtype=local.dtype, device=device)
         self._local_tensor, self.sharding, self.partial, self._view = local, sharding, partial, view
-        self._lands_gradients, self.writes = False, view.base.writes if view else [0]
+        self._lands_gradients, self._aliases, self.writes = False, None, view.base.writes if view else [0]
         return self
 
     __init__ = object.__init__
@@ -131,8 +133,18 @@ class ShardedTensor(_Base):
         return averaging.is_apart and math.prod(shape[axis] for axis in self.partial) == math.prod(shape)
 
     def become(self, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> None:
-        """Take other contents in another layout, and stay the object that the script may hold."""
-        self._local_tensor, self.sharding, self.partial = local.reshape(sharding.local_shape), sharding, partial
+        """Take other contents in another layout. So do its aliases, as the script may hold any of them."""
+        before, local = self._local_tensor, local.reshape(sharding.local_shape)
+        for x in self._aliases.values() if self._aliases else (self,):
+            if x._local_tensor is before:
+                x._local_tensor, x.sharding, x.partial = local, sharding, partial
+
+    @property
+    def aliases(self) -> "Aliases":
+        """Those that are alive, with itself, by their ids."""
+        if self._aliases is None:
+            self._aliases = weakref.WeakValueDictionary({id(self): self})
+        return self._aliases
 
     @property
     def is_whole(self) -> bool:
@@ -183,13 +195,14 @@ class ShardedTensor(_Base):
             )
         with torch.no_grad():
             local = as_part(value, self.sharding)
+            local, partial = (local / self.sharding.mesh.size, self.partial) if self.is_own_term else (local, ())
         local = local if local.stride() == self._local_tensor.stride() else local.contiguous()
         if local is not self._local_tensor:
             Tensor.data.__set__(self, ShardedTensor(local, self.sharding))  # type: ignore[attr-defined]
             writes = value.writes if isinstance(value, ShardedTensor) and local is value._local_tensor else [0]
             writes[0] += self.writes[0]
             self.writes = writes  # earlier aliases keep the old memory
-            self._local_tensor, self.partial = local, ()
+            self._local_tensor, self.partial = local, partial
             _count_writes([self])
 
     # torch.tensor([x]) calls these where no operator reaches __torch_dispatch__.
@@ -284,6 +297,7 @@ class ShardedTensor(_Base):
         return {torch.Size(side.start for side in box): block for box, block in blocks}
 
 
+Aliases = weakref.WeakValueDictionary[int, ShardedTensor]
 torch_private.allow_foreach(ShardedTensor)
 
 

@@ -337,11 +337,6 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
     of_clipping.append(kind)
 
 
-def has_aliases(tensor: torch.Tensor) -> bool:
-    """Whether another tensor shows its memory. Asking makes one more user of that."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-
-
 def cast_from(tensor: torch.Tensor) -> Any:
     """If it is, or views, an unchanged and contiguous cast: the autograd node that made the original."""
     base = tensor if tensor._base is None else tensor._base

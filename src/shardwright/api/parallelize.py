@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.capture import PASS_INPUTS, Call, Target, capture_call
-from shardwright.capture.state import named_buffers
+from shardwright.capture.state import named_buffers, named_tensors
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.checkpoint.loading import starting_values
 from shardwright.checkpoint.weights import find_weights
@@ -167,7 +167,7 @@ def _request(world: World, model: nn.Module, options: dict[str, Any]) -> Request
 
 
 def _facts(model: nn.Module, request: Request, batch: str) -> dict[str, Any]:
-    tensors = (*model.named_parameters(remove_duplicate=False), *named_buffers(model))
+    tensors = named_tensors(model).items()
     facts: dict[str, Any] = {name: (list(x.shape), x.dtype, x.requires_grad) for name, x in tensors}
     facts |= {
         f"whether {name} has a gradient": True

@@ -19,7 +19,7 @@ HARMLESS = (type(threading.Lock()), type(threading.RLock()), threading.local, Ba
 def hides_state(thing: Any) -> bool:
     """Whether it has memory that Python can't list, and that may change. What hashes by value can't change."""
     kind: Any = type(thing)
-    if not _has_own_memory(kind) or isinstance(thing, HARMLESS) or _package(kind.__module__) == "torch":
+    if not _has_own_memory(kind) or isinstance(thing, HARMLESS) or package_of(kind.__module__) == "torch":
         return False
     if callable(thing) or hasattr(kind, "__get__"):
         return False
@@ -47,17 +47,17 @@ def reads_outside(function: Any) -> bool:
 def _reads_outside(module: str | None, owner: type, name: str) -> bool:
     definers = (cls.__module__ for cls in owner.__mro__ if type(vars(cls).get(name)) in METHODS)
     module = module or next(definers, "builtins")
-    return name in CLOCKS if module == "datetime" else _package(module) not in STATELESS and name != "fspath"
+    return name in CLOCKS if module == "datetime" else package_of(module) not in STATELESS and name != "fspath"
 
 
 def is_bookkeeping(frame: types.FrameType | None) -> bool:
     """Whether the model has called this code by way of a logger, an import or the like."""
-    while frame and (package := _package(frame.f_globals.get("__name__"))) != "shardwright":
+    while frame and (package := package_of(frame.f_globals.get("__name__"))) != "shardwright":
         if package in BOOKKEEPING:
             return True
         frame = frame.f_back
     return False
 
 
-def _package(module: object) -> str:
+def package_of(module: object) -> str:
     return str(module).partition(".")[0]

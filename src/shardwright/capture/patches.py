@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright import torch_private
-from shardwright.capture.outside import is_bookkeeping, reads_outside
+from shardwright.capture.outside import is_bookkeeping, package_of, reads_outside
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.watch import Watch, as_looked_up, is_watched, same
 
@@ -97,7 +97,7 @@ def _is_models(frame: types.FrameType) -> bool:
 
 def _is_for_the_model(frame: types.FrameType) -> bool:
     """Also if it asks through NumPy or the standard library, as isinstance does of an abstract class."""
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in GO_BETWEENS:
+    while frame.f_back and package_of(frame.f_globals.get("__name__")) in GO_BETWEENS:
         frame = frame.f_back
     return _is_models(frame)
 

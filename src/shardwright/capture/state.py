@@ -52,6 +52,16 @@ def named_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
     return sorted(found.items())
 
 
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Under each of their names, with those that are plain attributes."""
+    return dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))
+
+
+def registered_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, under each of their names."""
+    return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
+
+
 def tensor_slots(model: nn.Module, prefix: str = "") -> tuple[dict[str, Slot], dict[str, Slot]]:
     """Of the parameters and of the buffers, under all their names."""
     found: tuple[dict[str, Slot], dict[str, Slot]] = {}, {}

@@ -26,7 +26,7 @@ from torch.autograd import Function
 
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN, number_type
-from shardwright.capture.outside import hides_state
+from shardwright.capture.outside import hides_state, package_of
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.state import MISSING, Slot, own_attributes
 
@@ -50,7 +50,7 @@ Memo = type(functools.cache(print))
 
 @functools.cache
 def is_watched(module: str | None) -> bool:
-    return f"{module}.".startswith("torch.nn.") or str(module).partition(".")[0] not in UNWATCHED
+    return f"{module}.".startswith("torch.nn.") or package_of(module) not in UNWATCHED
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from shardwright.capture.outside import package_of
 from shardwright.checkpoint.builders import BUILDERS
 from shardwright.checkpoint.statements import Chain, Statement, statements
 
@@ -63,10 +64,10 @@ class Reader:
         frames, frame = [], inspect.currentframe()
         while frame := frame and frame.f_back:
             frames.append(frame)
-        packages = {_package(kind.__module__) for kind in self._kinds} - _trusted() | {"__main__"}
+        packages = {package_of(kind.__module__) for kind in self._kinds} - _trusted() | {"__main__"}
         lines, seen = list[Line](), {frame.f_code for frame in frames}
         for frame in frames:
-            package = _package(frame.f_globals.get("__name__"))
+            package = package_of(frame.f_globals.get("__name__"))
             if package in packages or not (_is_installed(frame.f_code) or package in _trusted()):
                 scope = {**frame.f_globals, **frame.f_locals}
                 lines += self._code(frame.f_code, scope, None, set(), seen, end=frame.f_lasti)
@@ -95,7 +96,7 @@ class Reader:
         end: float = math.inf,
     ) -> list[Line]:
         """`kind` is the class of `self`, in a constructor and the methods that it calls."""
-        package, lines = _package(scope.get("__name__")), list[Line]()
+        package, lines = package_of(scope.get("__name__")), list[Line]()
         for statement in (statement for statement in statements(code, me) if statement.start <= end):
             names, inner = context | statement.names, list[Line]()
             initialiser, read = _initialiser(statement, kind) if kind else "", seen if context else set(seen)
@@ -108,7 +109,7 @@ class Reader:
                     continue
                 for function in self._meanings(chain, scope, kind if is_method else None):
                     meant.add(function.__name__)
-                    theirs = _package(function.__module__)
+                    theirs = package_of(function.__module__)
                     is_near = theirs == package or not _is_installed(function.__code__)
                     # A helper is read once for each statement that leads to it, which says what it is given.
                     if is_near and theirs not in _trusted() and function.__code__ not in read:
@@ -135,7 +136,7 @@ class Reader:
 
 def initialisers(kind: type) -> dict[str, bool]:
     """Those that the class has, and whether each takes a module."""
-    theirs = {name for base in kind.__mro__ if _package(base.__module__) in _trusted() for name in vars(base)}
+    theirs = {name for base in kind.__mro__ if package_of(base.__module__) in _trusted() for name in vars(base)}
     counts = {name: _arguments(kind, name) for name in (*STANDARD, *(x for x in CUSTOMARY if x not in theirs))}
     return {name: count == 1 for name, count in counts.items() if count == 0 or (count == 1 and "weights" in name)}
 
@@ -168,10 +169,6 @@ def _function(thing: Any) -> Any:
     if not isinstance(thing, types.FunctionType):
         return None
     return _function(vars(thing).get("__wrapped__")) or thing
-
-
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
 
 
 def _trusted() -> set[str]:

@@ -25,9 +25,8 @@ ADDING = {"append", "insert", "extend", *SETTERS}
 EMPTY = {"empty", "empty_like", "new_empty", "Tensor", "FloatTensor"}
 RANDOM = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "normal_", "uniform_"}
 CONSTANT = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1, "full": None, "full_like": None, "tensor": None}
-Moment = tuple[
-    float, float
-]  # minus the depth of a module, as inner ones are built first, and a line of its constructor
+# Minus the depth of a module, as inner ones are built first, and a line of its constructor.
+Moment = tuple[float, float]
 START, END = (-math.inf, 0), (math.inf, 0)
 
 

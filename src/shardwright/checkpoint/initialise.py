@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwright.capture.state import named_buffers
+from shardwright.capture.state import named_tensors
 from shardwright.checkpoint.builders import BUILDERS, Builder
 from shardwright.checkpoint.deferred import Deferring
 from shardwright.checkpoint.history import START, Call, History, Place
@@ -236,7 +236,3 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         if (inner := _unwrapped(child)) is not child:
             setattr(module, name, inner)
     return module
-
-
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict((*model.named_parameters(remove_duplicate=False), *named_buffers(model)))

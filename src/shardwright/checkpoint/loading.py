@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.checkpoint.initialise import initial_values, named_tensors
+from shardwright.capture.state import named_tensors
+from shardwright.checkpoint.initialise import initial_values
 from shardwright.checkpoint.stored import Stored
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.model import ShardedModel

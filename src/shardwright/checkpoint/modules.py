@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright import torch_private
+from shardwright.capture.state import registered_tensors
 from shardwright.checkpoint.parts import Part, empty_on_cpu, part_of
 from shardwright.checkpoint.records import tensors_in, with_tensors
 from shardwright.errors import ShardwrightError, refusing
@@ -122,7 +123,7 @@ class SavedModel:
         """A model may leave out, rename or add entries as it saves, and have no code that undoes this as it loads."""
         if self._state.keys() != self.own.keys():
             return
-        held = dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
+        held = registered_tensors(model)
         memories, listed = set(map(_memory, held.values())), {_memory(self.own[name]) for name in self._firsts}
         untaken = []
         for key in keys.unexpected_keys:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.capture.state import registered_tensors
 from shardwright.checkpoint.builders import Adapter, Builder, Step
 from shardwright.errors import ShardwrightError, refusing
-from shardwright.integrations.methods import is_a
+from shardwright.integrations.methods import is_a, is_of_diffusers, is_tuner
 
 LOAD_FIRST = "Load the base model on the CPU before adding these adapters, or pass weights= that hold both."
 # The starts of LoRA that don't look at the base layer's values.
@@ -59,7 +60,7 @@ class DiffusersBuilder(Builder):
     def constructor(self, module: Any) -> Callable[[], nn.Module] | None:
         """For the library's own classes, whose constructors only build, and put all their arguments in `config`."""
         kind = type(module)
-        if not is_a(module, "diffusers.models.modeling_utils", "ModelMixin") or kind.__module__[:10] != "diffusers.":
+        if not is_of_diffusers(module) or kind.__module__[:10] != "diffusers.":
             return None
         names = list(inspect.signature(kind.__init__).parameters)[1:]
         config = vars(module).get("_internal_dict", {})
@@ -74,28 +75,28 @@ class PeftBuilder(Builder):
     def wrapped(self, module: Any) -> nn.Module | None:
         if is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper") or _is_copying(module):
             return module.original_module
-        return module.base_layer if _is_tuner(module) else None
+        return module.base_layer if is_tuner(module) else None
 
     def copies(self, model: nn.Module) -> dict[str, str]:
         return {
             f"{path}.modules_to_save.{adapter}.{name}": f"{path}.original_module.{name}"
             for path, module in model.named_modules()
             for adapter, saved in (module.modules_to_save.items() if _is_copying(module) else ())
-            for name in _tensors(saved)
+            for name in registered_tensors(saved)
         }
 
     def adapters(self, model: nn.Module) -> list[Adapter]:
         return [
             Adapter(names, functools.partial(_injected, model, path, adapter, names))
             for path, module in model.named_modules()
-            for adapter, names in (_adapter_tensors(path, module) if _is_tuner(module) else {}).items()
+            for adapter, names in (_adapter_tensors(path, module) if is_tuner(module) else {}).items()
         ]
 
     def saved_name(self, model: nn.Module, name: str) -> str:
         """Without the adapter's name. A copy is saved under its original's name, so it is made from that."""
         parts = name.split(".")
         for depth in reversed(range(len(parts) - 1)):
-            if _is_tuner(model.get_submodule(".".join(parts[:depth]))):
+            if is_tuner(model.get_submodule(".".join(parts[:depth]))):
                 is_magnitude = parts[depth] == "lora_magnitude_vector"
                 return ".".join(parts[: depth + 1] + ([] if is_magnitude else parts[depth + 2 :]))
         return name
@@ -105,22 +106,14 @@ def _is_pretrained(module: nn.Module) -> bool:
     return is_a(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def _is_tuner(module: nn.Module) -> bool:
-    return is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
-
-
 def _is_copying(module: nn.Module) -> bool:
     return is_a(module, "peft.utils.other", "ModulesToSaveWrapper")
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
 
 
 def _adapter_tensors(path: str, layer: nn.Module) -> dict[str, list[str]]:
     """A layer keeps them in tables, under the adapter's name."""
     found: dict[str, list[str]] = {}
-    for name in _tensors(layer):
+    for name in registered_tensors(layer):
         table, *rest = name.split(".")
         if table != "base_layer" and rest:
             found.setdefault(rest[0], []).append(f"{path}.{name}")
@@ -139,16 +132,16 @@ def _injected(
     is_plain = isinstance(layer, peft.tuners.lora.LoraLayer) and adapter not in layer.lora_variant
     is_blind = is_plain and type(config) is peft.LoraConfig and start in BLIND_STARTS
     if not is_blind or getattr(config, "ensure_weight_tying", False):
-        ours = {id(x) for name, x in _tensors(layer).items() if f"{path}.{name}" in names}
-        if any(id(x) in ours and name not in names for name, x in _tensors(model).items()):
+        ours = {id(x) for name, x in registered_tensors(layer).items() if f"{path}.{name}" in names}
+        if any(id(x) in ours and name not in names for name, x in registered_tensors(model).items()):
             raise ShardwrightError(f"{names[0]} is on the meta device, and its adapter spans layers. {LOAD_FIRST}")
     prefix = next(name for name, module in layer.named_modules(prefix=path) if module is base)
     given = {
         id(x): _as(x, torch.empty(x.shape, dtype=x.dtype) if is_blind else read(f"{prefix}.{name}"))
-        for name, x in _tensors(base).items()
+        for name, x in registered_tensors(base).items()
     }
     holder = fresh = copy.deepcopy(base, given)
-    before = {} if is_blind else {name: x.clone() for name, x in _tensors(fresh).items() if not x.is_meta}
+    before = {} if is_blind else {name: x.clone() for name, x in registered_tensors(fresh).items() if not x.is_meta}
     for part in reversed(key.split(".")):
         inner, holder = holder, nn.Module()
         holder.add_module(part, inner)
@@ -156,13 +149,13 @@ def _injected(
     what = f"{names[0]} is on the meta device, and peft can't start it layer by layer"
     with refusing(what, LOAD_FIRST), warnings.catch_warnings(action="ignore"):  # it has given them once
         peft.inject_adapter_in_model(config, holder, adapter)
-    if any(not torch.equal(x, _tensors(fresh)[name]) for name, x in before.items()):
+    if any(not torch.equal(x, registered_tensors(fresh)[name]) for name, x in before.items()):
         raise ShardwrightError(
             f"{names[0]} is on the meta device, and its start ({start or config.peft_type.value}) changes the base "
             f"layer's values too. {LOAD_FIRST}"
         )
-    made = {f"{path}.{name}": x for name, x in _tensors(holder.get_submodule(key)).items()}
-    shapes = {f"{path}.{name}": x.shape for name, x in _tensors(layer).items()}
+    made = {f"{path}.{name}": x for name, x in registered_tensors(holder.get_submodule(key)).items()}
+    shapes = {f"{path}.{name}": x.shape for name, x in registered_tensors(layer).items()}
     if any(name not in made or made[name].shape != shapes[name] for name in names):
         raise ShardwrightError(f"{what}. {LOAD_FIRST}")
     return made

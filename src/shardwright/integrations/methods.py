@@ -48,11 +48,20 @@ def has_adapters(model: nn.Module) -> bool:
     return is_a(model, "peft", "PeftModel") or bool(vars(model).get("_hf_peft_config_loaded"))
 
 
+def is_of_diffusers(module: nn.Module) -> bool:
+    return is_a(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def is_tuner(module: nn.Module) -> bool:
+    """A layer to which peft has added adapters."""
+    return is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
 def saves_itself(model: nn.Module) -> bool:
     return (
         is_a(model, "peft", "PeftModel")
         or is_a(model, "transformers.modeling_utils", "PreTrainedModel")
-        or is_a(model, "diffusers.models.modeling_utils", "ModelMixin")
+        or is_of_diffusers(model)
     )
 
 
@@ -86,7 +95,7 @@ def _each_once(tensors: Mapping[Any, Tensor], convert: Callable[[Any], Tensor]) 
 def _to_be_written(model: Any, state: State) -> dict[str, ShardedTensor]:
     """Beside its adapters, peft may write biases and embeddings. The frozen rest is far larger, and is left alone."""
     sharded = {name: x for name, x in state.items() if isinstance(x, ShardedTensor)}
-    if not has_adapters(model) or is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+    if not has_adapters(model) or is_of_diffusers(model):
         return sharded
     layers = [getattr(model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output")]
     embeddings = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
@@ -135,7 +144,7 @@ class _Save:
         self.state = dict(model.state_dict(keep_vars=True) if given is None else given)
         self.is_main = bool(self._arguments.get("is_main_process", True))
         # As under DDP: diffusers writes its weights whatever it is told, and transformers may look at the rank.
-        self.would_write = self.is_main or is_a(model, "diffusers.models.modeling_utils", "ModelMixin")
+        self.would_write = self.is_main or is_of_diffusers(model)
         if hasattr(type(model), "should_save_on_this_rank"):
             self.would_write = model.should_save_on_this_rank(self.is_main)
         neutral = (self._first, "state_dict", "is_main_process")

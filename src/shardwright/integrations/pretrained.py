@@ -16,7 +16,7 @@ from shardwright.checkpoint.libraries import Library
 from shardwright.checkpoint.stored import Stored, converted
 from shardwright.errors import refusing
 from shardwright.integrations.adapter_export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, export_lora, export_peft
-from shardwright.integrations.methods import has_adapters, is_a
+from shardwright.integrations.methods import has_adapters, is_a, is_of_diffusers, is_tuner
 from shardwright.ranks.world import World
 
 
@@ -51,12 +51,12 @@ class Transformers(Library):
             return converted(functools.partial(revert_weight_conversion, model), state)
 
     def export(self, model: nn.Module, folder: Path, world: World) -> bool:
-        if is_ours := has_adapters(model) and not is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        if is_ours := has_adapters(model) and not is_of_diffusers(model):
             export_peft(model, folder, world)
         return is_ours
 
     def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
-        if any(is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer") for module in model.modules()):
+        if any(map(is_tuner, model.modules())):
             return  # with a configuration, from_pretrained would open it with random weights in those layers
         config: Any = getattr(model, "config", None)
         if is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
@@ -79,12 +79,12 @@ class Diffusers(Library):
         return stored
 
     def export(self, model: nn.Module, folder: Path, world: World) -> bool:
-        if is_ours := has_adapters(model) and is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        if is_ours := has_adapters(model) and is_of_diffusers(model):
             export_lora(model, folder, world)
         return is_ours
 
     def describe(self, model: Any, folder: Path, index: Mapping[str, object]) -> None:
-        if is_a(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        if is_of_diffusers(model):
             from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME
 
             model.save_config(folder)

@@ -104,10 +104,11 @@ class Run:
         if not requests:
             check_backward(sharded.world, BACKWARD, grads, binding.are_whole, facts)
             return frozenset()
-        facts["the order of the weights' transfers"] = binding.order(binding.executable.reached(grads))
+        reached = binding.executable.reached(grads)
+        facts["the order of the weights' transfers"] = binding.order(reached)
         trained = {value: x for value, x in binding.parameters.items() if value.requires_grad}
         wanted = {binding.names[value] for value, x in trained.items() if all_own or requests.wants_own(x)}
-        ways = binding.executable.ways(binding.executable.reached(grads))
+        ways = binding.executable.ways(reached)
         may_differ = any(
             is_whole(x.grad) and value in ways and not takes_own_terms(x, ways[value]) for value, x in trained.items()
         )

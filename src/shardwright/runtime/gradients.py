@@ -1,6 +1,5 @@
 """How a program's gradients reach the parameters: into those that they have already, or through autograd."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -66,7 +65,7 @@ def takes_own_terms(parameter: Any, way: Sequence[Layout]) -> bool:
     sharding = parameter.sharding
     if not sharding.averaging or not _is_all_reduce(parameter, way):
         return False
-    return math.prod(sharding.mesh.shape[axis] for axis in sharding.as_in(way[0])[1]) == sharding.mesh.size
+    return sharding.ranks_along(sharding.as_in(way[0])[1]) == sharding.mesh.size
 
 
 def _is_all_reduce(parameter: Any, way: Sequence[Layout]) -> bool:
@@ -76,7 +75,7 @@ def _is_all_reduce(parameter: Any, way: Sequence[Layout]) -> bool:
 def _as_terms(parameter: Any, layout: Layout) -> int:
     """A gradient that replicas have, as the equal terms of a sum. Returns its new place."""
     sharding, partial = parameter.sharding.as_in(layout)
-    count = math.prod(sharding.mesh.shape[axis] for axis in partial)
+    count = sharding.ranks_along(partial)
     parameter.grad.become(torch_private.local_tensor(parameter.grad).div_(count), sharding, partial)
     return 0
 

@@ -127,7 +127,7 @@ class Plain:
             return
         sizes = [count, *(gathered.whole.nbytes for gathered in self._gathered.values())]
         for key in list(self._gathered) if sum(sizes) > max(room, GATHERED * max(sizes)) else ():
-            if torch_private.has_aliases(self._gathered[key].whole):
+            if torch_private.shares_memory(self._gathered[key].whole):
                 continue
             whole = weakref.ref(_write_back(self._gathered[key], unseen_too=True).whole)
             rest = self._gathered.pop(key)._replace(whole=NOTHING)

@@ -42,18 +42,19 @@ def plain_memory(problem: Problem, solution: Solution) -> dict[str, int]:
 def _entries(solution: Solution) -> dict[Node, str]:
     """For each node that a program runs, the outermost module that is captured, or its member if that is a list."""
     graph = solution.graph
+    if graph.is_local:  # ranks whose calls part ways run all of them plainly
+        return {}
     # Capture copies a block that it has seen twice, and names only those two.
     repeated = {name for name, count in Counter(map(_unnumbered, graph.plain)).items() if count > 1}
     modules = {prefix for node in solution.strategies for prefix in _prefixes(node.module)}
     causes = [*graph.plain, *(module for module in modules if _unnumbered(module) in repeated)]
     plain = {prefix for module in causes for prefix in _prefixes(module)}
     holders = {prefix for name in graph.parameters for prefix in _prefixes(name)} - plain
-    found = {
+    return {
         node: block if (block := block_of(node.module)).rpartition(".")[0] == entry else entry
         for node in solution.strategies
         if (entry := next((prefix for prefix in _prefixes(node.module) if prefix in holders), None))
     }
-    return {} if graph.is_local else found  # ranks whose calls part ways run all of them plainly
 
 
 def _unnumbered(module: str) -> str:

@@ -62,7 +62,7 @@ class Averaging:
 
     def doubt_earlier(self) -> None:
         """As a backward begins. A rank may have changed a gradient that it has all of, and DDP would average that."""
-        self._doubted |= {name for name in self._names.values() if is_whole(self._parameters[name].grad)}
+        self._doubted |= self._names_where(is_whole)
         self._may_owe = True
 
     def is_watched(self, parameter: Tensor) -> bool:
@@ -100,7 +100,7 @@ class Averaging:
             if getattr(p.grad, "partial", ()) and not is_own(p.grad):
                 p.grad.become(as_part(p.grad, p.sharding), p.sharding)
         if not self._step.puts_off:  # a program adds to its own terms by itself
-            names = self._on_any_rank(lambda grad: is_own(grad) if is_plain else type(grad) is Tensor)
+            (names,) = self._on_any_rank(self._names_where(is_own if is_plain else lambda grad: type(grad) is Tensor))
             self._waiting = {id(self._parameters[name]) for name in names}
 
     @torch.no_grad()
@@ -109,7 +109,7 @@ class Averaging:
         if self._step.puts_off or not (always or self._may_owe):
             return
         self._may_owe, self._waiting = False, set()
-        names, doubted = self._on_any_rank(is_own), sorted(set[str]().union(*self._world.gather(self._doubted)))
+        names, doubted = self._on_any_rank(self._names_where(is_own), self._doubted)
         grads, self._doubted = {name: self._parameters[name].grad for name in doubted if name not in names}, set()
         state = {name: unchecked_whole(grad) for name, grad in grads.items() if is_whole(grad)}
         if grads and not are_equal(self._world.control, state, list(state)):
@@ -151,9 +151,12 @@ class Averaging:
         total = collectives.all_reduce(self._world.everyone, term.to_dense().to(parameter.dtype)).wait()
         return total.div_(self._world.size)
 
-    def _on_any_rank(self, applies: Callable[[Tensor | None], bool]) -> list[str]:
-        own = {name for name in self._names.values() if applies(self._parameters[name].grad)}
-        return sorted(own.union(*self._world.gather(own)))
+    def _names_where(self, applies: Callable[[Tensor | None], bool]) -> set[str]:
+        return {name for name in self._names.values() if applies(self._parameters[name].grad)}
+
+    def _on_any_rank(self, *names: set[str]) -> list[list[str]]:
+        """Each set's union over the ranks, in one exchange."""
+        return [sorted(set[str]().union(*theirs)) for theirs in zip(*self._world.gather(names), strict=True)]
 
     def check_readable(self, x: ShardedTensor) -> None:
         """While gradients are due, a rank can read its own only where it has kept all of it."""

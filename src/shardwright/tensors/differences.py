@@ -16,6 +16,7 @@ from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import are_equal, note_write
 from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in, written_in
+from shardwright.tensors.averaging import is_own
 from shardwright.tensors.sharded import ShardedTensor, as_whole
 
 aten = torch.ops.aten
@@ -50,7 +51,7 @@ def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
                 averaging.check_readable(x)
         split = next((x for x in ours if x.is_split), None) if written or (on_shards and averaging) else None
         numbers, wholes = ((), []) if split is None else _unshared(args, kwargs)
-        has_own = any((x._view.base if x._view else x).is_own_term for x in operands)
+        has_own = any(map(is_own, operands))
         if has_own and split is not None and written:
             raise ShardwrightError(UNSYNCED)
         is_stepping = getattr(_step, "is_running", False) and not (is_backward or torch.is_grad_enabled())

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -129,8 +128,7 @@ class ShardedTensor(_Base):
         """Whether it is this rank's share of a mean that DDP, under no_sync, would not have taken yet."""
         if not self.partial or not (averaging := self.sharding.averaging):
             return False
-        shape = self.sharding.mesh.shape
-        return averaging.is_apart and math.prod(shape[axis] for axis in self.partial) == math.prod(shape)
+        return averaging.is_apart and self.sharding.ranks_along(self.partial) == self.sharding.mesh.size
 
     def become(self, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> None:
         """Take other contents in another layout. So do its aliases, as the script may hold any of them."""
@@ -169,8 +167,7 @@ class ShardedTensor(_Base):
         if grad_placements is not None:
             return self.redistribute(placements=_replicas(self)).to_local(grad_placements=grad_placements)
         base = self._view.base if self._view else self
-        mesh = base.sharding.mesh
-        if 1 < math.prod(mesh.shape[axis] for axis in base.sharding.split_axes) == mesh.size:
+        if 1 < base.sharding.ranks_along(base.sharding.split_axes) == base.sharding.mesh.size:
             meet_for(base)  # otherwise one replica's ranks may gather it without the others
         return whole_tensor(self)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -91,6 +92,9 @@ class Sharding:
             )
             self._replicas[shape].averaging = self.averaging
         return self._replicas[shape]
+
+    def ranks_along(self, axes: Iterable[int]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def as_in(self, layout: Layout) -> tuple["Sharding", tuple[int, ...]]:
         """For this tensor's gradient in another layout: where its terms lie, and the axes of their sum."""

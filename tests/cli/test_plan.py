@@ -43,7 +43,7 @@ def test_stages_and_micro_batches_are_options_and_facts(shardwright):
 @slow
 def test_the_options_reach_the_plan(shardwright):
     options = "--mesh dp=2,rest=2,tp=4 --recipe fsdp=dp+rest,tensor=tp --memory 70GB --recompute full"
-    status, out, _ = shardwright(f"plan nets:mlp --cluster H100 --hosts 2 {options} --json")
+    status, out, _ = shardwright(f"plan nets:mlp --cluster H100 --hosts 4 --devices-per-host 4 {options} --json")
     facts = json.loads(out)  # though the function prints
     assert status == 0 and facts["mesh"] == {"dp": 2, "rest": 2, "tp": 4}
     assert facts["memory_limit_bytes"] == 70e9 and facts["regather"] and facts["recomputed"] == ["0", "1", "2"]
@@ -97,6 +97,7 @@ def test_a_configuration_gets_the_head_it_is_trained_with(tmp_path, kind, head):
         ("plan nets:mlp --cluster h10", "Did you mean 'h100'"),
         ("plan nets:mlp --cluster gone.toml", "Can't read the cluster file gone.toml"),
         ("plan nets:mlp --cluster pair.toml --hosts 2", "has no network"),
+        ("plan nets:mlp --cluster l40s --devices-per-host 0", "--devices-per-host: '0' is not a whole number"),
         ("plan nets:mlp --cluster h100 --hosts 0", "--hosts: '0' is not a whole number"),
         ("plan nets:mlp --cluster h100 --hosts 99999999999", "at most 1,048,576"),
         ("plan nets:mlp --cluster h100 --batch 1.5", "--batch"),

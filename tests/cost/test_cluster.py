@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
+import torch
 
+import shardwright as sw
 from shardwright.cost.cluster import Cluster
 from shardwright.cost.cluster_file import preset_names
 from shardwright.cost.specs import Device, Link
@@ -127,12 +129,22 @@ def test_bad_bytes_name_the_option(value):
 
 
 def test_presets():
-    assert preset_names() == ["a100", "b200", "h100", "h100-96gb", "h200"]
+    assert preset_names() == ["a100", "b200", "h100", "h100-96gb", "h200", "l40s", "rtx4090"]
     for name in preset_names():
         cluster = Cluster.preset(name.upper(), hosts=32)
         assert cluster.size == 256
         assert cluster.device.memory_bandwidth > cluster.link.bandwidth > cluster.network.bandwidth
         assert Cluster.preset(name).size == 8
+        assert Cluster.preset(name, hosts=3, devices_per_host=2).size == 6
+        assert Cluster.from_dict(cluster.to_dict()) == cluster
+
+
+@pytest.mark.parametrize(("precision", "rate"), [(None, 5.2e13), ("bf16", 7e14)])
+def test_a_product_is_priced_at_its_own_types_rate(precision, rate):
+    with torch.device("meta"):
+        model, x = torch.nn.Linear(8192, 8192, bias=False), torch.empty(1 << 17, 8192)
+    plan = sw.plan(model, (x,), cluster=Cluster.preset("h100", devices_per_host=1), precision=precision)
+    assert plan.step_seconds == pytest.approx(2 * 2 * x.numel() * 8192 / rate, rel=0.25)
 
 
 def test_bad_presets():
@@ -140,3 +152,5 @@ def test_bad_presets():
         Cluster.preset("h100s")
     with pytest.raises(ShardwrightError, match="hosts is -1"):
         Cluster.preset("h100", hosts=-1)
+    with pytest.raises(ShardwrightError, match="devices_per_host is 0"):
+        Cluster.preset("h100", devices_per_host=0)

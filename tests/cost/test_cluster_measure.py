@@ -15,6 +15,7 @@ from shardwright.cost.cluster import Cluster
 from shardwright.cost.hardware import cgroup_limits, device_memory
 from shardwright.cost.specs import Device, Link
 from shardwright.errors import ShardwrightError
+from tests.ops.timeline import Calls, aten
 
 CPU = torch.device("cpu")
 
@@ -47,9 +48,18 @@ def test_one_process_describes_one_device_in_two_digits(cache):
     state = torch.get_rng_state()
     cluster = Cluster.measure()
     assert (cluster.size, cluster.network) == (1, None)
-    assert all(figure == float(f"{figure:.1e}") > 0 for figure in dataclasses.astuple(cluster.device))
+    assert all(figure == float(f"{figure:.1e}") > 0 for figure in cluster.to_dict()["device"].values())
     assert 0.9 < cluster.device.memory / device_memory(CPU, 1) <= 1
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_device_that_is_timed_in_16_bits_is_timed_in_float32_too(cache):
+    types = set()
+    with mock.patch.dict(probes._SIZES, cpu=probes._SIZES["cpu"]._replace(dtype=torch.bfloat16)):
+        with Calls(lambda op, args, *_: op is aten.mm and types.add(args[0].dtype)):
+            cluster = Cluster.measure()
+        assert types == {torch.bfloat16, torch.float32} and cluster.device.float32_flops
+        assert Cluster.measure() == cluster
 
 
 def test_the_cache_serves_the_same_setup_until_refreshed(cache):

@@ -37,10 +37,11 @@ def plan_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return checked_options({name: getattr(arguments, name) for name in names})
 
 
-def load_cluster(name: str, hosts: int | None) -> Cluster:
+def load_cluster(name: str, hosts: int | None, devices_per_host: int | None) -> Cluster:
     is_file = os.path.isfile(name) or name.lower().endswith(".toml") or os.sep in name
     cluster = Cluster.load(name) if is_file else Cluster.preset(name)
-    cluster = dataclasses.replace(cluster, hosts=hosts or cluster.hosts)
+    each = devices_per_host or cluster.devices_per_host
+    cluster = dataclasses.replace(cluster, hosts=hosts or cluster.hosts, devices_per_host=each)
     if cluster.hosts > 1 and cluster.network is None:
         raise ShardwrightError(
             f"The cluster file {name} has no network, and {hosts} hosts need one. "

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cluster", required=True, metavar="NAME_OR_FILE", help=f"{', '.join(preset_names())}, or a cluster file")
     add("--hosts", type=up_to(MAX_RANKS), help="(default: 1 of a preset, or as the file says)")
+    add("--devices-per-host", type=up_to(MAX_RANKS), help="(default: 8 of a preset, or as the file says)")
     add_model_arguments(parser, batch="one a device", seq=f"{DEFAULT_SEQ}, or the model's limit if lower")
     add(
         "--lora",
@@ -34,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    cluster, options = load_cluster(arguments.cluster, arguments.hosts), plan_options(arguments)
-    sizes = {"batch": arguments.batch, "seq": arguments.seq}
+    cluster = load_cluster(arguments.cluster, arguments.hosts, arguments.devices_per_host)
+    options, sizes = plan_options(arguments), {"batch": arguments.batch, "seq": arguments.seq}
     # What the model's own code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), terminal.progress() as stage:
         stage(f"Building {arguments.model}")

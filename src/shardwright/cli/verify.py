@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import io
 import os
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.mesh and arguments.mesh.size != ranks:
         raise ShardwrightError(f"{arguments.mesh} has {arguments.mesh.size} ranks, and --ranks is {ranks}. Drop one.")
     if arguments.cluster:
-        options["cluster"] = dataclasses.replace(load_cluster(arguments.cluster, 1), devices_per_host=ranks)
+        options["cluster"] = load_cluster(arguments.cluster, 1, ranks)
     sizes = {"batch": arguments.batch, "seq": arguments.seq}
     print(launch(ranks, functools.partial(_on_each_rank, arguments.model, sizes, options)), end="")
 

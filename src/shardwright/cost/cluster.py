@@ -13,9 +13,11 @@ class Cluster(Specs):
     """Equal hosts of equal devices, joined by `link` within a host and by `network` between hosts."""
 
     @staticmethod
-    def preset(name: str, hosts: int = 1) -> "Cluster":
-        """Hosts of eight GPUs each: "a100", "h100", "h100-96gb", "h200" or "b200"."""
-        return dataclasses.replace(Cluster.load(preset_path(name)), hosts=parse_count(hosts, "hosts"))
+    def preset(name: str, hosts: int = 1, devices_per_host: int | None = None) -> "Cluster":
+        """Hosts of eight GPUs, by default: "a100", "h100", "h100-96gb", "h200", "b200", "l40s" or "rtx4090"."""
+        own = Cluster.load(preset_path(name))
+        each = own.devices_per_host if devices_per_host is None else parse_count(devices_per_host, "devices_per_host")
+        return dataclasses.replace(own, hosts=parse_count(hosts, "hosts"), devices_per_host=each)
 
     @staticmethod
     def measure(group: ProcessGroup | None = None, *, refresh: bool = False) -> "Cluster":

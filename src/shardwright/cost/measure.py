@@ -23,7 +23,7 @@ from shardwright.errors import ShardwrightError
 Value = TypeVar("Value")
 Figures = TypeVar("Figures", Device, Link)
 
-CACHE_VERSION = 4  # raise it when the probes change
+CACHE_VERSION = 5  # raise it when the probes change
 NOISE = 1.5  # a rate within this factor of the cached one is noise
 _confirmed: set[Specs] = set()  # by this process, whose plans then all start from the same figures
 
@@ -44,7 +44,8 @@ def _measure(group: Group, device: torch.device, refresh: bool) -> Specs:
     within_host = Ring(first + (me + 1) % per_host, first + (me - 1) % per_host)
     between_hosts = Ring((me + per_host) % group.size, (me - per_host) % group.size)
     memory = int(Context(prec=2, rounding=ROUND_DOWN).create_decimal(device_memory(device, ranks_on_host)))
-    path = _cache_path(device_name(device), memory, torch.get_num_threads(), ranks_on_host, hosts, per_host)
+    settings = torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision == "tf32"
+    path = _cache_path(device_name(device), memory, *settings, ranks_on_host, hosts, per_host)
     probe = Probe(group, device)
 
     with torch.autocast(device.type, enabled=False):
@@ -77,9 +78,8 @@ def _group_and_device(process_group: dist.ProcessGroup | None) -> tuple[Group, t
             f"Can't measure the group {process_group!r}. Pass a ProcessGroup that this rank is in, or none for all."
         )
     on_gpus = "nccl" in dist.get_backend_config(process_group) and torch.cuda.is_available()
-    return Group.of(process_group), torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device(
-        "cpu"
-    )
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
+    return Group.of(process_group), device
 
 
 def _host_layout(group: Group) -> tuple[int, int]:

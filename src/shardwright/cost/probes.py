@@ -61,12 +61,13 @@ class Probe:
             lambda: target.copy_(source).mul_(2),
             lambda: torch.ops.aten.add.Tensor(small, small),
         )
-        return Device(self.flops(), memory, 4 * tensor_bytes / two_sweeps, launch)
+        wide = None if dtype == torch.float32 else self.flops(dtype=torch.float32)
+        return Device(self.flops(), memory, 4 * tensor_bytes / two_sweeps, launch, wide)
 
-    def flops(self, trials: int = TRIALS) -> float:
+    def flops(self, trials: int = TRIALS, dtype: torch.dtype | None = None) -> float:
         """As in a step: a product in both directions, with weights that come from memory."""
         side = self._sizes.matrix_side
-        x, weights = self._random(side // 4, side), self._random(4, side, side)
+        x, weights = self._random(side // 4, side).to(dtype), self._random(4, side, side).to(dtype)
         [seconds] = self._seconds(lambda: [(y := x @ w.T, y @ w, y.T @ x) for w in weights], trials=trials)
         return 6 * side**3 / seconds
 

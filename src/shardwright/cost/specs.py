@@ -19,6 +19,11 @@ class Device:
     memory: int
     memory_bandwidth: float
     launch: float = 5e-6  # seconds that the smallest operator takes
+    float32_flops: float | None = None  # where `flops` is for 16 bits
+
+    def rate(self, itemsize: int) -> float:
+        """Of products whose operands have so many bytes."""
+        return self.float32_flops if self.float32_flops and itemsize > 2 else self.flops
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Specs:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of a cluster file, fit for JSON."""
-        return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+        return dataclasses.asdict(self, dict_factory=lambda pairs: {key: x for key, x in pairs if x is not None})
 
     @classmethod
     def from_dict(cls, table: object, source: str = "the cluster") -> Self:
@@ -111,6 +116,7 @@ _PARSERS: dict[str, Callable[[object, str], object]] = {
     "link": partial(_parse_table, Link),
     "network": partial(_parse_table, Link),
     "flops": partial(parse_quantity, units=FLOPS),
+    "float32_flops": partial(parse_quantity, units=FLOPS),
     "memory": parse_bytes,
     "memory_bandwidth": partial(parse_quantity, units=BYTES_PER_SECOND),
     "launch": partial(parse_quantity, units=SECONDS, may_be_zero=True),

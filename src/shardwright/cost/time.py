@@ -121,7 +121,8 @@ class Prices:
         if rule.looks_up:
             return Work(self.passes(2 * results), gradients * self.passes(2 * results + operands[0]), 0.0)
         sweeps = 2 if rule.eager and not rule.flops else 1  # a loss or a norm reads its input again
-        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / (self.device.flops * rule.rate)
+        narrowest = min((v.dtype.itemsize for v in node.operands if v.dtype.is_floating_point), default=4)
+        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / (self.device.rate(narrowest) * rule.rate)
         forward = max(self.device.launch + arithmetic, self.passes(sweeps * (sum(operands) + results)))
         phases = forward, forward * min(gradients, 2.5)
         exchanging = (

@@ -70,10 +70,15 @@ def test_ragged_shards_take_one_collective_each_and_stay_on_the_device(group, ca
     assert [args[0].dtype for op, args in calls if "c10d" in str(op)] == [torch.int32, torch.uint8]
 
 
+def test_an_all_to_all_is_one_collective(group, calls):
+    result = collectives.all_to_all(group, torch.empty(2, 5, device=GPU), 1, [2, 2, 1, 0], 0, [2, 2, 2, 2]).wait()
+    assert (result.shape, result.device, sent(calls)) == ((8, 2), GPU, ["alltoall_base_"])
+
+
 def test_an_exchange_is_one_batch_without_empty_messages(group, calls):
-    x = torch.empty(2, 5, device=GPU)
+    x, nothing = torch.empty(2, 5, device=GPU), torch.empty(0, device=GPU)
     with mock.patch.object(dist, "batch_isend_irecv", return_value=[]) as batch:
-        collectives.all_to_all(group, x, 1, [2, 2, 1, 0], 0, [2, 2, 2, 2]).wait()
+        group.exchange({0: x, 2: x, 3: nothing}, {0: x, 2: x, 3: x})
     [[operations], _] = batch.call_args
     expected = [("irecv", 0), ("irecv", 2), ("irecv", 3), ("isend", 0), ("isend", 2)]
     assert batch.call_count == 1 and [(one.op.__name__, one.peer) for one in operations] == expected

@@ -133,7 +133,7 @@ def test_ragged_shards_use_the_backends_own_collectives_too(sizes):
     def run(rank, group_of):
         group = group_of(("x",))
         group.exchange = lambda *args: pytest.fail("a send")
-        for check in (check_all_gather, check_reduce_scatter, check_buckets):
+        for check in (check_all_gather, check_reduce_scatter, check_all_to_all, check_buckets):
             check(group, sizes)
 
     simulate(Mesh(x=2), run, native=True)
@@ -147,6 +147,7 @@ def check_short_integers():
         assert_exact(collectives.all_gather(group, mine, 0, sizes).wait(), x)
         assert_exact(collectives.reduce_scatter(group, x, 0, sizes).wait(), 2 * mine)
         assert_exact(collectives.all_reduce(group, x).wait(), 2 * x)
+        assert_exact(collectives.all_to_all(group, x, 0, sizes, 0, [len(mine)] * 2).wait(), mine.repeat(2))
         assert_exact(collectives.broadcast(group, x[group.index], (), 1).wait(), x[1])
 
 
@@ -174,13 +175,14 @@ def test_even_shards_take_as_many_copies_on_any_number_of_ranks():
 
 
 @pytest.mark.parametrize("native", [False, True])
-def test_tensors_that_are_split_by_rows_are_packed_by_one_call(native):
+@pytest.mark.parametrize("sizes", [[2, 2, 2], [4, 2, 0]], ids=str)
+def test_tensors_that_are_split_by_rows_are_not_copied_shard_by_shard(sizes, native):
     def copies(count):
         def run(rank, group_of):
             group, operators = group_of(("x",)), []
             wholes = [strided(6, 1 + index, seed=index) for index in range(count)]
-            shards = [x.chunk(3)[group.index] for x in wholes]
-            pairs = [(Boxes.along(x.shape, 0, [2] * 3), Boxes.whole((2, x.shape[1]), 3)) for x in wholes]
+            shards = [x.split(sizes)[group.index] for x in wholes]
+            pairs = [(Boxes.along(x.shape, 0, sizes), Boxes.whole(x.shape, 3)) for x in shards]
             with Calls(lambda operator, *_: operators.append(operator)):
                 summed = route_bucket("reduce_scatter", group, wholes, [Route(a, b, b.shape) for a, b in pairs]).wait()
                 joined = route_bucket("all_gather", group, shards, [Route(b, a, a.shape) for a, b in pairs]).wait()

@@ -195,6 +195,14 @@ class SimulatedGroup(Group):
         signature = _describe("reduce_scatter", whole)
         return self._collective(signature, whole, piece, lambda terms: _sum(terms).tensor_split(self.size)[self.index])
 
+    def all_to_all(self, into: Tensor, of: Tensor, received: list[int], sent: list[int]) -> Sequence[Waitable]:
+        """NCCL makes it of sends too, but every rank must call it."""
+        sends, receives = dict(enumerate(of.split(sent))), dict(enumerate(into.data.split(received)))
+        with _disable_current_modes():
+            receives.pop(self.index).copy_(sends.pop(self.index))
+        everyone = self._collective(f"all_to_all of {of.dtype}", None, None, _sum)
+        return [*everyone, *SimulatedGroup.exchange(self, sends, receives)]
+
     def broadcast(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         sent, received = (tensor, None) if self.index == root else (None, tensor)
         return self._collective(_describe(f"broadcast from {root}", tensor), sent, received, _sum)

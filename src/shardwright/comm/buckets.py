@@ -1,5 +1,6 @@
 """Collectives over several tensors at once, packed into one message per peer."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -49,8 +50,13 @@ def route_bucket(
     me, send_counts = group.index, peer_counts(route.sends for route in routes)
     traffic = Traffic(kind, group, (sum(send_counts) - send_counts[me]) * tensors[0].element_size())
     shapes, dtype = [route.shape for route in routes], tensors[0].dtype
-    if kind != "all_to_all" and group.size > 1 and not group.prefers_sends(tensors[0]):
-        # The backend's own collectives need equal shards. Padding costs less than sends, which cross between hosts
+    if group.size > 1 and not group.prefers_sends(tensors[0]):
+        if kind == "all_to_all":
+            counts = peer_counts(route.receives for route in routes)
+            outgoing, incoming = own_messages(tensors, routes), tensors[0].new_empty(sum(counts))
+            start = functools.partial(group.all_to_all, incoming, outgoing, counts, send_counts)
+            return Pending(traffic, start, lambda: assemble(incoming, routes), module)
+        # The backend's other collectives need equal shards. Padding costs less than sends, which cross between hosts
         # once for each pair of ranks. Every rank sees the same sizes here.
         if kind == "all_gather":
             width = max(peer_counts(route.receives for route in routes))

@@ -1,5 +1,6 @@
 """Between tensors and the flat messages that carry them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -39,6 +40,11 @@ def own_messages(tensors: Sequence[Tensor], routes: Sequence[Route], width: int 
         return tensors[0].contiguous().view(-1)
     if _are_rows(sides):
         return torch.cat(_as_rows(tensors, sides), 1).view(-1)
+    if all(side.consecutive for side in sides):
+        gaps = [max(0, width - count) for count in counts]
+        pieces = [x.reshape(-1).split_with_sizes(side.counts) for x, side in zip(tensors, sides, strict=True)]
+        pieces += [tensors[0].new_zeros(sum(gaps)).split_with_sizes(gaps)] if has_gaps else []
+        return torch.cat([piece for message in zip(*pieces, strict=True) for piece in message])
     outgoing = tensors[0].new_zeros(width * len(counts)) if has_gaps else tensors[0].new_empty(sum(counts))
     for box, slot in _boxes_and_slots(tensors, sides, counts, outgoing, width):
         slot.copy_(box)
@@ -52,6 +58,11 @@ def assemble(incoming: Tensor, routes: Sequence[Route], width: int = 0) -> list[
     is_unbroken = not width or all(count == min(width, max(0, total - i * width)) for i, count in enumerate(counts))
     if len(routes) == 1 and sides[0].consecutive and is_unbroken:
         return [incoming[:total].view(routes[0].shape)]
+    if not _are_rows(sides) and all(side.consecutive for side in sides):
+        gaps = [max(0, width - count) for count in counts]
+        lengths = itertools.chain.from_iterable(zip(*(side.counts for side in sides), gaps, strict=True))
+        pieces = incoming.split_with_sizes(list(lengths))
+        return [torch.cat(pieces[index :: len(routes) + 1]).view(route.shape) for index, route in enumerate(routes)]
     results = [incoming.new_empty(route.shape) for route in routes]
     if _are_rows(sides):
         widths = [side.counts[0] for side in sides]

@@ -195,7 +195,7 @@ def _start(seconds: float | None) -> None:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout or dist.default_pg_timeout))
             store = dist.PrefixStore(f"shardwright/start/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             store.set(f"gpu/{rank}", _gpu_name())
-            gpus = [store.get(f"gpu/{other}").decode() for other in range(size)]
+            gpus = [name.decode() for name in store.multi_get([f"gpu/{other}" for other in range(size)])]
         except dist.DistError as error:
             raise ShardwrightError(
                 "Not all ranks came to start the job. Every rank must call parallelize: look for the first error in "

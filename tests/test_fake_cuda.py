@@ -21,7 +21,7 @@ from shardwright.graph.ir import DEVICE
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.program import Program
 from shardwright.ops import fused, kernels
-from shardwright.ops.bands import Band
+from shardwright.ops.bands import Band, Documents
 from shardwright.ops.rms_norm import rms_norm_backward
 from tests.ops.timeline import Calls, aten
 from tests.support.compare import solution_for
@@ -108,21 +108,23 @@ KERNELS = {
     SDPBackend.FLASH_ATTENTION: aten._flash_attention_forward,
     SDPBackend.MATH: aten._scaled_dot_product_efficient_attention,
     "band": aten._flash_attention_forward,
+    "mask": aten._scaled_dot_product_efficient_attention,
 }
 
 
 @pytest.mark.parametrize("choice", KERNELS, ids=str)
-def test_a_tile_goes_to_the_kernel_that_pytorch_picks(calls, monkeypatch, choice):
-    monkeypatch.setattr(torch_private, "attention_backend", lambda *args: choice)
+def test_a_tile_goes_to_the_kernel_that_pytorch_picks_but_no_mask_to_cudnn(calls, monkeypatch, choice):
+    picked = SDPBackend.CUDNN_ATTENTION if isinstance(choice, str) else choice
+    monkeypatch.setattr(torch_private, "attention_backend", lambda *args: picked)
     q, k = (torch.empty(2, 7, heads, 8, dtype=torch.bfloat16, device="meta").transpose(1, 2) for heads in (4, 2))
-    bias = None if KERNELS[choice] is aten._flash_attention_forward else q.new_zeros(2, 1, 1, 7)
-    band = Band(q.new_empty(4, dtype=torch.int32), 5, 2, 0) if choice == "band" else None
+    bias, edges = q.new_zeros(2, 1, 1, 7) if choice == "mask" else None, q.new_empty(4, dtype=torch.int32)
+    band = Band([Documents(edges, edges, 5, True, 2, 0)], False) if choice == "band" else None
     call = fused.choose_call(q, k, k, bias, band, fused.Options(True, 1.0, 0.1))
     out, lse = call.forward(q, k, k, bias)
     shapes = [x.shape for x in (out, lse, *call.backward(out, q, k, k, out, lse, bias))]
     assert shapes == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
     [operands] = [args for op, args in calls if op is KERNELS[choice]]
-    assert operands[1].numel() == (q if choice == SDPBackend.MATH else k).numel()
+    assert operands[1].numel() == (q if choice in (SDPBackend.MATH, "mask") else k).numel()
     assert [x for x in operands if isinstance(x, float)] == [0.1]
 
 

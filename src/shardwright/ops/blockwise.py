@@ -22,7 +22,7 @@ class Tiling:
         self._mask = mask
         self._side = dense_side(q.device)
         self._fused = can_fuse(q, v, dropout)
-        self._banded_rows = len(q) if self._fused and mask.dense and takes_bands(q, v, dropout) else 0
+        self._banded_rows = len(q) if self._fused and mask.terms and takes_bands(q, v, dropout) else 0
         scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
         seed = draw_seed(q.device) if dropout and not self._fused else 0
         self.kernel = FusedKernel(scale, dropout) if self._fused else PlainKernel(scale, dropout, seed)

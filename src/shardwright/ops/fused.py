@@ -1,5 +1,7 @@
 """PyTorch's private attention operators: the only ones that give and take the log-sum-exp."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +25,12 @@ class Options(NamedTuple):
 class Call:
     """One kernel on one tile. Operands are [B, H, S, D], and K and V may have fewer heads."""
 
-    zeroes_blind_queries = True  # those that see no key
-
     def __init__(self, options: Options) -> None:
         self.causal, self.scale, self.dropout = options
         self._random_state: list[Tensor] = []
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp."""
+        """The output and the log-sum-exp. A query that sees no key gets zeros."""
         raise NotImplementedError
 
     def backward(
@@ -55,13 +55,14 @@ class Cpu(Call):
 
 
 class Cudnn(Call):
-    """The fastest from Hopper on. It takes grouped heads and a mask."""
+    """The fastest from Hopper on. It takes grouped heads.
 
-    zeroes_blind_queries = False
+    It is given no mask: with one, its backward can give NaN for finite scores (pytorch/pytorch#196678).
+    """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
-            *map(_by_token, (q, k, v)), self._finite(bias, k), True, self.dropout, self.causal, scale=self.scale
+            *map(_by_token, (q, k, v)), None, True, self.dropout, self.causal, scale=self.scale
         )
         self._random_state, self._lse_shape = [seed, offset], lse.shape  # which differs between versions
         return out, lse.view(q.shape[:3])
@@ -71,52 +72,56 @@ class Cudnn(Call):
     ) -> Gradients:
         return aten._scaled_dot_product_cudnn_attention_backward(
             *map(_by_token, (grad, q, k, v, out)), lse.contiguous().view(self._lse_shape), *self._random_state,
-            self._finite(bias, k), None, None, q.shape[2], k.shape[2], self.dropout, self.causal, scale=self.scale,
+            None, None, None, q.shape[2], k.shape[2], self.dropout, self.causal, scale=self.scale,
         )  # fmt: skip
-
-    def _finite(self, bias: Tensor | None, k: Tensor) -> Tensor | None:
-        """Some versions make NaN of a stretch of keys that is all -inf."""
-        return None if bias is None else _aligned(bias.clamp(min=torch.finfo(torch.float16).min), k)
 
 
 class Flash(Call):
-    """It takes grouped heads, and no mask but a band."""
+    """It takes grouped heads, and no mask but a band, whose parts it runs one by one."""
 
     def __init__(self, options: Options, band: Band | None) -> None:
         super().__init__(options)
-        self._band = band
+        self._band, self._calls = band, list[tuple[tuple[Any, ...], dict[str, Any], list[Tensor]]]()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        sizes, keywords = self._arguments(q, k)
-        out, lse, *self._random_state, _ = aten._flash_attention_forward(
-            *map(self._tokens, (q, k, v)), *sizes, False, **keywords
-        )
+        operands, outs, lses, self._calls = list(map(self._tokens, (q, k, v))), [], [], []
+        for sizes, keywords in self._arguments(q, k):
+            out, lse, *random_state, _ = aten._flash_attention_forward(*operands, *sizes, False, **keywords)
+            self._calls.append((sizes, keywords, random_state))
+            outs.append(out)
+            # For a query without keys, it is +inf or -inf, by the kernel's version.
+            lses.append(
+                lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf) if self._band and self._band.has_gaps else lse
+            )
+        out, lse = functools.reduce(Tensor.add_, outs), functools.reduce(torch.maximum, lses)
         return _heads(out, q), lse.unflatten(1, (len(q), -1)).transpose(0, 1) if self._band else lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None
     ) -> Gradients:
-        sizes, keywords = self._arguments(q, k)
         lse = lse.transpose(0, 1).flatten(1) if self._band else lse
-        grad_q, grad_k, grad_v = aten._flash_attention_backward(
-            *map(self._tokens, (grad, q, k, v, out)), lse.contiguous(), *sizes, *self._random_state, **keywords
+        operands = *map(self._tokens, (grad, q, k, v, out)), lse.contiguous()
+        terms = (
+            aten._flash_attention_backward(*operands, *sizes, *random_state, **keywords)
+            for sizes, keywords, random_state in self._calls
         )
+        grad_q, grad_k, grad_v = (functools.reduce(Tensor.add_, each) for each in zip(*terms, strict=True))
         return _heads(grad_q, q), _heads(grad_k, k), _heads(grad_v, v)
 
     def _tokens(self, x: Tensor) -> Tensor:
         x = x.transpose(1, 2).contiguous()
         return x.flatten(0, 1) if self._band else x
 
-    def _arguments(self, q: Tensor, k: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _arguments(self, q: Tensor, k: Tensor) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         if not self._band:
-            return (None, None, q.shape[2], k.shape[2], self.dropout, self.causal), {"scale": self.scale}
-        edges, longest, before, after = self._band
-        window = {"window_size_left": before, "window_size_right": after}
-        return (edges, edges, longest, longest, self.dropout, self.causal), {"scale": self.scale, **window}
+            yield (None, None, q.shape[2], k.shape[2], self.dropout, self.causal), {"scale": self.scale}
+        for query_edges, key_edges, longest, causal, before, after in self._band.parts if self._band else ():
+            window = {"window_size_left": before, "window_size_right": after}
+            yield (query_edges, key_edges, longest, longest, self.dropout, causal), {"scale": self.scale, **window}
 
 
 class Efficient(Call):
-    """For float32, and for masks on older GPUs. It has no grouped heads, and takes a mask of full shape."""
+    """For float32, and for masks. It has no grouped heads, and takes a mask of full shape."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         out, lse, *self._random_state = aten._scaled_dot_product_efficient_attention(
@@ -158,14 +163,16 @@ def takes_bands(q: Tensor, v: Tensor, dropout: float) -> bool:
 
 
 def choose_call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, band: Band | None, options: Options) -> Call:
-    """The kernel that PyTorch would train this tile with, or else the one that takes the most."""
+    """Without a mask, the kernel that PyTorch would train this tile with, or else the one that takes the most."""
     if q.is_cpu:
         return Cpu(options)
     if band:
         return Flash(options, band)
+    if bias is not None:
+        return Efficient(options)
     with torch.inference_mode(False), torch.enable_grad():  # some sizes have a forward kernel only
         q, k, v = (x.new_empty(x.shape[-1], requires_grad=True).expand(x.shape) for x in (q, k, v))
-        backend = torch_private.attention_backend(q, k, v, bias, options.dropout, options.causal)
+        backend = torch_private.attention_backend(q, k, v, None, options.dropout, options.causal)
     if backend == SDPBackend.FLASH_ATTENTION:
         return Flash(options, None)
     return Cudnn(options) if backend == SDPBackend.CUDNN_ATTENTION else Efficient(options)

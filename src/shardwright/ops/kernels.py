@@ -29,8 +29,6 @@ class FusedKernel:
         sees_a_key, first_key = visible.max(-1)
         if tile.mask.causal:
             sees_a_key = sees_a_key & (first_key <= torch.arange(len(tile.queries), device=q.device))
-        if not call.zeroes_blind_queries:
-            out.masked_fill_(~sees_a_key.unsqueeze(-1), 0.0)
         return out, lse.masked_fill(~sees_a_key, -torch.inf)
 
     def backward(

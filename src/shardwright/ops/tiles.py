@@ -36,7 +36,7 @@ def cut_into_tiles(
     if not queries or not keys or mask.hides_all(queries, keys):
         return
     mask = mask.within(queries, keys)
-    if banded_rows and mask.dense and queries == keys and (band := mask.band(queries, banded_rows)):
+    if banded_rows and mask.terms and queries == keys and (band := mask.band(queries, banded_rows)):
         yield Tile(queries, keys, mask, band)
         return
     dense = not fused or mask.dense

@@ -23,12 +23,27 @@ NEEDS = "the emulated GPU needs Linux and a build of PyTorch without CUDA"
 def plug_in():
     assert IS_POSSIBLE, NEEDS
     assert "torch" not in sys.modules, "PyTorch looks for its devices once"
+    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ["USE_HUB_KERNELS"] = "0"  # on CUDA, transformers would download some and put them in the model
+    sys.modules["bitsandbytes"] = None  # which peft imports if it can, and which needs a real driver
     library = ctypes.PyDLL(str(built()))
     from tests.support.emulated_gpu import driver, kernels
 
     kernels.register()
     library.borrow_kernels()
+    library.borrow_collectives()
     driver.install(library)
+
+
+def serve_as_rank(*args):
+    """Of a pool, with gloo under NCCL's name."""
+    plug_in()
+    import torch.distributed as dist
+
+    from tests.support import pool
+
+    dist.get_backend, dist.get_backend_config = (lambda group=None: "nccl"), (lambda group=None: "cuda:nccl")
+    pool._serve(*args)
 
 
 def built():

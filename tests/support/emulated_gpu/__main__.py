@@ -13,9 +13,7 @@ import argparse
 import gc
 import json
 import multiprocessing
-import os
 import re
-import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.support import emulated_gpu
@@ -39,9 +37,6 @@ def main():
         if not re.fullmatch("(sft|dpo|lm)(-lora)?(-padded)?", name):
             parser.error(f"{name} is no job")
 
-    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-    os.environ["USE_HUB_KERNELS"] = "0"  # on CUDA, transformers would download some and put them in the model
-    sys.modules["bitsandbytes"] = None  # which peft imports if it can, and which needs a real driver
     gc.disable()
     emulated_gpu.plug_in()
     from tests.support.emulated_gpu import trainers

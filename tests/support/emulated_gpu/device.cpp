@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -88,6 +89,24 @@ struct OnHost {
   }
 };
 
+// The same memory as tensors on the host, of which the originals and their storages know nothing.
+IValue aliased(const IValue& value) {
+  if (value.isList()) {
+    impl::GenericList items(value.toList().elementType());
+    for (const IValue& item : value.toListRef()) items.push_back(aliased(item));
+    return items;
+  }
+  if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().is_cuda()) return value;
+  at::Tensor x = value.toTensor();
+  return at::from_blob(const_cast<void*>(x.const_data_ptr()), x.sizes(), x.strides(), [x](void*) {}, x.options().device(HOST));
+}
+
+void run_on_aliases(const OperatorHandle& op, Stack* stack) {
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) *value = aliased(*value);
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
+
 bool may_mix_devices(const std::string& name) {
   for (auto part : {"copy_", "index", "_foreach_", "is_set_to", "is_same_size"})
     if (name.find(part) != std::string::npos) return name != "aten::index_select" && name != "aten::index_add_";
@@ -96,6 +115,9 @@ bool may_mix_devices(const std::string& name) {
 
 void run_on_host(const OperatorHandle& op, Stack* stack) {
   const FunctionSchema& schema = op.schema();
+  // CUDA's kernels for lists of tensors write through constant pointers, which a lazy clone doesn't notice.
+  if (schema.returns().empty() && (schema.name().starts_with("aten::_foreach_") || schema.name().starts_with("aten::_fused_")))
+    return run_on_aliases(op, stack);
   std::vector<at::Tensor> operands, results;
   Device target = GPU;
   OnHost moved;
@@ -148,6 +170,16 @@ extern "C" void borrow_kernels() {
         op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional))
       library->impl(toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
+}
+
+// So that gloo can stand in for NCCL. Its threads go on after the call returns, so they get aliases.
+extern "C" void borrow_collectives() {
+  struct : WarningHandler { void process(const Warning&) override {} } silence;
+  WarningUtils::WarningHandlerGuard replacing_quietly(&silence);
+  auto* library = new torch::Library(torch::Library::IMPL, "c10d", DispatchKey::CUDA, __FILE__, __LINE__);
+  for (const OperatorName& name : Dispatcher::singleton().getAllOpNames())
+    if (name.getNamespace() == "c10d")
+      library->impl(toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_aliases>());
 }
 
 extern "C" void resize_storage(StorageImpl* storage, size_t bytes) {

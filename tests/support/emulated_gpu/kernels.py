@@ -46,7 +46,7 @@ def stock_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, 
 def _weights(q, k, bias, scale, dropout, lse=None):
     """Of [..., H, S, D]. A query that sees no key gets NaN, the worst that a kernel is known to give."""
     assert not dropout
-    scores = q.float() @ _repeated(k, q).mT * _scale(q, scale) + bias
+    scores = _wide(q) @ _repeated(k, q).mT * _scale(q, scale) + bias
     lse = scores.logsumexp(-1) if lse is None else lse
     return (scores - lse[..., None]).exp(), lse
 
@@ -57,10 +57,14 @@ def _forward(q, k, v, bias, scale, dropout):
 
 
 def _backward(grad, q, k, v, out, lse, bias, scale, dropout):
-    weights, grad = _weights(q, k, bias, scale, dropout, lse)[0], grad.float()
+    weights, grad = _weights(q, k, bias, scale, dropout, lse)[0], _wide(grad)
     of_scores = weights * (grad @ _repeated(v, q).mT - (grad * out).sum(-1, keepdim=True)) * _scale(q, scale)
-    of_k, of_v = (x.unflatten(-3, (k.shape[-3], -1)).sum(-3) for x in (of_scores.mT @ q.float(), weights.mT @ grad))
+    of_k, of_v = (x.unflatten(-3, (k.shape[-3], -1)).sum(-3) for x in (of_scores.mT @ _wide(q), weights.mT @ grad))
     return [_like(like, x) for like, x in ((q, of_scores @ _repeated(k, q)), (k, of_k), (v, of_v))]
+
+
+def _wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _scale(q, scale):
@@ -68,7 +72,7 @@ def _scale(q, scale):
 
 
 def _repeated(x, q):
-    return x.float().repeat_interleave(q.shape[-3] // x.shape[-3], -3)
+    return _wide(x).repeat_interleave(q.shape[-3] // x.shape[-3], -3)
 
 
 def _like(like, x):
@@ -77,7 +81,7 @@ def _like(like, x):
 
 def _bias(q, k, bias, causal):
     hidden = torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(1) if causal else 0
-    return hidden if bias is None else hidden + bias.float()
+    return hidden if bias is None else hidden + _wide(bias)
 
 
 def _unused(count):
@@ -126,7 +130,7 @@ def _documents(q, k, query_edges, key_edges, longest, causal, window_size_left=N
 def flash(q, k, v, query_edges, key_edges, most_queries, most_keys, dropout, causal, debug, *, scale=None, **window):
     """Of [B, S, H, D], or with edges [tokens, H, D]. A query that sees no key gets zeros, and +inf as its lse."""
     documents = _documents(q, k, query_edges, key_edges, (most_queries, most_keys), causal, **window)
-    out, lse = torch.empty_like(q), q.new_empty(q.transpose(-3, -2).shape[:-1], dtype=torch.float32)
+    out, lse = q.new_empty(q.shape), q.new_empty(q.transpose(-3, -2).shape[:-1], dtype=_wide(q).dtype)
     q, k, v, by_head = (x.transpose(-3, -2) for x in (q, k, v, out))
     for queries, keys, bias in documents:
         part, sums = _forward(q[..., queries, :], k[..., keys, :], v[..., keys, :], bias, scale, dropout)
@@ -138,7 +142,7 @@ def flash(q, k, v, query_edges, key_edges, most_queries, most_keys, dropout, cau
 def flash_backward(grad, q, k, v, out, lse, query_edges, key_edges, *rest, scale=None, **window):
     *longest, dropout, causal, _, _ = rest
     documents = _documents(q, k, query_edges, key_edges, longest, causal, **window)
-    gradients = tuple(torch.zeros_like(x) for x in (q, k, v))
+    gradients = tuple(x.new_zeros(x.shape) for x in (q, k, v))
     grad, q, k, v, out, *totals = (x.transpose(-3, -2) for x in (grad, q, k, v, out, *gradients))
     for queries, keys, bias in documents:
         places = queries, queries, keys, keys, queries
@@ -152,7 +156,7 @@ def flash_backward(grad, q, k, v, out, lse, query_edges, key_edges, *rest, scale
 @kernel("_fused_rms_norm_backward")
 def rms_norm_backward(grad, x, shape, inverse, weight, wanted):
     dims, normed = tuple(range(-len(shape), 0)), x * inverse
-    scaled = grad.float() if weight is None else grad.float() * weight
+    scaled = _wide(grad) if weight is None else _wide(grad) * weight
     of_x = (scaled - normed * (scaled * normed).mean(dims, keepdim=True)) * inverse
     return of_x.to(x.dtype), (grad * normed).sum_to_size(shape).to(weight.dtype) if wanted[1] else None
 

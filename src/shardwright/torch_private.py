@@ -6,7 +6,7 @@ import inspect
 import logging
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -19,10 +19,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import Function
 from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.weak import WeakIdKeyDictionary
 
 __all__ = [
     "FakeTensor",
@@ -198,9 +200,36 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+_lazy_copies: Any = WeakIdKeyDictionary()  # on accelerators, each with the storage of its original
+
+
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that is made only if either is written to. Memory that others may point into can't be shared so."""
-    return torch._lazy_clone(tensor.detach()) if tensor.untyped_storage().resizable() else tensor.detach().clone()
+    if not tensor.untyped_storage().resizable():
+        return tensor.detach().clone()
+    copy = torch._lazy_clone(tensor.detach())
+    if not tensor.is_cpu:
+        _copy_before_steps()
+        _lazy_copies[copy] = tensor.untyped_storage()._cdata
+    return copy
+
+
+def copy_snapshots_of(tensors: Iterable[torch.Tensor]) -> None:
+    """Before they are written to. CUDA's foreach and fused kernels write without telling a lazy clone."""
+    if not _lazy_copies:
+        return
+    written = {getattr(storage_of(getattr(x, "_local_tensor", x)), "_cdata", None) for x in tensors}
+    for copy in [copy for copy, original in _lazy_copies.items() if original in written]:
+        with torch.inference_mode(copy.is_inference()):
+            copy.data = copy.clone()
+        del _lazy_copies[copy]
+
+
+@functools.cache
+def _copy_before_steps() -> None:
+    register_optimizer_step_pre_hook(
+        lambda optimizer, *_: copy_snapshots_of(x for group in optimizer.param_groups for x in group["params"])
+    )
 
 
 def backward_retains_graph() -> bool:
@@ -233,6 +262,17 @@ def timeout_seconds(group: Any, device: torch.device) -> float:
     """How long the process group lets a collective wait."""
     options = getattr(group._get_backend(device), "options", None)
     return getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
+
+
+def abort_together(groups: Sequence[tuple[Any, torch.device]]) -> None:
+    """Aborted one by one, NCCL's communicators can wait for each other, so they go as one of its group calls."""
+    backends = [group._get_backend(device) for group, device in groups[:1]]
+    with contextlib.ExitStack() as stack:
+        for nccl in (backend for backend in backends if hasattr(backend, "_group_start")):
+            nccl._group_start()
+            stack.callback(nccl._group_end)
+        for group, _ in groups:
+            group.abort()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

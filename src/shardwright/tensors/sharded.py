@@ -369,6 +369,7 @@ class _Cut(torch.autograd.Function):
 
 def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
     if tensors and not tensors[0].is_cpu:
+        torch_private.copy_snapshots_of(tensors)
         fetching.note_write(tensors[0].device)
     for x in tensors:
         x.writes[0] += 1

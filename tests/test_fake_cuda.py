@@ -23,6 +23,7 @@ from shardwright.lowering.program import Program
 from shardwright.ops import fused, kernels
 from shardwright.ops.bands import Band, Documents
 from shardwright.ops.rms_norm import rms_norm_backward
+from shardwright.ranks.control import Control
 from tests.ops.timeline import Calls, aten
 from tests.support.compare import solution_for
 
@@ -101,6 +102,14 @@ def test_buffers_live_until_the_wait_which_does_not_block_the_host(group, kind):
         gc.collect(0)
         arriving.wait()
     assert waits == [((), True)] and buffers[1]() is None
+
+
+def test_nccls_groups_are_aborted_in_one_group_call(group):
+    control, record = Control([0, 1, 2, 3], None, 1.0), mock.Mock()
+    groups = [mock.Mock(abort=record.abort, _get_backend=lambda device: record) for _ in range(2)]
+    control.groups.update(dict.fromkeys(groups, GPU))
+    control._hang_up()
+    assert [name for name, *_ in record.method_calls] == ["_group_start", "abort", "abort", "_group_end"]
 
 
 KERNELS = {

@@ -308,15 +308,13 @@ class Control:
 
     def _hang_up(self) -> None:
         """Make every wait for this rank fail now. Those who wait hang up in turn, so that it reaches all ranks."""
-        links = [(self._link, torch.device("cpu"))] if self._link else []
-        for group, device in (*links, *self.groups.items()):
-            if device.type != "cpu":
-                group.abort()
-                continue
+        on_host = [group for group, device in self.groups.items() if device.type == "cpu"]
+        for group in [self._link] * bool(self._link) + on_host:
             for peer in set(range(group.size())) - {group.rank()}:
                 # Gloo's abort does nothing, but a receive that times out closes the group's connections.
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait(datetime.timedelta(seconds=1e-3))
+        torch_private.abort_together([pair for pair in self.groups.items() if pair[1].type != "cpu"])
 
 
 def _describe(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.emulated_gpu.ranks import Pool
 from tests.support.pool import Ranks, collect_rarely
 
 
@@ -41,3 +42,11 @@ def ranks() -> Iterator[Ranks]:
     pools = Ranks()
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def gpus() -> Iterator[Pool]:
+    """Two ranks with an emulated GPU each."""
+    pool = Pool(2)
+    yield pool
+    pool.close()

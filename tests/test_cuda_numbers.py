@@ -13,15 +13,8 @@ from tests.ops.reference import MASK_NAMES
 from tests.runtime.small import FSDP, TENSOR
 from tests.support import emulated_gpu
 from tests.support.compare import compute_bound, whole
-from tests.support.emulated_gpu.ranks import Pool
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not emulated_gpu.IS_POSSIBLE, reason=emulated_gpu.NEEDS)]
-
-
-@pytest.fixture(scope="module")
-def gpus():
-    yield (pool := Pool(2))
-    pool.close()
 
 
 def attend(kernel):

@@ -1,4 +1,4 @@
-"""`make gpu`, rehearsed on CPU ranks."""
+"""`make gpu`, rehearsed on emulated GPUs, or else on CPU ranks."""
 
 import pytest
 import torch
@@ -6,19 +6,32 @@ import torch
 from benchmarks.gpu import report
 from benchmarks.gpu.common import Row
 from benchmarks.launch import RankFailed
+from tests.support import emulated_gpu
 
 
-def test_a_rehearsal_fills_every_table(ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "launch", lambda function, size, *args, **_: ranks(size).run(function, *args))
-    report.main(["--rehearse", "--report", str(tmp_path / "report.md")])
+def take_trls_cuda_branch():
+    from tests.support.emulated_gpu.trainers import use_triton
+
+    use_triton()
+
+
+@pytest.mark.slow
+def test_a_rehearsal_fills_every_table(request, tmp_path, monkeypatch):
+    if emulated_gpu.IS_POSSIBLE:
+        (pool := request.getfixturevalue("gpus")).run(take_trls_cuda_branch)
+    else:
+        pool = request.getfixturevalue("ranks")(2)
+    monkeypatch.setattr(report, "launch", lambda function, size, *args, **_: pool.run(function, *args))
+    status = report.main(["--rehearse", "--report", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert status == 0, text
+    assert "local | fsdp | autocast |" in text and "| DPO | Shardwright |" in text
     for expected in ("| ring | bf16 |", "| pipeline | float32 |", "| DDP |", "| FSDP2 |", "forecast GiB", "| window |"):
         assert expected in text
-    assert "| parity |" not in text
 
 
 @pytest.mark.parametrize("form", ["quick", "full"])
-@pytest.mark.parametrize(("devices", "sizes"), [(1, [1, 2, 1, 1]), (8, [1, 8, 8, 8])])
+@pytest.mark.parametrize(("devices", "sizes"), [(1, [1, 2, 1, 1, 1]), (8, [1, 8, 8, 8, 8])])
 def test_failures_and_misses_are_reported_and_stop_nothing(tmp_path, form, devices, sizes):
     started = []
 

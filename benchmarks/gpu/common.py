@@ -15,9 +15,12 @@ class Job(NamedTuple):
     length: int
     mask: str = "none"  # or "padded", or "packed"
     compile: bool = False
+    local: bool = False  # whether each rank calls the model on its own rows
 
     def __str__(self):
-        return f"{self.rows} × {self.length:,}, mask: {self.mask}" + ", compiled" * self.compile
+        return (
+            f"{self.rows} × {self.length:,}, mask: {self.mask}" + ", compiled" * self.compile + ", local" * self.local
+        )
 
     def make(self, dtype):
         """The model and the whole batch, the same on every rank."""
@@ -41,6 +44,10 @@ class Row(NamedTuple):
 
 def device():
     return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def own_rows(batch):
+    return {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
 
 
 def synchronize():

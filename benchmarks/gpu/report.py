@@ -36,6 +36,7 @@ def parts(devices, form):
     from benchmarks.gpu.common import Job
     from benchmarks.gpu.parity import parity
     from benchmarks.gpu.speed import speed
+    from benchmarks.gpu.trainers import race
 
     # Hidden size, MLP, layers, heads, key heads and vocabulary. The primes make shards unequal, and heads are fused.
     small, large = (512, 1031, 2, 8, 2, 1033), (2048, 5632, 8, 16, 4, 32000)
@@ -44,23 +45,31 @@ def parts(devices, form):
     alone = list(itertools.product([padded, packed], [None], PRECISIONS))
     split = [*itertools.product([padded], STYLES, PRECISIONS), (packed, "ulysses", "bf16"), (packed, "ring", "bf16")]
     lengths, heads, repeats = (2048, 8192), 32, 3
+    trainers, tuned, steps = ["SFT"], Job(large, 4, 1024, "padded"), 15
     if form == "full":
         compiled = padded._replace(compile=True)
         alone += itertools.product([compiled], [None], PRECISIONS)
         split = [*itertools.product([padded, packed], (None, *STYLES), PRECISIONS), (compiled, "tensor", "bf16")]
         timed, repeats = [*timed, Job(large, 1, 512), Job(large, 1, 32768), timed[0]._replace(compile=True)], 8
+        trainers, steps = ["SFT", "LoRA", "DPO"], 60
+    local = padded._replace(local=True)
+    alone += [(padded, None, "autocast"), (local, None, "autocast")]
+    split += [(local, "data", None), (local, "fsdp", "autocast"), (padded, "tensor", "autocast")]
     staged = Job((*small[:2], max(2, devices), *small[3:]), 2, 301, "padded")
     split += [(staged, "pipeline", precision) for precision in PRECISIONS]
     if form == "tiny":
         padded, packed = (Job((32, 47, 1, 4, 2, 67), 1, 12, mask) for mask in ("padded", "packed"))
         alone, split, timed = [], [(packed, "ring", "bf16"), (padded, "pipeline", None)], [padded]
+        split.append((padded._replace(local=True), "fsdp", "autocast"))
         lengths, heads, repeats = (12,), 4, 1
+        trainers, tuned, steps = ["LoRA", "DPO"], Job(padded.sizes, 2, 12), 4
     ranks = max(devices, 2)
     every = [
         Part("Parity on one rank", parity, 1, (alone,)),
         Part(f"Parity on {ranks} ranks" + " that share the GPU" * (devices == 1), parity, ranks, (split,)),
         Part(f"A step on {devices} rank" + "s" * (devices > 1), speed, devices, (timed, repeats)),
         Part("Attention", kernels, devices, (lengths, heads, repeats)),
+        Part("Whole jobs", race, devices, (trainers, tuned, steps)),
     ]
     return [part for part in every if part.args[0]]
 
@@ -70,6 +79,11 @@ def table(rows):
     names = [*dict.fromkeys(name for row in rows for name in row.cells), "missed"]
     lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in cells)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def without_figures(row):
+    """Times and memory mean nothing at a rehearsal's sizes."""
+    return row._replace(missed=", ".join(target for target in ("parity", "not run") if target in row.missed))
 
 
 def write_report(path, machine, parts, run):
@@ -110,7 +124,8 @@ def main(argv=None):
         return f"Can't write the report to {args.report}. Name a file in a folder that exists."
 
     def run(function, ranks, *arguments):
-        return launch(function, ranks, *arguments, gpus=0 if args.rehearse else devices, timeout=timeout)
+        results = launch(function, ranks, *arguments, gpus=0 if args.rehearse else devices, timeout=timeout)
+        return [list(map(without_figures, rows)) for rows in results] if args.rehearse else results
 
     form, timeout = ("tiny", 300) if args.rehearse else ("quick", 115) if args.quick else ("full", 1800)
     machine = f"{devices} × {'CPU' if args.rehearse else torch.cuda.get_device_name()}"

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import shardwright as sw
-from benchmarks.gpu.common import Row, best_seconds, device
+from benchmarks.gpu.common import Row, best_seconds, device, own_rows
 from benchmarks.live import LiveTensors
 
 SLOWEST, TIME_TOLERANCE, MEMORY_TOLERANCE = 0.97, 0.2, 0.1
@@ -27,7 +27,7 @@ def prepare(entrant, job):
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
     if entrant == "DDP":
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return model, {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
+    return model, own_rows(batch)
 
 
 def peak_and_waits(step, optimizer):

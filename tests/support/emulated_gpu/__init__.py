@@ -40,9 +40,12 @@ def serve_as_rank(*args):
     plug_in()
     import torch.distributed as dist
 
+    from shardwright.cost import probes
     from tests.support import pool
 
+    probes._SIZES["cuda"], probes.TRIAL_SECONDS = probes.Sizes(probes._SIZES["cuda"].dtype, 64, 1 << 16, 1 << 17), 0
     dist.get_backend, dist.get_backend_config = (lambda group=None: "nccl"), (lambda group=None: "cuda:nccl")
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or it tells DDP that each rank's GPU has the rank's number
     pool._serve(*args)
 
 

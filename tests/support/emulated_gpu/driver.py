@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import time
 from types import SimpleNamespace
 
 import torch
@@ -36,6 +37,12 @@ class Event(torch.Event):
     def __new__(cls, *args, **kwargs):
         return super().__new__(cls, GPU)
 
+    def record(self, stream=None):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end.time - self.time) * 1e3
+
 
 def install(library):
     answers = {
@@ -49,7 +56,9 @@ def install(library):
         "is_current_stream_capturing": False,
         **dict.fromkeys(["stream", "device"], contextlib.nullcontext()),
         **dict.fromkeys(["set_device", "set_stream", "synchronize", "empty_cache", "reset_peak_memory_stats"]),
-        **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], 0),
+        "set_sync_debug_mode": None,
+        **dict.fromkeys(["memory_allocated", "memory_reserved"], 0),
+        "max_memory_allocated": 1,  # nothing is counted, but callers divide by it
         "_exchange_device": 0,
         "_maybe_exchange_device": 0,
     }
@@ -61,6 +70,7 @@ def install(library):
     torch.cuda.random.device_count = torch.cuda.device_count
     torch.cuda.random.current_device = torch.cuda.current_device
     torch.backends.cuda.can_use_flash_attention = lambda question: question.query.dtype.itemsize == 2
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP has no timer for the device
     resize = torch.UntypedStorage.resize_
 
     def resize_(storage, size):
@@ -69,4 +79,7 @@ def install(library):
         library.resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
         return storage
 
-    torch.UntypedStorage.resize_ = resize_
+    def clone(storage):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+    torch.UntypedStorage.resize_, torch.UntypedStorage.clone = resize_, clone

@@ -66,8 +66,9 @@ class Group:
     def all_to_all(self, into: Tensor, of: Tensor, received: list[int], sent: list[int]) -> Sequence[Waitable]:
         """Of flat tensors, with so many elements from each peer and for each."""
         scale = of.element_size() // _movable(of).element_size()
-        splits = ([count * scale for count in counts] for counts in (received, sent))
-        return [dist.all_to_all_single(_movable(into), _movable(of), *splits, self.process_group, async_op=True)]
+        received, sent = ([count * scale for count in counts] for counts in (received, sent))
+        into, of = _movable(into), _movable(of)
+        return [dist.all_to_all_single(into, of, received, sent, self.process_group, async_op=True)]
 
     def broadcast(self, tensor: Tensor, root: int) -> Sequence[Waitable]:
         return [dist.broadcast(_movable(tensor), group=self.process_group, group_src=root, async_op=True)]

@@ -98,12 +98,14 @@ IValue aliased(const IValue& value) {
   }
   if (!value.isTensor() || !value.toTensor().defined() || !value.toTensor().is_cuda()) return value;
   at::Tensor x = value.toTensor();
-  return at::from_blob(const_cast<void*>(x.const_data_ptr()), x.sizes(), x.strides(), [x](void*) {}, x.options().device(HOST));
+  void* data = const_cast<void*>(x.const_data_ptr());
+  return at::from_blob(data, x.sizes(), x.strides(), [x](void*) {}, x.options().device(HOST));
 }
 
 void run_on_aliases(const OperatorHandle& op, Stack* stack) {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
-  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) *value = aliased(*value);
+  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value)
+    *value = aliased(*value);
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
 }
 
@@ -116,8 +118,8 @@ bool may_mix_devices(const std::string& name) {
 void run_on_host(const OperatorHandle& op, Stack* stack) {
   const FunctionSchema& schema = op.schema();
   // CUDA's kernels for lists of tensors write through constant pointers, which a lazy clone doesn't notice.
-  if (schema.returns().empty() && (schema.name().starts_with("aten::_foreach_") || schema.name().starts_with("aten::_fused_")))
-    return run_on_aliases(op, stack);
+  bool takes_lists = schema.name().starts_with("aten::_foreach_") || schema.name().starts_with("aten::_fused_");
+  if (takes_lists && schema.returns().empty()) return run_on_aliases(op, stack);
   std::vector<at::Tensor> operands, results;
   Device target = GPU;
   OnHost moved;

@@ -9,7 +9,14 @@ import torch
 
 GPU = torch.device("cuda", 0)
 PROPERTIES = SimpleNamespace(
-    name="Emulated H100", major=9, minor=0, total_memory=79 << 30, multi_processor_count=132, uuid="emulated"
+    name="Emulated H100",
+    major=9,
+    minor=0,
+    total_memory=79 << 30,
+    multi_processor_count=132,
+    uuid="emulated",
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
 )
 
 

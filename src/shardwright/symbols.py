@@ -111,11 +111,11 @@ def tracing() -> contextlib.AbstractContextManager[object]:
 class Symbols:
     """Variables, and the conditions that have been left on them."""
 
-    def __init__(self, examples: Sequence[Number] = (), sizes: int = 0) -> None:
-        """The first few are `sizes`, and so at least 2: operators treat 0 and 1 apart, and leave no condition of it."""
+    def __init__(self, examples: Sequence[Number] = (), sizes: Sequence[int] = ()) -> None:
+        """Those that are `sizes` are at least 2: operators treat 0 and 1 apart, and leave no condition of it."""
         self.mode, self.examples, self.sizes = torch_private.StandInMode(), tuple(examples), sizes
         self._env, self.answers = self.mode.shape_env, dict[Any, Any]()
-        self.variables = [torch_private.new_symbol(self._env, n, i < sizes) for i, n in enumerate(examples)]
+        self.variables = [torch_private.new_symbol(self._env, n, i in sizes) for i, n in enumerate(examples)]
         self._names = [torch_private.expression(variable) for variable in self.variables]
 
     @contextlib.contextmanager
@@ -139,7 +139,7 @@ class Symbols:
 
     def test(self) -> Callable[[Sequence[Number]], bool]:
         """Whether values meet the conditions so far. In order, as one may rule out a zero that the next divides by."""
-        conditions = [name >= 2 for name in self._names[: self.sizes]]
+        conditions = [self._names[index] >= 2 for index in self.sizes]
         conditions += [c for c in torch_private.conditions(self._env) if c.free_symbols <= set(self._names)]
         holds = self._function(" and ".join(f"({torch_private.as_python(c)})" for c in conditions) or "True")
         return lambda values: holds(*values)
@@ -166,10 +166,11 @@ class Symbols:
 
         return at
 
-    def moved(self, values: Sequence[Number]) -> tuple["Symbols", Numbers]:
-        """The same variables with other examples and no conditions, and each of our numbers in their terms."""
-        other, evaluate, known = Symbols(values, self.sizes), self.evaluator()(values), dict[Any, Any]()
-        names = dict(zip(self._names, other._names, strict=True))
+    def moved(self, values: Sequence[Number], *more: int) -> tuple["Symbols", Numbers]:
+        """The same variables with other examples, `more` sizes and no conditions, and our numbers in their terms."""
+        other = Symbols((*values, *more), (*self.sizes, *range(len(values), len(values) + len(more))))
+        evaluate, known = self.evaluator()(values), dict[Any, Any]()
+        names = dict(zip(self._names, other._names, strict=False))
 
         def translated(number: Any) -> Any:
             if (expression := torch_private.expression(number)) not in known:

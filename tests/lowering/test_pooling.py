@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 
 import shardwright as sw
-from shardwright.lowering.flags import Flags
 from shardwright.lowering.padding import Padding
+from shardwright.passes.flags import Flags
 from tests.lowering.test_head import Shapes
 from tests.lowering.test_padding import Padded, batch
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel

@@ -21,7 +21,7 @@ class Functional:
     """A write gives the tensor that owns the memory a new value, and its views are then made again from that."""
 
     def __init__(self, trace: Iterable[Entry], nodes: list[Node]) -> None:
-        self.nodes, self.dynamic, self._normaliser = nodes, DynamicRegions(), Normaliser()
+        self.nodes, self.dynamic, self._normaliser = nodes, DynamicRegions(nodes), Normaliser()
         self.effects: list[Node] = []
         self._now: dict[Value, Value] = {}
         self._parents: dict[Value, Entry] = {}
@@ -65,7 +65,10 @@ class Functional:
     ) -> list[Value]:
         node = Node(op, args, kwargs, [Value(value.shape, value.dtype) for value in like], source.module, packed)
         static = self.dynamic.absorb(node, number)
-        return self._normaliser.emit(static, self.nodes) if static else list(node.results)
+        if static is node:
+            return self._normaliser.emit(node, self.nodes)
+        self.nodes += [static] if static else []
+        return list(node.results)
 
     def _update(self, entry: Entry) -> None:
         node = entry.node

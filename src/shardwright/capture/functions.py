@@ -20,6 +20,7 @@ from shardwright.capture.refusal import Unsupported
 from shardwright.capture.state import own_attributes
 from shardwright.capture.target import Target
 from shardwright.capture.watch import Watch
+from shardwright.rules.selections import ROW_WISE_FUNCTIONS
 from shardwright.symbols import SYMBOLIC, Symbols, symbolic_in
 
 
@@ -42,7 +43,11 @@ class Functions:
             return apply(cls, *args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if trains or (cls in self._target.looping and symbolic_in(tuple(tuple(x.shape) for x in tensors))):
+        if (
+            trains
+            or cls in ROW_WISE_FUNCTIONS
+            or (cls in self._target.looping and symbolic_in(tuple(tuple(x.shape) for x in tensors)))
+        ):
             return self._watched(apply, cls, (args, kwargs))
         fixed, result = self._symbols.fixed(), apply(cls, *args, **kwargs)
         if self._symbols.fixed() != fixed and cls not in self._target.looping:

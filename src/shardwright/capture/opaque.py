@@ -17,6 +17,7 @@ from shardwright.capture.state import own_attributes
 from shardwright.capture.watch import likeness
 from shardwright.graph.ir import Node, Op, Value
 from shardwright.layout.layout import Shape
+from shardwright.rules.selections import ROW_WISE_FUNCTIONS
 from shardwright.symbols import symbolic_in, with_numbers
 
 
@@ -45,6 +46,11 @@ def as_one_operator(
             return torch_private.tree_tensors(call(*map(_with_attributes, tensors, attributes)))
 
     function.__name__, before = cls.__name__, list(map(likeness, tensors))
+    with_rows = [x for position, x in enumerate(arguments[0]) if position in ROW_WISE_FUNCTIONS.get(cls, ())]
+    given = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+    if rows := [index for index, x in enumerate(given) if any(x is other for other in with_rows)]:
+        vars(function)["row_operands"] = rows
+        return _by_rows(recorder, cls, call, function, tensors, rows)
     # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
     with recorder.paused(cls.__name__), torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
         then(result := call(*tensors))
@@ -58,6 +64,24 @@ def as_one_operator(
         check = _result_check(function, tensors)
         key = cls, str(spec), repr(others), str(shapes)
         recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])
+    return result
+
+
+def _by_rows(recorder: Recorder, cls: type, call: Op, function: Op, tensors: list[Tensor], rows: list[int]) -> Any:
+    """A few rows on the CPU show its results, so that it needs no size from data and launches no kernel of its own."""
+    shapes = [(2, *x.shape[1:]) if index in rows else x.shape for index, x in enumerate(tensors)]
+    few = [
+        recorder.like(s, None, x.dtype, torch.device("cpu"), x.requires_grad)
+        for s, x in zip(shapes, tensors, strict=True)
+    ]
+    device, (count, *_) = tensors[rows[0]].device, tensors[rows[0]].shape
+    casting = torch.autocast("cpu", torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))
+    with recorder.paused(cls.__name__), casting:
+        result = call(*few)
+    result = torch_private.tree_map_only(
+        Tensor, lambda x: recorder.like((count, *x.shape[1:]), x.stride(), x.dtype, device, x.requires_grad), result
+    )
+    recorder.note(function, tensors, {}, torch_private.tree_tensors(result))
     return result
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.capture.watch import is_watched, names_in
+from shardwright.capture.watch import is_watched
 
 MOST_OBJECTS, MOST_ITEMS = 20_000, 200  # in all and in one container
 
@@ -26,7 +26,7 @@ def reachable(things: Iterable[object]) -> list[object]:
 
 def _parts(thing: Any) -> Iterable[object]:
     if isinstance(thing, types.FunctionType):
-        named = (thing.__globals__.get(name) for name in sorted(names_in(thing.__code__)[0]))
+        named = map(thing.__globals__.get, thing.__code__.co_names)  # attributes too, as telling them apart is slow
         own = thing.__closure__, thing.__defaults__, thing.__kwdefaults__
         return (*named, *own) if is_watched(thing.__module__) else ()
     if isinstance(thing, type):

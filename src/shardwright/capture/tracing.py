@@ -41,7 +41,7 @@ ESCAPED = (
 class Tracing:
     def __init__(self, target: Target, call: Call, variables: Variables) -> None:
         self.target, self.call, self.variables = target, call, variables
-        self.symbols = Symbols(variables.values(call), len(variables.dims))
+        self.symbols = Symbols(variables.values(call), range(len(variables.dims)))
         self.recorder = Recorder(self.symbols.mode, self._outside, call.grad_enabled, target.device)
         self.recorder.module = target.path
         self.watch = Watch()

@@ -10,12 +10,12 @@ from shardwright.graph.model import as_stored, is_loss, parameter
 from shardwright.layout.layout import Layout, data_layout, gradient_layout, largest_share, replicated
 from shardwright.layout.reshard import Step, backward_path, forward_path, path
 from shardwright.lowering.buckets import Buckets
-from shardwright.lowering.flags import Flags
 from shardwright.lowering.forward import Forward, Replay, Rows
 from shardwright.lowering.local import zeros
 from shardwright.lowering.padding import Padding
 from shardwright.lowering.rows import backward_over, probed_rows
 from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
+from shardwright.passes.flags import Flags
 from shardwright.rules.strategy import Strategy
 from shardwright.symbols import as_key
 

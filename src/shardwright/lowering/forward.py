@@ -9,12 +9,12 @@ from shardwright.graph.ir import Node, Value, inline, needed
 from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
-from shardwright.lowering.flags import Flags
 from shardwright.lowering.instructions import Eager, Seeded
 from shardwright.lowering.padding import Padding
 from shardwright.lowering.rank import Job, Rank
 from shardwright.lowering.rows import forward_over, live_rows
 from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
+from shardwright.passes.flags import Flags
 from shardwright.rules.registry import is_random, rules_for
 from shardwright.rules.strategy import Choice, Cut, Strategy, cut_for, make_strategy
 

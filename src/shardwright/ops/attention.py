@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwright.ops.blockwise import RunningGradients, RunningOutput, Tiling, zeros_by_token
-from shardwright.ops.fused import can_fuse, stock_operands
+from shardwright.ops.fused import can_fuse, stock_operands, takes_bands
 from shardwright.ops.masks import Mask, both
 from shardwright.ops.tiles import Tile, dense_side
+from shardwright.ops.trees import TreeTiling, branches, in_one_call
 from shardwright.ops.unfused import is_unfused, unfused_attention
 
 
@@ -26,6 +27,7 @@ def attention(
     rows: Sequence[Tensor] = (),
     cols: Sequence[Tensor] = (),
     relations: Sequence[str] = (),
+    ends: Tensor | None = None,
     causal: bool = False,
     query_start: int = 0,
     scale: float | None = None,
@@ -38,12 +40,17 @@ def attention(
     - `causal`: the key is not after the query;
     - `keys` [B or 1, 1, 1, Sk] is True;
     - `rows[i]` [B or 1, 1, all queries, 1] stands in `relations[i]` ("le", "eq", ...) to `cols[i]` [B or 1, 1, 1, Sk];
+    - `ends` [1, 1, 1, Sk], for a row that lists trees depth first: the query is in the key's branch, or below it;
     - `bias`, a boolean or additive mask that broadcasts to [B, H, Sq, Sk].
     """
     if not q.numel() or not k.numel():
         return _empty_attention(q, k, v, bias)
     query_span, key_span = range(query_start, query_start + q.shape[2]), range(k.shape[2])
     mask = Mask.of(keys, rows, cols, relations, causal).within(query_span, key_span)
+    if ends is not None:
+        if not mask.terms and takes_bands(q, v, dropout):
+            return in_one_call(q, k, v, branches(ends), causal, scale, dropout)
+        return _TiledAttention.apply(q, k, v, TreeTiling(q, v, mask, scale, dropout, branches(ends)))
     masked = bias is not None or bool(mask.terms) or bool(mask.causal and query_start)
     unfused = bool(dropout) and q.is_cpu  # tiles keep nothing of the scores
     # A GPU's kernels skip what causality and bands hide, so they beat a dense mask at any length.

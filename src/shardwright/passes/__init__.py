@@ -9,6 +9,8 @@ from shardwright.passes.experts import recover_experts
 from shardwright.passes.heads import fuse_heads
 from shardwright.passes.ordering import order_by_use
 from shardwright.passes.projections import separate_projections
+from shardwright.passes.rows import skip_unread_rows
+from shardwright.passes.sharing import share_tables
 from shardwright.passes.widening import drop_widened_logits
 
 Pass = Callable[[Graph], None]
@@ -20,6 +22,8 @@ AFTER_CAPTURE: list[Pass] = [
     recover_experts,
     separate_projections,
     drop_widened_logits,
+    skip_unread_rows,
+    share_tables,
     order_by_use,
 ]
 # These hide values that a user may have pinned, so they wait until the pins are known.

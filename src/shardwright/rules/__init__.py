@@ -12,5 +12,6 @@ from shardwright.rules import (  # noqa: F401
     products,
     recurrent,
     reductions,
+    selections,
     views,
 )

@@ -35,6 +35,7 @@ def attention(
     rows: Sequence[Tensor] = (),
     cols: Sequence[Tensor] = (),
     relations: Sequence[str] = (),
+    ends: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
     dropout: float = 0.0,
@@ -75,6 +76,8 @@ def in_four_dimensions(
 def implementations(node: Node) -> list[Rule]:
     grouped = node["q"].shape[1] != node["k"].shape[1]
     by_head = [False, True] if grouped else [False]
+    if node["ends"]:
+        return [_implementation(node, single_heads, False).keep_whole("queries") for single_heads in by_head]
     by_ring = [False, True] if node["bias"] is None and min(node["q"].shape[2], node["k"].shape[2]) > 1 else [False]
     rules = [_implementation(node, single_heads, around) for around in by_ring for single_heads in by_head]
     return [priced for rule in rules for priced in (_by_balance(rule) if node["causal"] else [rule])]

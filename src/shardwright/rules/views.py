@@ -13,7 +13,7 @@ from shardwright.rules.elementwise import with_local_size
 from shardwright.rules.registry import rewrite, rule
 from shardwright.rules.rule import Dims, Factor, Rule, dim_names, elementwise, from_labels, labelled, named
 from shardwright.rules.strategy import Share
-from shardwright.symbols import common_divisor
+from shardwright.symbols import cached, common_divisor
 
 aten = torch.ops.aten
 
@@ -45,6 +45,7 @@ def reshape(node: Node) -> Rule | list[Rule]:
     return Rule([before], [after], local=lambda share, x, shape: x.reshape(share.result_shapes[0]))
 
 
+@cached
 def common_factors(*shapes: Sequence[int]) -> list[Dims]:
     """Write two shapes with the same factors, as far as their boundaries divide each other."""
     bounds = [[math.prod(shape[:dim]) for dim in range(len(shape) + 1)] for shape in shapes]

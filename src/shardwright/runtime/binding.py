@@ -69,7 +69,7 @@ class Binding:
         for slot in map(self._capture.slots.__getitem__, self._capture.assigned):  # whose old tensors others may hold
             slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
         tensors = {value: slot.get() for value, slot in self._slots.items()}
-        tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=True))
+        tensors |= dict(zip(self.executable.graph.inputs.values(), inputs, strict=False))  # a token map has slots
         tensors |= {value: tensors[value].detach() for value in self._unused}  # or their hooks would run
         return [tensors[value] for value in self.executable.sources]
 
@@ -87,7 +87,7 @@ class Binding:
     def misjudges_writes(self, inputs: list[Tensor]) -> bool:
         """A graph takes each input to be dense and its own, which decides what a write to it reaches."""
         graph = self.executable.graph
-        written = [x for name, x in zip(graph.inputs, inputs, strict=True) if name in graph.updates]
+        written = [x for name, x in zip(graph.inputs, inputs, strict=False) if name in graph.updates]
         return any(
             not x.is_contiguous() or sum(x.untyped_storage() is y.untyped_storage() for y in inputs) > 1
             for x in written

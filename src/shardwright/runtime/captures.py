@@ -11,8 +11,10 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.capture import Call, Capture, Target, Variables, capture_call
+from shardwright.passes.tokens import may_gain
 from shardwright.ranks.world import World
 from shardwright.runtime.binding import Binding
+from shardwright.runtime.packing import Packing
 from shardwright.symbols import Number
 
 log = logging.getLogger("shardwright")
@@ -29,6 +31,8 @@ class Known:
     others: list[Any]  # the call's sizes and numbers that are no variables
     form: Hashable = None
     bindings: dict[tuple[Number, ...], Binding] = field(default_factory=dict)  # by the variables' values
+    packing: Packing | None = None
+    packed: "Known | None" = None
     _versions: list[tuple[weakref.ref[Tensor], int]] = field(default_factory=list)  # of the buffers, after a call
 
     @property
@@ -62,8 +66,9 @@ class Known:
 
 
 class Captures:
-    def __init__(self, world: World, target: Target) -> None:
-        self._world, self._target = world, target
+    def __init__(self, world: World, target: Target, packs: bool) -> None:
+        """It `packs` tokens where a call is one rank's own, in one micro-batch."""
+        self._world, self._target, self._packs = world, target, packs
         self._known: list[Known] = []
         self._last: tuple[list[tuple[int, ...]], list[Number]] | None = None
         self._varying = Variables()
@@ -79,10 +84,11 @@ class Captures:
         found = next((known for known in reversed(self._known) if known.serves(call)), None)
         if found and not found.capture.graph.plain:
             self._misses = self._refusals = 0
-        return found
+        return found and self._for_tokens(found, call)
 
     def add(self, call: Call, capture: Capture, origin: int) -> Known:
         known = Known(capture, origin, capture.variables.others(call))
+        known.packing = Packing(capture) if self._packs and may_gain(capture.graph) else None
         capture.guards.renew()
         self._known, self._last = [*self._known[1 - KEPT :], known], (call.shapes, call.numbers)
         return known
@@ -113,7 +119,14 @@ class Captures:
         else:
             self._strikes = Counter({k: n for k, n in self._strikes.items() if k not in names}) + Counter(struck)
             self._warn(any(self._strikes[name] == STRIKES for name in struck))
-        return self.add(call, capture, origin)
+        return self._for_tokens(self.add(call, capture, origin), call)
+
+    def _for_tokens(self, known: Known, call: Call) -> Known:
+        """Its twin, if the call has enough padding or equal prefixes."""
+        twin = known.packing.twin(call, self._target.device) if known.packing else None
+        if twin and not known.packed:
+            known.packed = Known(twin, known.origin, known.others)
+        return known.packed if twin and known.packed else known
 
     def _variables(self, call: Call) -> Variables:
         """Whatever has ever differed from one capture to the next."""

@@ -127,7 +127,8 @@ class EntryPoint:
 
     def _captures(self, call: Call) -> Captures:
         kind = call.key(), ambient(self.world.device), type(self.module).forward
-        self._kinds[kind] = self._kinds.pop(kind) if kind in self._kinds else Captures(self.world, self._target)
+        packs = bool(self._local) and self.world.size == 1 and not self.sharded.summary.staging
+        self._kinds[kind] = self._kinds.pop(kind, None) or Captures(self.world, self._target, packs)
         if len(self._kinds) > KEPT_KINDS:
             del self._kinds[next(iter(self._kinds))]
         return self._kinds[kind]
@@ -160,8 +161,8 @@ class EntryPoint:
             was_refused, known = captures.was_refused, captures.make(call, self.sharded.next_origin())
             if was_refused and not captures.was_refused:  # as when a first call fills a cache
                 self._withdraw_reports()
-            if known and not known.capture.graph.plain:
-                self._compare(known)
+        if known and not known.capture.graph.plain and known.form is None:
+            self._compare(known)
         if not known or known.capture.graph.plain:
             return known, None
         if not self._local:

@@ -1,0 +1,218 @@
+"""A rank's own call runs on its distinct tokens that matter, and every number stays the plain model's."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from shardwright.ops.token_map import LEAST_SHARED, token_map
+from shardwright.rules.selections import ROW_WISE_FUNCTIONS
+from tests.integrations.tiny import llama
+from tests.lowering.test_head import Shapes
+from tests.runtime.small import FSDP, assert_same, gradients, parallel
+
+WORDS, WIDTH = 23, 8
+
+
+def forest(draw, rows, length):
+    """Rows that continue parts of earlier ones, padded on either side or with holes. Labels may lie on padding."""
+    ids, keys = torch.zeros(rows, length, dtype=torch.long), torch.zeros(rows, length, dtype=torch.bool)
+    for row in range(rows):
+        start = draw.choice([0, 0, draw.randrange(length // 2)])
+        keys[row, start : draw.randrange(start + 1, length + 1)] = True
+        keys[row, draw.randrange(length)] &= draw.random() < 0.8
+        ids[row] = torch.tensor([draw.randrange(WORDS) for _ in range(length)])
+        if row and draw.random() < 0.8:
+            parent, shared = draw.randrange(row), draw.randrange(length // 2, length + 1)
+            ids[row, :shared], keys[row, :shared] = ids[parent, :shared], keys[parent, :shared]
+    counted = torch.tensor([[draw.random() < (0.5 if key else 0.01) for key in row] for row in keys])
+    counted[0, 0], order = True, draw.sample(range(rows), rows)
+    return {"ids": ids[order], "keys": keys[order], "labels": ids.roll(-1, 1).masked_fill(~counted, -100)[order]}
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_map_lists_what_each_read_token_sees_and_a_shared_token_once(causal):
+    draw, spared = random.Random(0), 0
+    for _ in range(200):
+        ids, keys, labels = (x.numpy() for x in forest(draw, draw.randrange(1, 7), 3 * LEAST_SHARED).values())
+        contents, length = np.stack([ids, keys], 2), ids.shape[1]
+        found = token_map(labels >= 0, keys, causal, contents if causal else None)
+        listed = [
+            (column, *contents.reshape(-1, 2)[at]) for at, column in zip(found.places, found.columns, strict=True)
+        ]
+        starts = np.array([list(found.ends).index(end) for end in found.ends])
+        for row, column in zip(*np.nonzero(labels >= 0), strict=True):
+            slot = found.slots[row * length + column]
+            before = np.arange(len(listed)) <= slot if causal else starts <= slot
+            seen = [listed[i] for i in np.flatnonzero(before & (slot < found.ends)) if listed[i][2]]
+            assert listed[slot] == (column, *contents[row, column])
+            assert seen == [(i, *contents[row, i]) for i in range(column + 1 if causal else length) if keys[row, i]]
+        spared += len(token_map(labels >= 0, keys, causal, None).places) - len(listed)
+    assert (spared > 1000) == causal
+
+
+class Scores(torch.autograd.Function):
+    """Each row's score for its target, as a library's fused loss gives it."""
+
+    @staticmethod
+    def forward(ctx, x, weight, targets):
+        ctx.save_for_backward(x, weight, targets)
+        return (x @ weight.T).gather(1, targets[:, None])[:, 0], x.norm(dim=1)
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        x, weight, targets = ctx.saved_tensors
+        return grad[:, None] * weight[targets], torch.zeros_like(weight).index_add_(0, targets, grad[:, None] * x), None
+
+
+def by_function(model, x, labels):
+    ROW_WISE_FUNCTIONS[Scores] = (0, 2)
+    x, labels = x[:, :-1], labels[:, 1:]
+    scores, norms = Scores.apply(x.reshape(-1, WIDTH), model.head.weight, labels.clamp(min=0).reshape(-1))
+    return [each.view(labels.shape).masked_fill(labels < 0, 0) for each in (scores, norms.detach())]
+
+
+def by_selection(model, x, labels):
+    mask = labels >= 0
+    scores, norms = Scores.apply(x[mask], model.head.weight, labels[mask])
+    return [each.new_zeros(mask.shape).masked_scatter(mask, each) for each in (scores, norms.detach())]
+
+
+ENDS = {
+    "loss": lambda model, x, labels: [F.cross_entropy(model.head(x).flatten(0, 1), labels.flatten())],
+    "weighted": lambda model, x, labels: [(model.head(x).log_softmax(-1)[..., 0] * (labels >= 0)).sum(1)],
+    "function": by_function,
+    "selection": by_selection,
+    "last": lambda model, x, labels: [model.head(x[:, -1])],
+    "logits": lambda model, x, labels: [model.head(x)],
+    "both": lambda model, x, labels: [F.cross_entropy((y := model.head(x)).flatten(0, 1), labels.flatten()), y],
+}
+STEPS = {
+    "nothing": lambda x: x,
+    "a norm": lambda x: x / x.norm(dim=-1, keepdim=True),
+    "by heads": lambda x: x.unflatten(2, (2, -1)).permute(2, 1, 0, 3).softmax(-1).permute(2, 1, 0, 3).flatten(2),
+    "flattened": lambda x: x.flatten(0, 1).exp().log().view(x.shape),
+    "the place": lambda x: x * torch.arange(x.shape[1])[:, None].cos(),
+    "the row": lambda x: x * torch.arange(1, x.shape[0] + 1)[:, None, None],
+    "the length": lambda x: x * x.shape[1] / 24,
+    "a shift": lambda x: x + x.roll(-1, 1),
+    "a running sum": lambda x: x.cumsum(1) / 8,
+    "the rows' mean": lambda x: x - x.mean(0),
+    "a padded slice": lambda x: x + F.pad(x[:, :-1], (0, 0, 1, 0)),
+}
+
+
+class Layer(nn.Module):
+    def __init__(self, step, mask):
+        super().__init__()
+        self.qkv, self.up, self.step, self.mask = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH), step, mask
+
+    def forward(self, x, keys):
+        q, k, v = (part.unflatten(2, (2, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+        place, mask = torch.arange(x.shape[1]), keys[:, None, None]
+        mask = mask if self.mask == "keys" else mask & (place[:, None] >= place)
+        mask = mask & (place[:, None] - 5 < place) if self.mask == "window" else mask
+        x = x + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return x + STEPS[self.step](self.up(x).tanh())
+
+
+class Random(nn.Module):
+    def __init__(self, layers, end):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.place, self.head = nn.Embedding(WORDS, WIDTH), nn.Embedding(64, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.layers, self.end = nn.ModuleList(Layer(*layer) for layer in layers), end
+        self.double()
+
+    def forward(self, ids, keys, labels):
+        x = self.embed(ids) + self.place(torch.arange(ids.shape[1]))
+        for layer in self.layers:
+            x = layer(x, keys)
+        return ENDS[self.end](self, x, labels)
+
+
+def step_flops(model, plain, inputs, tolerance=1e-9):
+    """Of each, once their outputs and gradients have been compared."""
+    flops, outputs = [], []
+    for each in (model, plain):
+        each(**inputs)  # so that capture isn't counted
+        each.zero_grad()
+        with Shapes() as shapes:
+            outputs.append(each(**inputs))
+            sum(x.sin().sum() for x in outputs[-1] if x.requires_grad).backward()
+        flops.append(shapes.flops)
+    for grad in (p.grad for p in plain.parameters() if p.grad is not None):
+        dist.all_reduce(grad.div_(dist.get_world_size()))
+    assert_same([x + 0 for x in outputs[0]], list(outputs[1]), tolerance)
+    assert_same(gradients(model), gradients(plain), tolerance)
+    return flops
+
+
+def compare_random(seed):
+    draw = random.Random(seed)
+    steps = [draw.choice([*STEPS][: draw.choice([5, None])]) for _ in range(2)]
+    layers = [(step, draw.choice(["causal", "causal", "causal", "window", "keys"])) for step in steps]
+    plain = Random(layers, [*ENDS][seed % len(ENDS)])
+    model = parallel(copy.deepcopy(plain), forest(draw, 5, 24), batch="local")
+    for _ in range(4):
+        step_flops(model, plain, forest(draw, 5, 24))
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_random_graphs_masks_and_trees(ranks, seed):
+    ranks(1).run(compare_random, seed)
+
+
+def pairs(length=32, real=24, shared=16):
+    ids = torch.randint(WORDS, (4, length), generator=torch.Generator().manual_seed(dist.get_rank()))
+    ids[2:, :shared], keys = ids[:2, :shared], (torch.arange(length) < real).expand(4, -1)
+    return {"ids": ids, "keys": keys, "labels": ids.masked_fill(~keys, -100)}
+
+
+def share_of_arithmetic(end, first_step, options):
+    plain = Random([(first_step, "causal"), *[("nothing", "causal")] * 5], end)
+    model = parallel(copy.deepcopy(plain), pairs(), batch="local", **options)
+    step_flops(model, plain, pairs(33, 33 - 9 * dist.get_rank(), 0))  # one rank has nothing to leave out
+    assert "plain Python" not in model.plan.explain()
+    own, whole = step_flops(model, plain, pairs())
+    return own / whole
+
+
+@pytest.mark.parametrize(
+    ("end", "first_step", "options", "most"),
+    [
+        ("function", "nothing", FSDP | {"recompute": "full"}, 0.5 * 4 / 3 + 0.02),
+        ("selection", "nothing", FSDP, 0.52),
+        ("loss", "a shift", {}, 0.81),  # the other layers leave padding out, and share nothing
+    ],
+)
+def test_the_work_is_gone(ranks, end, first_step, options, most):
+    assert max(ranks(2).run(share_of_arithmetic, end, first_step, options)) < most
+
+
+class LogProbabilities(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.net = llama().double()
+        self.net.model.layers[0].mlp.act_fn = nn.Sequential(nn.SiLU(), nn.Dropout(dropout))
+
+    def forward(self, ids, keys, labels):
+        logits = self.net(ids, attention_mask=keys.long(), use_cache=False).logits
+        return [logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] * keys[:, 1:]]
+
+
+def compare_llama():
+    plain = LogProbabilities(0.0)
+    own, whole = step_flops(parallel(copy.deepcopy(plain), pairs(), batch="local"), plain, pairs(), 1e-6)
+    (drawn,) = parallel(LogProbabilities(0.5), pairs(), batch="local")(**pairs())
+    return own / whole, torch.allclose(drawn[0, :15], drawn[2, :15])
+
+
+def test_a_library_model_shares_prefixes_unless_each_copy_draws_its_own_numbers(ranks):
+    share, copies_agree = ranks(1).run(compare_llama)[0]
+    assert share < 0.6 and not copies_agree

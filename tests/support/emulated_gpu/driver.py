@@ -1,0 +1,72 @@
+"""What `torch.cuda` says of the emulated GPU."""
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+
+import torch
+
+GPU = torch.device("cuda", 0)
+PROPERTIES = SimpleNamespace(
+    name="Emulated H100", major=9, minor=0, total_memory=79 << 30, multi_processor_count=132, uuid="emulated"
+)
+
+
+class Generator:
+    """The CPU's, which the kernels draw from, with the offset that a GPU's has."""
+
+    offset = 0
+
+    def __getattr__(self, name):
+        return getattr(torch.default_generator, name)
+
+    def get_offset(self):
+        return self.offset
+
+    def set_offset(self, offset):
+        self.offset = offset
+
+
+class Stream(torch.Stream):
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls, GPU)
+
+
+class Event(torch.Event):
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls, GPU)
+
+
+def install(library):
+    answers = {
+        "is_available": True,
+        "is_bf16_supported": True,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_properties": PROPERTIES,
+        "current_stream": Stream(),
+        "default_stream": Stream(),
+        "is_current_stream_capturing": False,
+        **dict.fromkeys(["stream", "device"], contextlib.nullcontext()),
+        **dict.fromkeys(["set_device", "set_stream", "synchronize", "empty_cache", "reset_peak_memory_stats"]),
+        **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], 0),
+        "_exchange_device": 0,
+        "_maybe_exchange_device": 0,
+    }
+    import torch._dynamo  # which would look for the rest of a CUDA build
+
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
+    vars(torch.cuda).update(_initialized=True, default_generators=(Generator(),), Stream=Stream, Event=Event)
+    torch.cuda.random.device_count = torch.cuda.device_count
+    torch.cuda.random.current_device = torch.cuda.current_device
+    torch.backends.cuda.can_use_flash_attention = lambda question: question.query.dtype.itemsize == 2
+    resize = torch.UntypedStorage.resize_
+
+    def resize_(storage, size):
+        if storage.device != GPU:
+            return resize(storage, size)
+        library.resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+        return storage
+
+    torch.UntypedStorage.resize_ = resize_

@@ -1,5 +1,7 @@
 """Each pass changes the graph of some model, and with it or without it the numbers are the plain model's."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ import shardwright as sw
 from shardwright import passes
 from shardwright.graph.ir import op_name
 from tests.capture.architectures import LLAMA, build, language_model
+from tests.runtime.test_tokens import Random, forest
 from tests.support.compare import assert_simulated_matches
 from tests.support.routed import Mixture
 
@@ -32,10 +35,23 @@ class Widened(nn.Linear):
         return nn.functional.cross_entropy(super().forward(x).bfloat16().float(), labels)
 
 
+class Narrowed(nn.Linear):
+    def double(self):
+        return self
+
+    def forward(self, x):
+        return nn.functional.linear(x.bfloat16(), self.weight.bfloat16())
+
+
 MODELS = {
     "follow_channels_last": convolution,
     "recover_attention": language_model("LlamaForCausalLM", **LLAMA),
     "recover_experts": lambda: (Mixture(), {"x": torch.randn(6, 3, 8), "lean": torch.zeros(5)}),
+    "recover_norms": language_model("LlamaForCausalLM", **LLAMA),
+    "recover_rotations": language_model("LlamaForCausalLM", **LLAMA),
+    "share_tables": language_model("LlamaForCausalLM", **LLAMA),
+    "narrow_weights": lambda: (Narrowed(4, 4, bias=False), {"x": torch.randn(6, 4)}),
+    "skip_unread_rows": lambda: (Random([("nothing", "causal")], "function"), forest(random.Random(0), 4, 12)),
     "separate_projections": language_model("Phi3ForCausalLM", **LLAMA),
     "drop_widened_logits": lambda: (Widened(4, 4), {"x": torch.randn(6, 4), "labels": torch.arange(6) % 4}),
     "order_by_use": lambda: (Masks(4, 4), {"x": torch.randn(2, 4)}),
@@ -45,7 +61,7 @@ MODELS = {
 
 def operators(name):
     model, batch = build(MODELS[name])
-    tolerance = 2e-2 if isinstance(model, Widened) else 2e-5  # the libraries compute their norms in float32
+    tolerance = 2e-2 if isinstance(model, Widened | Narrowed) else 2e-5  # the libraries compute their norms in float32
     graph = assert_simulated_matches(model, kwargs=batch, tolerance=tolerance, mesh=sw.Mesh(x=2)).graph
     return [(op_name(node.op), len(node.operands)) for node in graph.nodes]
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -111,6 +112,14 @@ class Graph:
             for operand in node.operands
             if operand.node and block_of(operand.node.module) != block_of(node.module)
         }
+
+    def replace(self, same: Mapping[Value, Value]) -> None:
+        """Nodes and pins read each value's equal in its place."""
+        for node in self.nodes:
+            if not same.keys().isdisjoint(node.operands):
+                node.set_arguments(*node.arguments(lambda value: same.get(value, value)))
+        for calls in self.module_outputs.values() if same else ():
+            calls[:] = [[same.get(value, value) for value in values] for values in calls]
 
     def drop_dead_nodes(self) -> None:
         self.nodes = needed(self.nodes, [*self.outputs, *self.updates.values(), *self.parameters.values()])

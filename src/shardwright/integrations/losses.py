@@ -16,7 +16,7 @@ WITHOUT = {"weight", "bias", "temperature", "chunk_size", "final_logit_softcappi
 class FusedLosses(Library):
     def set_up(self, model: nn.Module, kwargs: Mapping[str, object]) -> None:
         """TRL's log-probabilities. A version with an argument of unknown meaning runs on every row."""
-        if function := getattr(sys.modules.get("trl.kernels.chunked_logprob"), "_ChunkedLogProbFunction", None):
+        if function := getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None):
             names = list(inspect.signature(function.forward).parameters)[1:]
             if set(names) <= WITH_ROWS | WITHOUT:
                 ROW_WISE_FUNCTIONS[function] = tuple(index for index, name in enumerate(names) if name in WITH_ROWS)

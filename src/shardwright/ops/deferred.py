@@ -1,6 +1,7 @@
 """A tensor that is computed when it is first read."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,19 +12,20 @@ from shardwright import torch_private
 
 aten = torch.ops.aten
 VIEW = aten.view.default  # autograd takes one of the same shape to find a tensor's node
+CAST = aten._to_copy.default  # which a library applies to every output under mixed precision
 
 
 class Deferred(Tensor):
     """To its holder it is the tensor itself. `make` must need no other rank, and nothing that may yet change."""
 
     __torch_function__ = torch_private.no_torch_function
-    _make: Callable[[], Tensor]
+    _make: "_Once"
 
     def __new__(
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, make: Callable[[], Tensor]
     ) -> "Deferred":
         self = torch_private.wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self._make = _Once(make, device)
+        self._make = make if isinstance(make, _Once) else _Once(make, device)
         return self
 
     __init__ = object.__init__
@@ -40,6 +42,8 @@ class Deferred(Tensor):
         is_unread = isinstance(x, cls) and "contents" not in vars(x)
         if x is not None and is_unread and (op is aten.detach.default or (op is VIEW and x.shape == tuple(args[1]))):
             return cls(x.shape, x.dtype, x.device, x._make)
+        if x is not None and is_unread and op is CAST and kwargs.keys() == {"dtype"} and x._make.is_due:
+            return cls(x.shape, kwargs["dtype"], x.device, x._make.cast(kwargs["dtype"]))
         args, kwargs = torch_private.tree_map_only(cls, lambda each: each.contents, (args, kwargs or {}))
         result = op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags and isinstance(x, cls):
@@ -81,10 +85,21 @@ class _Once:
 
     def __init__(self, make: Callable[[], Tensor], device: torch.device) -> None:
         self._made: Tensor | Callable[[], Tensor] = make
-        self._device = device
+        self._device, self._casts = device, weakref.WeakSet["_Once"]()
+
+    @property
+    def is_due(self) -> bool:
+        return not isinstance(self._made, Tensor)
+
+    def cast(self, dtype: torch.dtype) -> "_Once":
+        """It is made no later than this one, whose holder may go on to change it."""
+        self._casts.add(other := _Once(lambda: self().to(dtype, copy=True), self._device))
+        return other
 
     def __call__(self) -> Tensor:
         if not isinstance(self._made, Tensor):
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                 self._made = self._made()
+            for other in list(self._casts):
+                other()
         return self._made

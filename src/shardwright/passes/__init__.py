@@ -7,8 +7,11 @@ from shardwright.passes.attention import recover_attention
 from shardwright.passes.channels import follow_channels_last
 from shardwright.passes.experts import recover_experts
 from shardwright.passes.heads import fuse_heads
+from shardwright.passes.norms import recover_norms
 from shardwright.passes.ordering import order_by_use
+from shardwright.passes.precision import narrow_weights
 from shardwright.passes.projections import separate_projections
+from shardwright.passes.rotations import recover_rotations
 from shardwright.passes.rows import skip_unread_rows
 from shardwright.passes.sharing import share_tables
 from shardwright.passes.widening import drop_widened_logits
@@ -20,6 +23,9 @@ AFTER_CAPTURE: list[Pass] = [
     follow_channels_last,
     recover_attention,
     recover_experts,
+    recover_norms,
+    recover_rotations,
+    narrow_weights,
     separate_projections,
     drop_widened_logits,
     skip_unread_rows,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.backend.codegen import to_function
+from shardwright.backend.flattening import with_flat_tokens, without_dead_views
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
@@ -44,8 +45,14 @@ class Executable:
         self.differentiable = program.differentiable
         self.sources, self._updated = self.graph.sources(), self.graph.updated()
         routine, backward = program.forward(program.differentiable), program.backward(program.differentiable)
-        self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved) if fuser else {}
-        self.saved = [value for value in backward.saved if value not in self._recipes]
+        if fuser:
+            self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved)
+            self.saved = [value for value in backward.saved if value not in self._recipes]
+        else:
+            routine, self._recipes = with_flat_tokens(routine)
+            self.saved = list(
+                dict.fromkeys(self._recipes[v].args[0] if v in self._recipes else v for v in backward.saved)
+            )
         ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
         routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
@@ -148,8 +155,9 @@ class Executable:
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
     def _function(self, routine: Routine, outputs: Outputs) -> Function:
-        routine = self._lookups.general(routine) if self._symbols.variables else routine
         fuser, device = self._fuser, self.device
+        routine = routine if fuser else without_dead_views(with_flat_tokens(routine)[0])
+        routine = self._lookups.general(routine) if self._symbols.variables else routine
         if fuser:
             routine = fuser.fuse(routine, self.program.light_seconds(outputs))
         else:

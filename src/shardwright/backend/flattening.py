@@ -1,0 +1,62 @@
+"""Keep tokens in one dimension from one product to the next, as each reshape between them costs the host a call."""
+
+import math
+
+import torch
+
+from shardwright import torch_private
+from shardwright.graph.ir import Node, Routine, Value, is_elementwise
+from shardwright.ops.rms_norm import rms_norm_backward
+from shardwright.symbols import as_key
+
+RESHAPE = torch.ops.aten.reshape.default
+
+
+def with_flat_tokens(routine: Routine) -> tuple[Routine, dict[Value, Node]]:
+    """Also, for each value that is now a view of a matrix, the node that takes that view. Some of those are dead."""
+    nodes, views = list[Node](), dict[Value, Node]()
+
+    def flat(x: Value) -> Value:
+        if x.ndim < 2 or x in views:
+            return views[x].operands[0] if x.ndim > 1 else x
+        matrix = _as_matrix(x)
+        nodes.append(Node(RESHAPE, (x, matrix.shape), {}, [matrix], node.module))
+        return matrix
+
+    for node in routine.nodes:
+        if node.op is RESHAPE and node.args[0] in views:
+            node = node.calling(RESHAPE, (flat(node.args[0]), node.args[1]), {})
+        if node.op is RESHAPE and node.operands and as_key(node.args[0].shape) == as_key(node.result.shape):
+            nodes.append(node.calling(torch.ops.aten.alias.default, node.args[:1], {}))
+        elif not views.keys().isdisjoint(node.operands) and _is_by_token(node):
+            results = [_as_matrix(x) if x.ndim > 1 else x for x in node.results]
+            nodes.append(node.calling(node.op, *node.arguments(flat)))
+            nodes[-1].results = tuple(results)
+            for matrix, x in zip(results, node.results, strict=True):
+                if matrix is not x:
+                    nodes.append(node.calling(RESHAPE, (matrix, x.shape), {}))
+                    nodes[-1].results, nodes[-1].packed, views[x] = (x,), False, nodes[-1]
+        else:
+            nodes.append(node)
+            if node.op is RESHAPE and node.operands and node.result.ndim > 2 == node.args[0].ndim:
+                views |= {node.result: node} if as_key(node.args[0].shape[1]) == as_key(node.result.shape[-1]) else {}
+    return routine._replace(nodes=nodes), views
+
+
+def without_dead_views(routine: Routine) -> Routine:
+    read = {*routine.outputs, *(operand for node in routine.nodes for operand in node.operands)}
+    return routine._replace(nodes=[node for node in routine.nodes if node.op is not RESHAPE or node.result in read])
+
+
+def _as_matrix(x: Value) -> Value:
+    return Value((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
+
+
+def _is_by_token(node: Node) -> bool:
+    is_norm = node.op in (torch_private.fused_rms_norm, rms_norm_backward)
+    if is_norm and len(node.args[1 + (node.op is rms_norm_backward)]) > 1:
+        return False
+    is_pure = (is_norm or is_elementwise(node)) and not torch_private.mutates(node.op)
+    tokens = as_key(node.result.shape[:-1])
+    are_alike = all(x.ndim < 2 or as_key(x.shape[:-1]) == tokens for x in node.operands)
+    return is_pure and are_alike and not node.kwargs.get("memory_format")

@@ -7,6 +7,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.backend.reuse import reuse_buffers
+from shardwright.graph.ir import root_of
 from shardwright.lowering.program import Program
 from shardwright.runtime.executable import Executable
 from tests.lowering.test_memory import stack
@@ -25,8 +26,8 @@ def test_a_compiled_step_saves_less_and_gives_the_same_gradients(name, style, mo
     solution = compare.assert_simulated_matches(model, (), batch, 1e-3, mesh=sw.Mesh(x=2), recipe={style: "x"})
     program = Program(solution, 0)
     eager, compiled = (
-        sum(value.bytes for value in Executable(program, CPU, fuser).saved if value.node)
-        for fuser in (None, UNCOMPILED)
+        sum(value.bytes for value in set(map(root_of, saved)) if value.node)
+        for saved in (program.backward(program.differentiable).saved, Executable(program, CPU, UNCOMPILED).saved)
     )
     assert compiled < 0.8 * eager
 
@@ -63,5 +64,5 @@ class Pooled(nn.Linear):
 )
 def test_what_backward_compares_with_a_saved_extreme_is_not_remade(pool, is_remade):
     program = Program(compare.solution_for(Pooled(pool), (torch.randn(3, 5, 4),), mesh=sw.Mesh(x=1)), 0)
-    eager, compiled = (Executable(program, CPU, fuser).saved for fuser in (None, UNCOMPILED))
-    assert (compiled != eager) == is_remade
+    eager, compiled = (len(Executable(program, CPU, fuser).saved) for fuser in (None, UNCOMPILED))
+    assert (compiled < eager) == is_remade

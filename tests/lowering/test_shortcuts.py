@@ -14,7 +14,7 @@ class NormAndRotation(nn.Linear):
     def forward(self, x, cos, sin):
         x = super().forward(x)
         x = x * (x.pow(2).mean(-1, keepdim=True) + 1).rsqrt()
-        return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+        return x * cos + torch.cat([x[..., 4:], -x[..., :4]], -1) * sin
 
 
 def test_backward_makes_fewer_passes_for_the_same_gradients():

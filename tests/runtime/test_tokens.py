@@ -178,7 +178,7 @@ def share_of_arithmetic(end, first_step, options):
     plain = Random([(first_step, "causal"), *[("nothing", "causal")] * 5], end)
     model = parallel(copy.deepcopy(plain), pairs(), batch="local", **options)
     step_flops(model, plain, pairs(33, 33 - 9 * dist.get_rank(), 0))  # one rank has nothing to leave out
-    assert "plain Python" not in model.plan.explain()
+    assert "plain Python" not in model.plan.explain() and "calls leave padding" in model.plan.explain()
     own, whole = step_flops(model, plain, pairs())
     return own / whole
 
@@ -193,6 +193,16 @@ def share_of_arithmetic(end, first_step, options):
 )
 def test_the_work_is_gone(ranks, end, first_step, options, most):
     assert max(ranks(2).run(share_of_arithmetic, end, first_step, options)) < most
+
+
+def explained(end, step):
+    return " ".join(parallel(Random([(step, "causal")] * 2, end), pairs(), batch="local").plan.explain().split())
+
+
+def test_the_plan_says_what_keeps_padding_in(ranks):
+    assert "as cumsum in layers.0 reads every token" in ranks(1).run(explained, "loss", "a running sum")[0]
+    assert "repeated prefixes out of" in (text := ranks(1).run(explained, "logits", "nothing")[0])
+    assert "the model returns a value for every token" in text
 
 
 class LogProbabilities(nn.Module):

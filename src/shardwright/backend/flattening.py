@@ -38,14 +38,20 @@ def with_flat_tokens(routine: Routine) -> tuple[Routine, dict[Value, Node]]:
                     nodes[-1].results, nodes[-1].packed, views[x] = (x,), False, nodes[-1]
         else:
             nodes.append(node)
-            if node.op is RESHAPE and node.operands and node.result.ndim > 2 == node.args[0].ndim:
-                views |= {node.result: node} if as_key(node.args[0].shape[1]) == as_key(node.result.shape[-1]) else {}
+            views |= {node.result: node} if _is_view_of_matrix(node) else {}
     return routine._replace(nodes=nodes), views
 
 
 def without_dead_views(routine: Routine) -> Routine:
     read = {*routine.outputs, *(operand for node in routine.nodes for operand in node.operands)}
     return routine._replace(nodes=[node for node in routine.nodes if node.op is not RESHAPE or node.result in read])
+
+
+def _is_view_of_matrix(node: Node) -> bool:
+    """A mask stays the object that it is, by which attention finds the host's copy of it."""
+    if node.op is not RESHAPE or not node.operands or not node.result.dtype.is_floating_point:
+        return False
+    return node.result.ndim > 2 and as_key(node.args[0].shape[1:]) == as_key(node.result.shape[-1:])
 
 
 def _as_matrix(x: Value) -> Value:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from shardwright import torch_private
 from shardwright.graph.ir import Node, Value, is_elementwise, is_view
 
 
@@ -42,4 +43,4 @@ def _compared(backward: Sequence[Node]) -> set[Value]:
 
 def _is_cheap(node: Node) -> bool:
     """Random operators are wrapped with their seeds, and have no tags."""
-    return is_elementwise(node) or is_view(node)
+    return is_elementwise(node) or is_view(node) or node.op is torch_private.fused_rms_norm

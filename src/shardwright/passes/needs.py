@@ -76,11 +76,11 @@ class Needs:
                 return self._leading(self._flags.by(aten.ne.Scalar, target.shape, target, node["ignored"]), operand)
         if node.op is attention and index in (1, 2):
             keys = self.keys_of(node)
-            return keys and frozenset([self._flags.reshaped(keys, (keys.shape[0], 1, keys.shape[1], 1))])
+            return frozenset([self._flags.reshaped(keys, (keys.shape[0], 1, keys.shape[1], 1))]) if keys else None
         if not need:
             is_known = all(other not in self._unknown for i, other in enumerate(node.operands) if i != index)
             chosen = self._weighted(node, index) or self._picked(node, index) if is_known else None
-            return chosen and self._leading(chosen, operand)
+            return self._leading(chosen, operand) if chosen else None
         moved = [self._through(node, index, result, flags) for flags in need]
         return frozenset(filter(None, moved)) if all(moved) else None
 

@@ -68,6 +68,11 @@ class Region:
         has_gain = self.attention and (self.read or self.contents)
         return _flops(self.nodes) / _flops(self.graph.nodes) if has_gain else 0.0
 
+    def __str__(self) -> str:
+        gains = " and ".join(["padding"] * bool(self.read) + ["repeated prefixes"] * bool(self.contents))
+        gain = f", though calls leave {gains} out of {self.share:.0%} of the arithmetic" * bool(self.share)
+        return f"every token is computed{gain}" + f". Padding stays, as {self.obstacle}" * bool(self.obstacle)
+
     def entries(self) -> list[tuple[Value, Dims]]:
         """The values with tokens that it reads from the rest of the graph."""
         reads = (

@@ -128,7 +128,7 @@ class EntryPoint:
     def _captures(self, call: Call) -> Captures:
         kind = call.key(), ambient(self.world.device), type(self.module).forward
         packs = bool(self._local) and self.world.size == 1 and not self.sharded.summary.staging
-        self._kinds[kind] = self._kinds.pop(kind, None) or Captures(self.world, self._target, packs)
+        self._kinds[kind] = self._kinds.pop(kind) if kind in self._kinds else Captures(self.world, self._target, packs)
         if len(self._kinds) > KEPT_KINDS:
             del self._kinds[next(iter(self._kinds))]
         return self._kinds[kind]

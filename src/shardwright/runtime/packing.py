@@ -32,7 +32,8 @@ class WithCount(NamedTuple):
 class Packing:
     @no_garbage_collection()
     def __init__(self, capture: Capture) -> None:
-        self._capture, self._latest, self._twin = capture, dict[int, Tensor](), None
+        self._capture, self._latest = capture, dict[int, Tensor]()
+        self._twin: Capture | None = None
         self._symbols, numbers = capture.symbols.moved(capture.symbols.examples, SOME_COUNT)
         with self._symbols.reasoning():
             graph = capture.graph.with_numbers(numbers)
@@ -55,8 +56,8 @@ class Packing:
             given | dict(zip(inputs, call.tensors, strict=True)), self._numbers((*values, SOME_COUNT))
         )
         count, whole = len(found.places), len(found.slots)
-        if self._region.read:  # then one program serves all calls, as a list of every token costs little
-            pays = count < WORTH * whole or self._twin is not None
+        if self._region.read:  # one program then serves all calls, as a list of every token costs little
+            pays = shown < whole or count < WORTH * whole or self._twin is not None
         else:  # the capture's own backward leaves padding out
             pays = (1 + 2 * call.grad_enabled) * count < WORTH * (whole + 2 * call.grad_enabled * shown)
         if not pays or count < 2:

@@ -10,6 +10,7 @@ from shardwright.layout.layout import Held, Layout, Shape, unheld
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.prediction import Figures
 from shardwright.lowering.staging import Staging
+from shardwright.passes.tokens import Region, may_gain
 from shardwright.pipeline.prediction import Stages
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.candidates import decision_of
@@ -54,6 +55,8 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
     reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
     staging, program = solution.staging, outcome.program
     is_divided = solution.mesh.size > (staging.stages if staging else 1)
+    packs = graph.is_local and not request.team_axes(solution.mesh) and not staging and not graph.plain
+    tokens = [str(Region(graph))] if packs and may_gain(graph) else []
 
     def stored(name: str, value: Value) -> Layout:
         if not staging or name not in staging.homes:
@@ -78,7 +81,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         dict(graph.plain),
         tuple(blocks(graph)),
         outcome.gap,
-        tuple(sorted({strategy.rule.assumes for strategy in strategies.values()} - {""})),
+        (*sorted({strategy.rule.assumes for strategy in strategies.values()} - {""}), *tokens),
         staging,
         tuple(program.by_stage()) if isinstance(program, Stages) else (),
     )

@@ -18,7 +18,7 @@ NAMES = (
     "shares",
     "startup",
     "whole_script",
-    "sft",
+    "jobs",
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -4,8 +4,8 @@
     python -m benchmarks.jobs dpo --pairs trl-lib/ultrafeedback_binarized
 
 The texts are paragraphs of Python's language reference: one is a prompt, the next is its answer, and the one after is
-rejected. `--pairs` takes a data set of real preferences from the hub instead. Both entrants get fresh one-thread ranks,
-empty caches and the same settings for the allocator, and Shardwright's time includes measuring the machine and planning.
+rejected. `--pairs` takes a data set of real preferences from the hub. Both entrants get fresh one-thread ranks, empty
+caches and the same settings for the allocator, and Shardwright's time includes measuring the machine and planning.
 The entrants take turns to go first, as a machine's speed drifts. It fails if Shardwright is slower over all rounds, or
 if a step's gradient norm differs by more than 0.5%. For GRPO only the first counts, as rounding may change a sample.
 """

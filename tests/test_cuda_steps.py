@@ -24,22 +24,12 @@ def steps(*jobs):
     return zip(rows[::2], rows[1::2], strict=True)
 
 
-def test_sft_runs_every_block_captured():
-    for theirs, ours in steps("sft", "sft-lora-padded"):
-        check(theirs, ours)
-        assert ours["plain_blocks"] == 0
-
-
-def test_dpo_trains():
-    for theirs, ours in steps("dpo-padded", "dpo-lora"):
-        check(theirs, ours)
-        assert ours["plain_blocks"] <= LAYERS  # the reference's
-
-
-def check(theirs, ours):
-    assert theirs["plain_blocks"] == theirs["blocks"] >= LAYERS
-    assert theirs["by_operator"]["masked_scatter"], "TRL did not take its CUDA branch"
-    assert math.isfinite(ours["loss"]) and not ours["full_logits"]
-    assert 0 < ours["bytes"] <= 2.5 * theirs["bytes"]
-    assert ours["collectives"] <= 2.5 * theirs["collectives"]
-    assert ours["operators"] <= 1.6 * theirs["operators"]
+@pytest.mark.parametrize("jobs", [("sft", "sft-lora-padded"), ("dpo-padded", "dpo-lora")])
+def test_every_block_is_captured_and_the_host_does_less_than_under_fsdp2(jobs):
+    for theirs, ours in steps(*jobs):
+        assert theirs["plain_blocks"] == theirs["blocks"] >= LAYERS and ours["plain_blocks"] == 0
+        assert ours["by_operator"]["masked_scatter"], "TRL did not take its CUDA branch"
+        assert math.isfinite(ours["loss"]) and not ours["full_logits"] and ours["meetings"] <= 8
+        assert all(ours[count] <= theirs[count] for count in ("collectives", "kernels", "operators")), (ours, theirs)
+        # The embedding and TRL's head read float32 weights under DDP, and so here, and they are most of this model.
+        assert 0 < ours["bytes"] <= 1.6 * theirs["bytes"]

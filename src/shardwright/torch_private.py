@@ -362,6 +362,10 @@ def strided_shard(dim: int, outer: int) -> Any:
     return Shard(dim) if outer == 1 else _StridedShard(dim, split_factor=outer)
 
 
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def scale_all(tensors: list[torch.Tensor], factor: Any) -> None:
     """A factor of 1 costs nothing, where it can be read without waiting for a device."""
     if tensors and not (factor.is_cpu and factor.tolist() == 1):

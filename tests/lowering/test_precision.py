@@ -1,13 +1,22 @@
+import contextlib
+import copy
+import itertools
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
 from tests.lowering.test_memory import stack
+from shardwright.comm.pending import recording
+from tests.runtime.small import assert_same, gradients, parallel
 from tests.support.compare import run_simulated, run_whole, shard_of, solution_for, tensors_in
 from tests.support.models import CASES
+
+ROOMY = {"pins": {"*.up.weight": ("dp", None)}}
 
 
 def operand_types(nodes, wanted):
@@ -16,7 +25,7 @@ def operand_types(nodes, wanted):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "dit", "resnet"])
-def test_bf16_computes_and_gathers_in_bf16_and_reduces_in_float32(name):
+def test_bf16_computes_and_gathers_in_bf16_and_sums_in_float32(name):
     torch.manual_seed(0)
     model, batch, mesh = CASES[name].build().float(), CASES[name].batch(1, 4, 12), sw.Mesh(dp=2)
     solution = solution_for(model, (), batch, mesh=mesh, recipe={"fsdp": "dp"}, precision="bf16")
@@ -28,7 +37,7 @@ def test_bf16_computes_and_gathers_in_bf16_and_reduces_in_float32(name):
 
     assert operand_types(nodes, lambda node: node.op is torch.ops.aten.mm.default) == {torch.bfloat16}
     assert operand_types(nodes, moves_weights("all_gather")) == {torch.bfloat16}
-    assert operand_types(nodes, moves_weights("reduce_scatter")) == {torch.float32}
+    assert operand_types(nodes, moves_weights("reduce_scatter")) == {torch.bfloat16}
 
     outputs, _, _, _ = run_whole(model, (), batch)
     tensors_in(model(**batch))[0].backward()
@@ -40,6 +49,27 @@ def test_bf16_computes_and_gathers_in_bf16_and_reduces_in_float32(name):
     exact = [shard_of(model.get_parameter(v.name).grad, solution.layout(v), mesh, 0).flatten() for v in found]
     similarity = torch.cosine_similarity(torch.cat([grad.flatten() for grad in found.values()]), torch.cat(exact), 0)
     assert similarity > 0.97
+
+
+def compare_autocast(calls):
+    """With DDP's way: each rank's gradient is rounded to bf16, and the sum of those is not."""
+    plain, x = stack(2).float(), torch.randn(calls, 4, 12, generator=torch.Generator().manual_seed(dist.get_rank()))
+    with torch.autocast("cpu", torch.bfloat16):
+        model = parallel(copy.deepcopy(plain), {"input": x[0]}, batch="local", mesh=sw.Mesh(dp=2), **ROOMY)
+    with recording() as sent:
+        for each, number in itertools.product((model, plain), range(calls)):
+            with model.no_sync() if number < calls - 1 else contextlib.nullcontext():
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = each(input=x[number]).float().square().sum()
+                loss.backward()
+    for parameter in plain.parameters():
+        dist.all_reduce(parameter.grad.div_(2))
+    assert_same(gradients(model), gradients(plain), 1e-6)
+    return sum(traffic.bytes for traffic in sent if traffic.kind == "reduce_scatter")
+
+
+def test_autocast_sends_terms_in_bf16_unless_it_has_added_some_up(ranks):
+    assert ranks(2).run(compare_autocast, 1)[0] < 0.6 * ranks(2).run(compare_autocast, 3)[0]
 
 
 def test_recomputed_blocks_cast_their_weights_again():

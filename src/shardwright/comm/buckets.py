@@ -90,6 +90,20 @@ def route_bucket(
     return pending
 
 
+def scatter_and_widen(
+    group: Group, tensors: Sequence[Tensor], routes: Sequence[Route], dtype: torch.dtype, module: str = ""
+) -> Pending[list[Tensor]]:
+    """Start a reduce-scatter whose terms travel in their own type, and are summed in a wider one."""
+    me, counts = group.index, peer_counts(route.sends for route in routes)
+    outgoing, terms = own_messages(tensors, routes), tensors[0].new_empty(group.size, counts[me])
+
+    def start() -> Sequence[Waitable]:
+        return group.all_to_all(terms.view(-1), outgoing, [counts[me]] * group.size, counts)
+
+    traffic = Traffic("reduce_scatter", group, (sum(counts) - counts[me]) * outgoing.element_size())
+    return Pending(traffic, start, lambda: unpack(terms.sum(0, dtype=dtype), [route.shape for route in routes]), module)
+
+
 class _Messages:
     """One to each peer, and one from each."""
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from shardwright import torch_private
 from shardwright.comm.routes import Boxes, Route, select
 
 
@@ -19,6 +20,14 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) == 1:  # flattening a strided one would copy it a second time
         return tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
     return torch.cat(list(map(torch.flatten, tensors)))
+
+
+def as_one_type(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Flat, and cast by one kernel."""
+    counts = list(map(Tensor.numel, tensors))
+    parts = tensors[0].new_empty(sum(counts), dtype=dtype).split_with_sizes(counts)
+    torch_private.copy_all(parts, list(map(torch.flatten, tensors)))
+    return parts
 
 
 def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -56,6 +56,9 @@ class Prices:
         latency = (cluster.network.latency + (neighbours - 1) * cluster.link.latency) / neighbours
         return Link(min(cluster.link.bandwidth, ports * cluster.network.bandwidth), latency, cluster.network.overlap)
 
+    def is_within_host(self, axes: tuple[int, ...]) -> bool:
+        return self.link(axes) is self.cluster.link
+
     def _latency(self, kind: str, axes: tuple[int, ...]) -> float:
         ranks = math.prod(self.mesh.shape[axis] for axis in axes)
         hops = 1 if kind in ("permute", "send") else min(ranks - 1, 4 * math.log2(ranks))  # large groups use trees

@@ -88,7 +88,7 @@ def accumulating(phase: BackwardPhase, stops: Taps, added: Taps, fuses: bool) ->
     additions, totals, new, ends = Additions(nodes), [], dict[Value, Value](), dict[Value, Value]()
     for leaf, place in added.items():
         term, _, onward = phase.taps[leaf][place]
-        totals.append(Value.like(term, "sum"))
+        totals.append(Value(term.shape, phase.taps[leaf][-1].value.dtype, name="sum"))
         readers = sum(node.operands.count(term) for node in onward if node not in spared)
         new[term] = additions.add(totals[-1], term, readers, fuses)
     for (leaf, place), total in zip(added.items(), totals, strict=True):
@@ -98,5 +98,11 @@ def accumulating(phase: BackwardPhase, stops: Taps, added: Taps, fuses: bool) ->
             arguments = node.arguments(lambda value: new.get(value, value))
             additions.becomes[node][0] = node.calling(node.op, *arguments)
     nodes = [*additions.first, *(each for node in nodes for each in additions.becomes[node])]
-    last = finishing(nodes, [ends.get(leaf) or new.get(way[-1].value, way[-1].value) for leaf, way in ways.items()])
+    gradients = []
+    for leaf, way in ways.items():
+        end, dtype = ends.get(leaf) or new.get(way[-1].value, way[-1].value), phase.taps[leaf][-1].value.dtype
+        if end.dtype != dtype:  # a term that would have been widened as it was reduced
+            nodes.append(Node(aten._to_copy.default, (end,), {"dtype": dtype}, [end := Value(end.shape, dtype)]))
+        gradients.append(end)
+    last = finishing(nodes, gradients)
     return Routine([*phase.routine.inputs, *totals], [*nodes, *last], [node.result for node in last])

@@ -133,13 +133,16 @@ class Backward:
     def _contribute(self, value: Value, used_as: Layout, term: Local, module: str) -> None:
         if value.node and value.node.op is parameter:  # which has one user, so that this term is all
             steps = backward_path(self.solution.layout(value), used_as)
-            term = self.rank.transfers.cast(term, as_stored(value).dtype, module, self.tasks)
+            # Narrow terms that travel as they are, and are summed wide, give the same sum for half the bytes.
+            # That takes a message between each two ranks, which only a host's own links carry as fast as a ring.
+            if not (steps and steps[0].kind == "reduce_scatter" and self.solution.prices.is_within_host(steps[0].axes)):
+                term = self.rank.transfers.cast(term, as_stored(value).dtype, module, self.tasks)
             if term.value in self._tapped:  # as both operands of a sum get, and each may be added to
                 alias = Node(aten.alias.default, (term.value,), {}, [Value.like(term.value)], module)
                 self.tasks.append(Task("light", [alias], after(term), module))
                 term = Local(alias.result, self.tasks[-1])
             self._tapped.add(term.value)
-            if bucket := self._buckets.add((value, term, steps), as_stored(value), steps):
+            if bucket := self._buckets.add((value, term, steps), as_stored(value), steps, term.value.dtype):
                 self._reduce(bucket)
             return
         terms, layout = self._terms.setdefault(value, {}), gradient_layout(used_as)

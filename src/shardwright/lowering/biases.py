@@ -24,7 +24,8 @@ def with_fused_biases(routine: Routine) -> Routine:
         rows, bias = node.operands
         shaping = sole_source(rows, aten.reshape.default, put_results)  # the rows left out need no bias
         product = sole_source(shaping.operands[0] if shaping else rows, aten.mm.default)
-        if not product or bias.dtype != rows.dtype or not bias.shape == rows.shape[-1:] == product.result.shape[1:]:
+        is_bias = bias.ndim == 1 and bias.dtype == rows.dtype
+        if not product or not is_bias or not bias.shape == rows.shape[-1:] == product.result.shape[1:]:
             continue
         if bias not in makers or places[makers[bias]] < places[product]:  # it may still be on its way
             nodes[product] = product.calling(aten.addmm.default, (bias, *product.args), {})

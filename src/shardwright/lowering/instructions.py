@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from shardwright.comm.buckets import reduce_bucket, route_bucket
+from shardwright.comm.buckets import reduce_bucket, route_bucket, scatter_and_widen
 from shardwright.comm.group import Group
+from shardwright.comm.packing import as_one_type
 from shardwright.comm.pending import CollectiveKind, Pending
 from shardwright.comm.routes import Route
 from shardwright.graph.ir import Op, op_name, signature
@@ -44,15 +45,16 @@ class Start(Sized):
         route: Callable[[Shape, Step], Route],
         module: str,
         for_weights: bool,
+        dtype: torch.dtype,
     ) -> None:
-        """`moves` has each tensor's whole shape and step. An all-reduce needs none."""
+        """`moves` has each tensor's whole shape and step. An all-reduce needs none. `dtype` is that of the results."""
         self.kind, self.group, self.moves, self.module, self.for_weights = kind, group, moves, module, for_weights
-        self.in_place, self._route = False, route
+        self.in_place, self._route, self._dtype = False, route, dtype
         self.__name__, self.has_symbols = f"start_{kind}", bool(symbolic_in(moves))
 
     def at(self, sizes: Any) -> "Start":
         moves = with_numbers(self.moves, sizes.numbers)
-        return Start(self.kind, self.group, moves, self._route, self.module, self.for_weights)
+        return Start(self.kind, self.group, moves, self._route, self.module, self.for_weights, self._dtype)
 
     @functools.cached_property
     def routes(self) -> list[Route]:
@@ -62,6 +64,10 @@ class Start(Sized):
     def __call__(self, *tensors: Tensor) -> Pending[list[Tensor]]:
         if self.kind == "all_reduce":
             return reduce_bucket(self.group, tensors, owned=self.in_place, lasting=self.for_weights, module=self.module)
+        if self.kind == "reduce_scatter" and all(x.dtype != self._dtype for x in tensors):
+            return scatter_and_widen(self.group, tensors, self.routes, self._dtype, self.module)
+        if any(x.dtype != self._dtype for x in tensors):
+            tensors = tuple(as_one_type(tensors, self._dtype))
         return route_bucket(self.kind, self.group, tensors, self.routes, self.module)
 
 

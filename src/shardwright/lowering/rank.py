@@ -90,5 +90,6 @@ class Rank:
             for value, layout in zip(node.operands, strategy.operands, strict=True):
                 if value in self.weights and value.node and value.node.op is parameter:
                     steps = forward_path(self.solution.layout(value), layout)
-                    filled.append(buckets.add((value, data_layout(layout)), value, steps))
+                    is_gathered_once = strategy.rule.eager or strategy.rule.looks_up  # and backward's must not drag it
+                    filled.append(buckets.add((value, data_layout(layout)), value, steps, is_gathered_once))
         return {use: bucket for bucket in (*filled, *buckets.rest()) for use in bucket}

@@ -49,7 +49,7 @@ class Transfers:
                 tasks.append(task)
                 task.role, task.sending = "start", prices[0].latency
                 for whole, step, price in zip(wholes, steps, prices, strict=True):
-                    task.sending += whole.bytes * price.sending
+                    task.sending += whole.bytes * price.sending * parts[0].value.dtype.itemsize / whole.dtype.itemsize
                     task.buffer_bytes += whole.bytes * max(
                         largest_share(x, self.mesh) for x in (step.source, step.target)
                     )
@@ -96,15 +96,16 @@ class Transfers:
         wholes, steps, operands, results = zip(*moves, strict=True)
         kind, group = cast(CollectiveKind, steps[0].kind), self.groups(steps[0].axes)
         routed = tuple((whole.shape, step) for whole, step in zip(wholes, steps, strict=True) if kind != "all_reduce")
-        start = Start(kind, group, routed, self._route, task.module, task.for_weights)
-        boxes, item_bytes = [self._own_boxes(*move) for move in with_numbers(routed, example)], wholes[0].dtype.itemsize
+        start = Start(kind, group, routed, self._route, task.module, task.for_weights, wholes[0].dtype)
+        boxes = [self._own_boxes(*move) for move in with_numbers(routed, example)]
+        item_bytes, widens = operands[0].dtype.itemsize, operands[0].dtype != wholes[0].dtype
         if kind == "all_reduce":
             traffic = all_reduce_traffic(group, sum(operand.bytes for operand in operands))
         else:
             traffic = Traffic(kind, group, sum(_sent(kind, group.size, *pair) for pair in boxes) * item_bytes)
         is_unpacked = kind != "reduce_scatter" and len(routed) > 1  # by the wait, into a tensor for each
         handle = Value((0 if is_unpacked else sum(result.bytes for result in results),), torch.uint8, name="pending")
-        staging = Value((_staged(kind, group.size, boxes) * item_bytes,), torch.uint8, name="staging")
+        staging = Value((_staged(kind, group.size + 2 * widens, boxes) * item_bytes,), torch.uint8, name="staging")
         task.nodes = [Node(start, operands, {}, [staging, handle], task.module)]
         task.traffic = [traffic]
         return handle

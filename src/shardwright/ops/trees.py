@@ -49,7 +49,7 @@ def in_one_call(
 ) -> Tensor:
     """By the flash kernel over variable lengths. Each branch gets a copy of its ancestors' keys before its own."""
     paths, edges, longest = _paths(tree, q.device)
-    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
     k, v = (x.contiguous() if paths is None else x.index_select(0, paths) for x in (k, v))
     # Where there are more keys than queries, this kernel's causality lines their ends up.
     out = torch.ops.aten._flash_attention_forward(

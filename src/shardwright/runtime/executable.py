@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NONE, Sum, Taps, accumulating
 from shardwright.lowering.biases import with_fused_biases
+from shardwright.lowering.casts import with_fewer_casts
 from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.packed import with_packed_rows
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
@@ -56,7 +57,10 @@ class Executable:
         ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
         routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
-        self._routine, self._forwards = routine, {(False, False): self._function(routine, program.differentiable)}
+        self._routine, self._forwards = (
+            routine,
+            {(False, False): self._function(routine, program.differentiable, self.saved)},
+        )
         self._backwards: dict[Hashable, Function] = {}
         self._ways: dict[Outputs, dict[Value, list[Layout]]] = {}
         self.gathered = list(program.gathered)
@@ -102,7 +106,7 @@ class Executable:
             nodes = [node for node in nodes if not (takes and node in self.program.gathering)]
             with self._symbols.reasoning():
                 routine = Routine(inputs + weights * takes, nodes, outputs + weights * gives)
-                self._forwards[takes, gives] = self._function(routine, self.differentiable)
+                self._forwards[takes, gives] = self._function(routine, self.differentiable, self.saved)
         return self._forwards[takes, gives]
 
     def phase(self, outputs: Outputs) -> BackwardPhase:
@@ -154,9 +158,10 @@ class Executable:
         grads.clear()
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
-    def _function(self, routine: Routine, outputs: Outputs) -> Function:
+    def _function(self, routine: Routine, outputs: Outputs, saved: Collection[Value] = ()) -> Function:
         fuser, device = self._fuser, self.device
-        routine = routine if fuser else without_dead_views(with_flat_tokens(routine)[0])
+        if not fuser:
+            routine = with_fewer_casts(without_dead_views(with_flat_tokens(routine)[0]), saved)
         routine = self._lookups.general(routine) if self._symbols.variables else routine
         if fuser:
             routine = fuser.fuse(routine, self.program.light_seconds(outputs))

@@ -153,6 +153,13 @@ def flash_backward(grad, q, k, v, out, lse, query_edges, key_edges, *rest, scale
     return gradients
 
 
+@kernel("_fused_rms_norm", ["CUDA"])
+def rms_norm(x, shape, weight, eps):
+    eps = torch.finfo(_wide(x).dtype).eps if eps is None else eps
+    inverse = (_wide(x).square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return (x * inverse if weight is None else x * inverse * weight).to(x.dtype).contiguous(), inverse
+
+
 @kernel("_fused_rms_norm_backward")
 def rms_norm_backward(grad, x, shape, inverse, weight, wanted):
     dims, normed = tuple(range(-len(shape), 0)), x * inverse

@@ -9,6 +9,7 @@ NAMES = (
     "overlap",
     "long_memory",
     "loading",
+    "saving",
     "varying",
     "grid",
     "race",

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from shardwright import torch_private
+from shardwright.checkpoint import background
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import require_equal
 from shardwright.ranks.world import World
@@ -22,6 +23,7 @@ def owner_of(model: nn.Module) -> ShardedModel:
 def shared_folder(folder: str | os.PathLike[str], world: World, what: str) -> Path:
     """The first thing that the ranks do together, when they are about to do `what`."""
     world.control.begin(what)
+    background.settle(world)
     path = world.together(lambda: _as_path(folder))
     require_equal(world, {"the folder": str(path)}, "Pass the same one on every rank, since it holds the whole model")
     return path

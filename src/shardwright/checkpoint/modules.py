@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwright import torch_private
 from shardwright.capture.state import registered_tensors
-from shardwright.checkpoint.parts import Part, empty_on_cpu, part_of
+from shardwright.checkpoint.parts import Part, empty_on_cpu, part_of, part_to_write
 from shardwright.checkpoint.records import tensors_in, with_tensors
 from shardwright.errors import ShardwrightError, refusing
 from shardwright.ranks.world import World
@@ -38,7 +38,7 @@ def model_parts(state: State, world: World) -> dict[str, Part]:
     parts = {}
     for index, (name, x) in enumerate(agreed_tensors(state, world).items()):
         if sharding_of(x):
-            parts[f"model.{name}"] = part_of(x)
+            parts[f"model.{name}"] = part_to_write(x, index)
             continue
         if _is_spread(x):
             with world.control.running("gather tensors for a checkpoint"):

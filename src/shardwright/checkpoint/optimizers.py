@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwright import torch_private
-from shardwright.checkpoint.parts import Part, empty_on_cpu, part_of
+from shardwright.checkpoint.parts import Part, empty_on_cpu, part_to_write
 from shardwright.checkpoint.records import dtensors_in, with_tensors
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
@@ -43,7 +43,7 @@ def optimizer_contents(optimizer: Optimizer, groups: Groups) -> tuple[dict[str, 
         for key, value in entries.items():
             if sharding and (own := sharding_of(value)) and own.matches(sharding):
                 sharded.append((name, key, value.dtype))
-                parts[f"optimizer.{name}.{key}"] = part_of(value)
+                parts[f"optimizer.{name}.{key}"] = part_to_write(value, len(parts))
             else:
                 plain[name][key] = value
     return {

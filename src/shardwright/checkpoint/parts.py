@@ -5,12 +5,15 @@ reader would run any code in the checkpoint's index.
 """
 
 import io
+import pickle
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
@@ -21,6 +24,8 @@ from shardwright.errors import ShardwrightError, refusing
 from shardwright.ranks.world import World
 from shardwright.tensors.sharded import ShardedTensor
 from shardwright.tensors.shards import Block, Sharding
+
+EARLIER = "Any earlier checkpoint is whole."
 
 
 class Part(NamedTuple):
@@ -42,23 +47,51 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype, sharding: Sharding 
     return sharding.wrap(local) if sharding else local
 
 
+def part_to_write(x: Tensor, turn: int) -> Part:
+    """Of a tensor with a sharding. Its replicas take turns."""
+    sharding, part = x.sharding, part_of(x)  # type: ignore[attr-defined]
+    for axis, size in enumerate(sharding.mesh.shape):
+        if axis not in sharding.split_axes:
+            turn, place = divmod(turn, size)
+            part = part if place == sharding.here[axis] else Part(part.shape, [])
+    return part
+
+
+def copied_to_host(parts: dict[str, Part]) -> dict[str, Part]:
+    """The allocators keep this memory for the next save, which then takes no page faults."""
+
+    def copy(x: Tensor) -> Tensor:
+        return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=x.is_cuda)
+
+    copies = {name: Part(part.shape, [(box, copy(x)) for box, x in part.blocks]) for name, part in parts.items()}
+    for device in {x.device for part in parts.values() for _, x in part.blocks if x.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return copies
+
+
 def write_parts(folder: Path, parts: dict[str, Part], world: World) -> None:
-    """Each block is written by one of the ranks that hold it. The first rank must name every tensor."""
+    """Each block must be one rank's alone, and the first rank must name every tensor.
 
-    def prove() -> None:
+    These are the steps of `dcp.save`, on the world's own channel: a process group may be in use on another thread.
+    """
+    planner, writer = _Writing(parts), dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+
+    def write() -> bytes:
+        with refusing(f"Can't write {folder}", EARLIER):
+            writer.set_up_storage_writer(world.rank == 0)
+            plan = writer.prepare_local_plan(planner.create_local_plan())
+            plan = writer.prepare_global_plan([plan] * world.size)[world.rank]
+            return zlib.compress(pickle.dumps((plan, writer.write_data(plan, planner).wait())))  # only one opens it
+
+    def write_index() -> None:
+        plans, results = zip(*(pickle.loads(zlib.decompress(x)) for x in written), strict=True)
+        with refusing(f"Can't write {folder}", EARLIER):
+            writer.finish(metadata := create_default_global_save_plan(list(plans))[1], list(results))
         if found := _first_flaw([(name, part.shape) for name, part in parts.items()], chunks_in(metadata)):
-            raise ShardwrightError(
-                f"Can't write {folder}: {found}. Give every rank the same model. Any earlier checkpoint is whole."
-            )
+            raise ShardwrightError(f"Can't write {folder}: {found}. Give every rank the same model. {EARLIER}")
 
-    try:
-        with world.control.running("write a checkpoint"):
-            writer, group = dcp.FileSystemWriter(folder), world.everyone.process_group
-            metadata = dcp.save({}, storage_writer=writer, planner=_Writing(parts), process_group=group)
-    except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        raise ShardwrightError(f"Can't write {folder}: {cause!r}. Any earlier checkpoint is whole.") from error
-    world.from_first(prove)
+    written = world.gather(world.together(write))
+    world.from_first(write_index)
 
 
 def read_into(folder: Path, tensors: list[tuple[str, Tensor]]) -> None:

@@ -1,6 +1,8 @@
 """Save a job's state, and resume it under any plan."""
 
+import contextlib
 import os
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwright.checkpoint import manifest
+from shardwright.checkpoint import background, manifest
 from shardwright.checkpoint.folders import owner_of, shared_folder
 from shardwright.checkpoint.modules import SavedModel, State, described, model_parts, undoing_a_failure
 from shardwright.checkpoint.optimizers import SavedOptimizer, named_groups, optimizer_contents
-from shardwright.checkpoint.parts import Part, read_into, write_parts
+from shardwright.checkpoint.parts import Part, copied_to_host, read_into, write_parts
 from shardwright.checkpoint.records import read_record, serialised
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import require_equal
@@ -24,23 +26,43 @@ RECORD = "record.pt"  # all that is not sharded or a buffer
 
 
 def save(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None
-) -> None:
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    wait: bool = True,
+) -> Future[None] | None:
     """Replace the folder's checkpoint, atomically. Every rank must call it.
 
     `extra` is plain data or tensors that `load` returns, such as the step and a scheduler's state. Rank 0's is kept.
     A DTensor in it is saved whole.
+
+    With `wait=False` it returns a future once the shards are copied to the host's memory. The next save or load, or
+    the job's end, waits for it, and raises its error unless the script has taken that from the future.
     """
     owner = owner_of(model)
     world, path = owner.world, shared_folder(folder, owner.world, "save a checkpoint")
+    require_equal(world, {"wait=": wait}, "Pass the same on every rank")
+    if not isinstance(wait, bool):
+        raise ShardwrightError(f"wait is {wait!r}. Pass True or False.")
     _check_optimizer(optimizer, world)
     state = world.together(owner.model.state_dict)
     record, parts = world.together(lambda: _contents(owner, state, optimizer, extra))
     record["generators"] = owner.seeds.states(world)
     contents, parts = serialised(record, world), model_parts(state, world) | parts
-    with manifest.replacing(path, world) as data:
-        write_parts(data, parts, world)
-        world.from_first(lambda: manifest.write_durably(data / RECORD, contents))
+    writers = world if wait else background.beside(world)
+    parts = parts if wait else world.together(lambda: copied_to_host(parts))
+    stack = contextlib.ExitStack()
+    data = stack.enter_context(manifest.replacing(path.absolute(), writers))  # the script may change directory
+
+    def finish() -> None:
+        with stack:
+            stack.callback(parts.clear)
+            write_parts(data, parts, writers)
+            writers.from_first(lambda: manifest.write_durably(data / RECORD, contents))
+
+    return finish() if wait else background.start(world, finish, str(path))
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:

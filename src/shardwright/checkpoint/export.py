@@ -19,6 +19,7 @@ from shardwright.checkpoint.records import serialised
 from shardwright.checkpoint.staging import staged
 from shardwright.checkpoint.stored import Cache, Stored
 from shardwright.comm.routes import Box, select
+from shardwright.tensors.sharded import whole_tensor
 from shardwright.tensors.state import distinct_state, whole_on_cpu
 
 FILE_BYTES = 2 << 30  # the first rank holds one file's tensors at a time
@@ -44,9 +45,9 @@ def save_weights(folder: str | os.PathLike[str], model: nn.Module) -> None:
             wholes: Cache = {}
             with world.control.running("gather tensors to export them"):
                 for name in sorted({name for x in contents.values() for name in x.sources}):
-                    whole = whole_on_cpu(tensors[name])
+                    whole = whole_tensor(tensors[name].detach())
                     if world.rank == 0:
-                        wholes[name] = whole
+                        wholes[name] = whole_on_cpu(whole)
             world.from_first(functools.partial(_write, new / file, contents, wholes))
         world.from_first(lambda: others and (new / EXTRA_STATE).write_bytes(extra_state))
         world.from_first(lambda: _describe(new, model, files))

@@ -4,10 +4,10 @@ from shardwright.checkpoint.builders import BUILDERS
 from shardwright.checkpoint.libraries import LIBRARIES
 from shardwright.integrations.accelerator import Accelerate
 from shardwright.integrations.builders import DiffusersBuilder, PeftBuilder, TransformersBuilder
-from shardwright.integrations.methods import Methods
+from shardwright.integrations.methods import SavePretrained
 from shardwright.integrations.pretrained import Diffusers, Transformers
 from shardwright.rules.experts import GROUPED_PRODUCTS
 
-LIBRARIES += [Transformers(), Diffusers(), Methods(), Accelerate()]
+LIBRARIES += [Transformers(), Diffusers(), SavePretrained(), Accelerate()]
 BUILDERS += [TransformersBuilder(), DiffusersBuilder(), PeftBuilder()]
 GROUPED_PRODUCTS.add("transformers::grouped_mm_fallback")

@@ -1,27 +1,29 @@
-"""Let accelerate prepare a parallelized model: with its mixed precision, but without wrapping or moving the model."""
+"""Let accelerate prepare a parallelized model without wrapping or moving it, and save and resume it as under DDP."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from shardwright.checkpoint.libraries import Library
+from shardwright.checkpoint.wholes import fetched, gathered, split_like_parameters
 from shardwright.errors import ShardwrightError
+from shardwright.integrations.kinds import is_parallelized, overriding
+from shardwright.integrations.methods import all_are_saving
 from shardwright.ranks.world import World
-from shardwright.runtime.entry import ATTRIBUTE
-from shardwright.tensors.state import full_state_dict
+from shardwright.runtime.entry import sharded_of
+from shardwright.tensors.state import first_names, full_state_dict
 
 
 class Accelerate(Library):
     def adopt(self, model: nn.Module, world: World) -> None:
         if "accelerate" in sys.modules:
             _extend(sys.modules["accelerate"].Accelerator)
-
-
-def is_parallelized(thing: object) -> bool:
-    return isinstance(thing, nn.Module) and ATTRIBUTE in vars(thing)
 
 
 def check_accelerator(accelerator: Any) -> None:
@@ -67,3 +69,71 @@ def _extend(kind: Any) -> None:
     @replace
     def get_state_dict(old: Any, self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return full_state_dict(model) if is_parallelized(model) else old(self, model, *args, **kwargs)
+
+    @replace
+    def save_model(old: Any, self: Any, model: nn.Module, save_directory: str, *args: Any, **kwargs: Any) -> Any:
+        if not is_parallelized(model):
+            return old(self, model, save_directory, *args, **kwargs)
+        saving = _Saving(self, model, "save_model")
+        state = saving.whole(model.state_dict(), save_directory)
+        with overriding(self, get_state_dict=lambda *args, **kwargs: state if saving.writes else None):
+            return old(self, model, save_directory, *args, **kwargs)
+
+    @replace
+    def save_state(old: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (model := next(filter(is_parallelized, self._models), None)) is None:
+            return old(self, *args, **kwargs)
+        saving = _Saving(self, model, "save_state")
+
+        def make_whole(models: Any, weights: list[Any], folder: str) -> None:
+            """After the script's own hooks, which may have saved some of the weights and dropped them."""
+            holders = *self._optimizers, *self._custom_objects
+            for holder, state in zip(holders, saving.whole([x.state_dict() for x in holders], folder), strict=True):
+                stack.enter_context(overriding(holder, state_dict=lambda state=state: state))
+            wholes = saving.whole(weights, folder)
+            weights[:] = wholes if saving.writes else []
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(overriding(self, get_state_dict=lambda model, unwrap: model.state_dict()))
+            stack.enter_context(self.register_save_state_pre_hook(make_whole))
+            return old(self, *args, **kwargs)
+
+    @replace
+    def load_state(old: Any, self: Any, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any) -> Any:
+        if not any(map(is_parallelized, self._models)):
+            return old(self, input_dir, load_kwargs, **kwargs)
+
+        def read_shards(models: list[nn.Module], folder: str) -> None:
+            for model in filter(is_parallelized, models):
+                stack.enter_context(overriding(model, state_dict=_ties(model.state_dict()).copy))
+            for optimizer in self._optimizers:
+                stack.enter_context(overriding(optimizer, load_state_dict=_loading_shards(optimizer)))
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.register_load_state_pre_hook(read_shards))
+            return old(self, input_dir, {"mmap": True} | (load_kwargs or {}), **{"map_location": "cpu"} | kwargs)
+
+
+class _Saving:
+    """One rank's call of a method that scripts call on all ranks, or on the first alone."""
+
+    def __init__(self, accelerator: Any, model: nn.Module, method: str) -> None:
+        sharded, on_each_node = sharded_of(model), accelerator.project_configuration.save_on_each_node
+        self.writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+        self._world, self._all_are_here = sharded.world, all_are_saving(sharded.device_mesh, sharded.world, method)
+
+    def whole(self, data: Any, folder: str) -> Any:
+        if self._all_are_here:
+            return gathered(data, Path(folder), self._world, self.writes)
+        return fetched(data, Path(folder)) if self.writes else data
+
+
+def _ties(state: dict[str, Any]) -> dict[str, Tensor]:
+    """All that safetensors wants to know of a state dict as it loads. It reads that off the tensors' addresses."""
+    firsts, marks = first_names(state), {name: torch.empty(1, device="cpu") for name in state}
+    return {name: marks[firsts.get(name, name)] for name in state}
+
+
+def _loading_shards(optimizer: Any) -> Callable[[dict[str, Any]], None]:
+    load = optimizer.load_state_dict
+    return lambda state: load(split_like_parameters(state, optimizer))

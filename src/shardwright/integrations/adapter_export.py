@@ -7,8 +7,10 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from shardwright.checkpoint.wholes import gathered
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.methods import gathered, gathered_for_saving, is_a, overriding, staged_with_card
+from shardwright.integrations.kinds import is_a, overriding
+from shardwright.integrations.methods import gathered_for_saving, runs_to_save, staged_with_card
 from shardwright.ranks.world import World
 from shardwright.tensors.state import distinct_state, whole_on_cpu
 
@@ -25,7 +27,7 @@ def export_peft(model: Any, folder: Path, world: World) -> None:
                 f"The adapter {adapter} is trained but not active, and transformers saves only the active one. Export "
                 "each to a folder of its own, after set_adapter."
             )
-    state = gathered_for_saving(model, state, world)
+    state = gathered_for_saving(model, state, folder, world, world.rank == 0)
 
     def save(place: Path, is_main_process: bool) -> None:
         with overriding(model, should_save_on_this_rank=lambda *args: is_main_process):
@@ -40,7 +42,7 @@ def export_peft(model: Any, folder: Path, world: World) -> None:
                 for file in new.rglob(ADAPTER_WEIGHTS) if base else ():
                     written = {name: x.clone() for name, x in load_file(file).items()}
                     save_file(base | written, file, {"format": "pt"})
-        elif is_peft:  # which runs a prompt's encoder to save it
+        elif runs_to_save(model):
             with tempfile.TemporaryDirectory() as unused:
                 save(Path(unused), False)
 
@@ -55,7 +57,7 @@ def export_lora(model: Any, folder: Path, world: World) -> None:
             f"{name} is trained, and diffusers' files of adapters have no place for it. Freeze it, or save "
             "sw.full_state_dict(model)."
         )
-    state |= gathered({k: x for k, x in state.items() if _is_adapter(model, k)}, world, keep=world.rank == 0)
+    state |= gathered({k: x for k, x in state.items() if _is_adapter(model, k)}, folder, world, keep=world.rank == 0)
 
     def write() -> None:
         with staged_with_card(folder) as new, overriding(model, state_dict=lambda *args, **kwargs: dict(state)):

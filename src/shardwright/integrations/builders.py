@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shardwright.capture.state import registered_tensors
 from shardwright.checkpoint.builders import Adapter, Builder, Step
 from shardwright.errors import ShardwrightError, refusing
-from shardwright.integrations.methods import is_a, is_of_diffusers, is_tuner
+from shardwright.integrations.kinds import is_a, is_of_diffusers, is_tuner
 
 LOAD_FIRST = "Load the base model on the CPU before adding these adapters, or pass weights= that hold both."
 # The starts of LoRA that don't look at the base layer's values.

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from shardwright.capture.reach import reachable
 from shardwright.errors import ShardwrightError, refusing
+from shardwright.integrations.kinds import overriding
 
 FIX = "Pass an example of the model's inputs, as in sw.attach(trainer, kwargs=batch)."
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,7 +37,7 @@ def first_call(trainer: Any) -> Arguments:
         for module in trainer.model.modules():
             stack.enter_context(module.register_forward_pre_hook(stop, prepend=True, with_kwargs=True))
         numbers = {name: x for name, x in vars(trainer).items() if type(x) in (int, float)}  # which it may count in
-        stack.enter_context(_holding(trainer, **numbers | {"current_gradient_accumulation_steps": 1}))
+        stack.enter_context(overriding(trainer, **numbers | {"current_gradient_accumulation_steps": 1}))
         try:
             trainer.compute_loss(trainer.model, trainer._prepare_inputs(copy.copy(batch)), num_items_in_batch=items)
         except _Reached as reached:
@@ -59,7 +60,7 @@ def _first_batch(trainer: Any) -> tuple[Any, Any]:
         rows = copy.deepcopy(rows, shared) if isinstance(rows, IterableDataset) else rows
         collator = copy.deepcopy(trainer.data_collator, shared)
     with (
-        _holding(trainer, data_collator=collator, _eval_dataloaders={}, **{name: rows}),
+        overriding(trainer, data_collator=collator, _eval_dataloaders={}, **{name: rows}),
         keeping_random_state(rows, collator),
     ):
         loader = trainer.get_train_dataloader() if name == "train_dataset" else trainer.get_eval_dataloader()
@@ -71,18 +72,6 @@ def _first_batch(trainer: Any) -> tuple[Any, Any]:
     if not batches:
         raise ShardwrightError(f"The trainer's {name} gives no batch. {FIX}")
     return batches[0], items
-
-
-@contextlib.contextmanager
-def _holding(thing: object, **attributes: Any) -> Iterator[None]:
-    before = {name: value for name, value in vars(thing).items() if name in attributes}
-    vars(thing).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(thing)[name]
-        vars(thing).update(before)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
-"""The libraries' own methods that would go wrong on a parallelized model, replaced on that model alone."""
+"""The libraries' own `save_pretrained`, given whole tensors on the ranks that write."""
 
 import contextlib
 import functools
 import inspect
 import logging
 import shutil
-import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwright.checkpoint.folders import make_folder
 from shardwright.checkpoint.libraries import Library
 from shardwright.checkpoint.staging import staged
+from shardwright.checkpoint.wholes import fetched, gathered
+from shardwright.integrations.kinds import has_adapters, is_a, is_of_diffusers, is_of_transformers, overriding
 from shardwright.ranks.control import digest
 from shardwright.ranks.roll_call import all_are_here
 from shardwright.ranks.world import World, job_name
-from shardwright.tensors import fetching
 from shardwright.tensors.sharded import ShardedTensor
-from shardwright.tensors.state import whole_on_cpu
 
 log = logging.getLogger("shardwright")
 # A rank waits so long for the others to save too. Scripts often save on the first alone, and seldom on another.
@@ -31,65 +30,26 @@ FIRST_RANKS_SECONDS, WRITERS_SECONDS, OTHER_RANKS_SECONDS = 5, 20, 60
 State = dict[str, Any]
 
 
-class Methods(Library):
+class SavePretrained(Library):
     def adopt(self, model: nn.Module, world: World) -> None:
         for module in model.modules():
-            if saves_itself(module):
+            if is_a(module, "peft", "PeftModel") or is_of_transformers(module) or is_of_diffusers(module):
                 vars(module)["save_pretrained"] = _saving_whole(module, world)
-            if is_a(module, "transformers.modeling_utils", "PreTrainedModel"):
-                vars(module)["enable_input_require_grads"] = _hooking_once(module)
 
 
-def is_a(thing: object, module: str, name: str) -> bool:
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+def gathered_for_saving(model: nn.Module, state: State, folder: Path, world: World, writes: bool) -> State:
+    """With all ranks. What the model's library will write is whole where it `writes`."""
+    return state | gathered(_to_be_written(model, state), folder, world, writes or runs_to_save(model))
 
 
-def has_adapters(model: nn.Module) -> bool:
-    return is_a(model, "peft", "PeftModel") or bool(vars(model).get("_hf_peft_config_loaded"))
+def fetched_for_saving(model: nn.Module, state: State, folder: Path) -> State:
+    """On one rank alone."""
+    return state | fetched(_to_be_written(model, state), folder)
 
 
-def is_of_diffusers(module: nn.Module) -> bool:
-    return is_a(module, "diffusers.models.modeling_utils", "ModelMixin")
-
-
-def is_tuner(module: nn.Module) -> bool:
-    """A layer to which peft has added adapters."""
-    return is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
-
-
-def saves_itself(model: nn.Module) -> bool:
-    return (
-        is_a(model, "peft", "PeftModel")
-        or is_a(model, "transformers.modeling_utils", "PreTrainedModel")
-        or is_of_diffusers(model)
-    )
-
-
-def gathered_for_saving(model: nn.Module, state: State, world: World, writes: bool | None = None) -> State:
-    """With all ranks. What the model's library will write is whole where it `writes`, by default on the first.
-
-    peft looks at its adapters on every rank.
-    """
-    keep = (world.rank == 0 if writes is None else writes) or is_a(model, "peft", "PeftModel")
-    return state | gathered(_to_be_written(model, state), world, keep)
-
-
-def gathered(tensors: Mapping[Any, Tensor], world: World, keep: bool) -> dict[Any, Tensor]:
-    """One at a time, so that a rank that keeps none never holds more."""
-
-    def gather(x: Tensor) -> Tensor:
-        whole = whole_on_cpu(x)
-        return whole if keep else x
-
-    world.control.begin("save the model")
-    with world.control.running("gather tensors to save them"):
-        return _each_once(tensors, gather)
-
-
-def _each_once(tensors: Mapping[Any, Tensor], convert: Callable[[Any], Tensor]) -> dict[Any, Tensor]:
-    """Tied tensors stay tied."""
-    converted = {key: convert(x) for key, x in {id(x): x for x in tensors.values()}.items()}
-    return {name: converted[id(x)] for name, x in tensors.items()}
+def runs_to_save(model: Any) -> bool:
+    """peft runs a prompt's encoder to save it, which takes all ranks."""
+    return is_a(model, "peft", "PeftModel") and any(x.is_prompt_learning for x in model.peft_config.values())
 
 
 def _to_be_written(model: Any, state: State) -> dict[str, ShardedTensor]:
@@ -120,12 +80,11 @@ def _saving_whole(model: Any, world: World) -> Callable[..., Any]:
         if not all_are_here(next(iter(sharded.values())).device_mesh, "save_pretrained", seconds):
             if not save.would_write or _came_late(save.folder, sharded, world):
                 return make_folder(save.folder)
-            return save.run(fetched_for_saving(model, save.state), True)
+            return save.run(fetched_for_saving(model, save.state, save.folder), True)
         world.control.begin("save the model")
         writes = _is_chosen(save, world)
-        state = gathered_for_saving(model, save.state, world, writes)
-        takes_part = writes or is_a(model, "peft", "PeftModel")  # which runs a prompt's encoder to save it
-        return world.together(lambda: save.run(state, writes) if takes_part else None)
+        state = gathered_for_saving(model, save.state, save.folder, world, writes)
+        return world.together(lambda: save.run(state, writes) if writes or runs_to_save(model) else None)
 
     return save_pretrained
 
@@ -151,7 +110,7 @@ class _Save:
         self.options = digest({name: x for name, x in self._arguments.items() if name not in neutral})
 
     def run(self, state: State, writes: bool) -> Any:
-        state = _each_once(state, lambda x: x.detach() if isinstance(x, Tensor) else x)
+        state = {name: x.detach() if isinstance(x, Tensor) else x for name, x in state.items()}
         arguments = self._arguments | ({} if writes else {"is_main_process": False})
         if arguments.get("state_dict") is not None:
             arguments["state_dict"] = state
@@ -206,37 +165,3 @@ def all_are_saving(device_mesh: DeviceMesh, world: World, method: str) -> bool:
     if world.rank and not are_here:
         log.warning("Rank %d called %s without all the others, and wrote nothing: rank 0 writes.", world.rank, method)
     return are_here
-
-
-def fetched_for_saving(model: nn.Module, state: State) -> State:
-    """On one rank alone."""
-    return state | _each_once(_to_be_written(model, state), _fetched)
-
-
-def _fetched(x: ShardedTensor) -> Tensor:
-    fetcher = fetching.fetcher_of(x)
-    return fetcher.fetch(x, "save_pretrained") if fetcher else whole_on_cpu(x)
-
-
-@contextlib.contextmanager
-def overriding(model: nn.Module, **methods: Callable[..., Any]) -> Iterator[None]:
-    before = {name: vars(model)[name] for name in methods if name in vars(model)}
-    vars(model).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del vars(model)[name]
-        vars(model).update(before)
-
-
-def _hooking_once(model: Any) -> Callable[[], None]:
-    """Some trainers turn checkpointing off and on in every step, and each new hook would need a new capture."""
-    own = model.enable_input_require_grads
-
-    @functools.wraps(own)
-    def enable_input_require_grads() -> None:
-        if not getattr(model, "_require_grads_hooks", None):
-            own()
-
-    return enable_input_require_grads

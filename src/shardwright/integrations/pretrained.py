@@ -6,7 +6,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from shardwright.checkpoint.libraries import Library
 from shardwright.checkpoint.stored import Stored, converted
 from shardwright.errors import refusing
 from shardwright.integrations.adapter_export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, export_lora, export_peft
-from shardwright.integrations.methods import has_adapters, is_a, is_of_diffusers, is_tuner
+from shardwright.integrations.kinds import has_adapters, is_a, is_of_diffusers, is_of_transformers, is_tuner
 from shardwright.ranks.world import World
 
 
@@ -27,10 +27,14 @@ class Transformers(Library):
         """The first call that asks for hidden states or routers' logits installs the hooks that collect them."""
         hooks = sys.modules.get("transformers.utils.output_capturing")
         for inner in model.modules() if hasattr(hooks, "maybe_install_capturing_hooks") else ():
-            if is_a(inner, "transformers.modeling_utils", "PreTrainedModel") and inner.base_model is inner:
+            if is_of_transformers(inner) and inner.base_model is inner:
                 names = [f"output_{name}" for name in getattr(inner, "_can_record_outputs", None) or ()]
                 if any(kwargs.get(name) or getattr(inner.config, name, False) for name in names):
                     hooks.maybe_install_capturing_hooks(inner)  # type: ignore[union-attr]
+
+    def adopt(self, model: nn.Module, world: World) -> None:
+        for inner in filter(is_of_transformers, model.modules()):
+            vars(inner)["enable_input_require_grads"] = _hooking_once(inner)
 
     def looping_methods(self, model: nn.Module) -> list[str]:
         """A wrapper, such as one for adapters, passes the method on."""
@@ -43,7 +47,7 @@ class Transformers(Library):
         return stored
 
     def as_saved(self, model: nn.Module, state: dict[str, Stored]) -> dict[str, Stored]:
-        if not is_a(model, "transformers.modeling_utils", "PreTrainedModel") or not _has_conversions():
+        if not is_of_transformers(model) or not _has_conversions():
             return state
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -59,7 +63,7 @@ class Transformers(Library):
         if any(map(is_tuner, model.modules())):
             return  # with a configuration, from_pretrained would open it with random weights in those layers
         config: Any = getattr(model, "config", None)
-        if is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
+        if is_of_transformers(model):
             config = copy.deepcopy(config)
             config.architectures = [type(model).__name__]
             for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
@@ -89,6 +93,18 @@ class Diffusers(Library):
 
             model.save_config(folder)
             (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index))
+
+
+def _hooking_once(model: Any) -> Callable[[], None]:
+    """Some trainers turn checkpointing off and on in every step, and each new hook would need a new capture."""
+    own = model.enable_input_require_grads
+
+    @functools.wraps(own)
+    def enable_input_require_grads() -> None:
+        if not getattr(model, "_require_grads_hooks", None):
+            own()
+
+    return enable_input_require_grads
 
 
 def _outermost(model: nn.Module, module: str, name: str) -> Iterator[Any]:

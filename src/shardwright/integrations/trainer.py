@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwright.api.parallelize import parallelize
 from shardwright.checkpoint.staging import staged
+from shardwright.checkpoint.wholes import gathered, split_like_parameters
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.accelerator import check_accelerator, is_parallelized
+from shardwright.integrations.accelerator import check_accelerator
 from shardwright.integrations.first_call import first_call, keeping_random_state
-from shardwright.integrations.methods import all_are_saving, fetched_for_saving, gathered, gathered_for_saving, is_a
+from shardwright.integrations.kinds import is_a, is_parallelized
+from shardwright.integrations.methods import all_are_saving, fetched_for_saving, gathered_for_saving, runs_to_save
 from shardwright.integrations.reference import shard_both
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import sharded_of
 from shardwright.tensors.parameters import Replaced
-from shardwright.tensors.sharded import ShardedTensor
 
 Trainer = TypeVar("Trainer")
 TESTED = "transformers 5.27 and accelerate 1.16"
@@ -92,7 +93,6 @@ def _check(trainer: Any, world: World, options: dict[str, Any]) -> None:
             args.use_liger_kernel,
             "use_liger_kernel changes the model after it has been planned for. Drop it; compile=True fuses operators.",
         ),
-        (args.save_on_each_node, "Only rank 0 saves a sharded model. Drop save_on_each_node, and share the folder."),
         (
             args.ddp_broadcast_buffers is False
             and any(getattr(module, "track_running_stats", False) for module in model.modules()),
@@ -172,20 +172,7 @@ def _move_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         group["params"] = [x.successor if isinstance(x, Replaced) else x for x in group["params"]]
     if state["state"]:
-        optimizer.load_state_dict(_split_like_parameters(state, optimizer))
-
-
-def _split_like_parameters(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    indices = (index for group in state["param_groups"] for index in group["params"])
-    parameters = dict(zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
-
-    def split(x: Any, like: Tensor | None) -> Any:
-        if isinstance(x, Tensor) and isinstance(like, ShardedTensor) and x.ndim and x.shape == like.shape:
-            return like.sharding.wrap(like.sharding.cut(x, x.dtype, like.device))
-        return x.clone() if isinstance(x, Tensor) else x
-
-    entries = state["state"].items()
-    return state | {"state": {i: {k: split(x, parameters.get(i)) for k, x in entry.items()} for i, entry in entries}}
+        optimizer.load_state_dict(split_like_parameters(state, optimizer))
 
 
 @functools.cache
@@ -218,18 +205,19 @@ class _Checkpoints:
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         sharded, save = sharded_of(self.model), super()._save  # type: ignore[misc]
         world, state = sharded.world, state_dict or self.model.state_dict(keep_vars=True)
+        folder = Path(output_dir or self.args.output_dir)
         all_are_due = self.is_in_train and not self._is_overridden("_save") and not self._is_overridden("save_model")
         if not all_are_due and not all_are_saving(sharded.device_mesh, world, "save_model"):
-            if world.rank == 0:
-                save(output_dir, fetched_for_saving(self.model, state))
+            if self.args.should_save:
+                save(output_dir, fetched_for_saving(self.model, state, folder))
             return
-        state = gathered_for_saving(self.model, state, world)
+        state = gathered_for_saving(self.model, state, folder, world, self.args.should_save)
 
         def write() -> None:
             if self.args.should_save:
                 save(output_dir, state)
-            elif is_a(self.model, "peft", "PeftModel"):  # which runs a prompt's encoder to save it
-                self.model.save_pretrained(output_dir or self.args.output_dir, state_dict=state, is_main_process=False)
+            elif runs_to_save(self.model):
+                self.model.save_pretrained(folder, state_dict=state, is_main_process=False)
 
         world.together(write)
 
@@ -237,18 +225,15 @@ class _Checkpoints:
         return getattr(getattr(self, method), "__func__", None) is not getattr(_Checkpoints, method)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        world, state = sharded_of(self.model).world, self.optimizer.state_dict()
-        entries = {(i, key): x for i, entry in state["state"].items() for key, x in entry.items()}
-        sharded = {place: x for place, x in entries.items() if isinstance(x, ShardedTensor)}
-        wholes = entries | gathered(sharded, world, keep=world.rank == 0)
-        state["state"] = {i: {key: wholes[i, key] for key in entry} for i, entry in state["state"].items()}
+        world = sharded_of(self.model).world
+        state = gathered(self.optimizer.state_dict(), Path(output_dir), world, self.args.should_save)
 
         def write() -> None:
             with staged(Path(output_dir)) as new:
                 torch.save(state, new / OPTIMIZER_FILE)
                 torch.save(self.lr_scheduler.state_dict(), new / SCHEDULER_FILE)
 
-        world.from_first(write)
+        world.together(lambda: write() if self.args.should_save else None)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Trainer's own would put the whole state on each device."""
@@ -256,7 +241,7 @@ class _Checkpoints:
         def read(folder: Path) -> None:
             if (folder / OPTIMIZER_FILE).is_file() and (folder / SCHEDULER_FILE).is_file():
                 state = torch.load(folder / OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=True)
-                self.optimizer.load_state_dict(_split_like_parameters(state, self.optimizer))
+                self.optimizer.load_state_dict(split_like_parameters(state, self.optimizer))
                 self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_FILE, weights_only=True))
 
         if checkpoint is not None:

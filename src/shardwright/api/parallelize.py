@@ -135,6 +135,8 @@ def _checked_call(
         raise ShardwrightError(f"weights is {weights!r:.80}. Pass a hub name, or the path of safetensors.")
     if timeout is not None and (type(timeout) not in (int, float) or not 0 < timeout < math.inf):
         raise ShardwrightError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
+    for library in LIBRARIES:
+        library.make_plain(model)
     check_tensors(model)
     return Call(model.forward, args, kwargs)
 

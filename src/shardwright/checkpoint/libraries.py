@@ -29,6 +29,9 @@ class Library:
     def describe(self, model: nn.Module, folder: Path, index: Mapping[str, object]) -> None:
         """Write what the library's loader needs beside the weights."""
 
+    def make_plain(self, model: nn.Module) -> None:
+        """Put plain tensors in place of the library's own kinds. The model computes what it did."""
+
     def set_up(self, model: nn.Module, kwargs: Mapping[str, object]) -> None:
         """Do now what the model would do to itself in this call, which capture would have to refuse once."""
 

@@ -52,7 +52,7 @@ class LocalCalls:
         if plain.is_running or self._gatherer.is_in_backward:
             return plain.run(call)
         if not entry.path:
-            self._share_buffers(entry.activity)
+            self.share_buffers(entry.activity)
         if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
             return plain.run(call)  # which needs no other rank, so that one may evaluate alone
         if call.grad_enabled and not torch_private.is_in_backward():
@@ -140,11 +140,15 @@ class LocalCalls:
     def _buffers(self) -> list[Tensor]:
         return [x for x in self._sharded.model.buffers() if not isinstance(x, ShardedTensor)]
 
-    def _share_buffers(self, activity: str) -> None:
+    def share_buffers(self, activity: str) -> None:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
         world, was_due = self._world, self._buffers_are_due
         self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
-        if not was_due or not (shared := self._buffers()):
+        if (
+            not was_due
+            or not vars(self._sharded.model).get("broadcast_buffers", True)
+            or not (shared := self._buffers())
+        ):
             return
         versions = _versions(shared)
         # An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others.

@@ -81,6 +81,48 @@ def test_accelerate_casts_the_model_but_does_not_wrap_it(ranks, tmp_path):
     ranks(2).run(loop_with_accelerate, tmp_path)
 
 
+@own_accelerate_state()
+def save_state_and_resume(folder):
+    import accelerate
+    from safetensors.torch import load_file
+
+    def train(step):
+        accelerator.backward(model(input_ids=ids + step, labels=ids).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def save_apart(models, states, place):
+        if accelerator.is_main_process and place.name == "hooked":
+            models[0].save_pretrained(place)
+            states.pop()
+
+    ids, results = IDS + dist.get_rank(), []
+    for name in ("ddp", "sharded"):
+        accelerator, model = accelerate.Accelerator(cpu=True), llama()
+        if name == "sharded":
+            sw.parallelize(model, kwargs={"input_ids": ids, "labels": ids}, batch="local", **options("fsdp"))
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.02, eps=1e-3))
+        accelerator.register_save_state_pre_hook(save_apart)
+        train(0)
+        accelerator.save_state(folder / name / "all")
+        with mock.patch.object(methods, "FIRST_RANKS_SECONDS", 0.5):
+            accelerator.save_state(folder / name / "hooked")
+            if accelerator.is_main_process:
+                accelerator.save_state(folder / name / "alone")
+        train(1)
+        places = [folder / name / how for how in ("all", "hooked", "alone")]
+        files = [(load_file(x / "model.safetensors"), torch.load(x / "optimizer.bin")["state"]) for x in places]
+        accelerator.load_state(folder / "ddp" / "all")
+        assert name == "ddp" or all(x["exp_avg"].to_local().numel() < p.numel() for p, x in optimizer.state.items())
+        train(2)
+        results.append((files, weights(accelerator.unwrap_model(model))))
+    assert_close(*results)
+
+
+def test_accelerate_saves_the_state_that_it_does_under_ddp_and_resumes_from_that(ranks, tmp_path):
+    ranks(2).run(save_state_and_resume, tmp_path)
+
+
 def lora(**settings):
     import peft
 

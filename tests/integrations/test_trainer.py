@@ -1,6 +1,7 @@
 """Trainers with sw.attach, against the same trainers under DDP."""
 
 import random
+import weakref
 from unittest import mock
 
 import pytest
@@ -211,6 +212,109 @@ def test_preferences_with_a_reference_model_or_adapters(ranks, tmp_path, style, 
     assert captures_made <= 4  # though the trainer turns checkpointing off and on in every step
 
 
+@own_accelerate_state()
+def try_two_models(folder):
+    import transformers
+
+    results = []
+    for name in ("ddp", "attached"):
+        widths, trials = [8, 16, 24], []
+        trainer = transformers.Trainer(
+            args=transformers.TrainingArguments(**settings(folder / name, max_steps=2, save_strategy="no")),
+            model_init=lambda: llama(intermediate_size=widths.pop()),  # noqa: B023
+            data_collator=unmasked,
+            train_dataset=ROWS,
+        )
+        if name == "attached":
+            sw.attach(trainer, **options("fsdp"))
+        for _ in range(2):
+            earlier = weakref.ref(trainer.model)
+            trainer.train()
+            trials.append((logged(trainer), weights(trainer.model)))
+        results.append(trials)
+    assert_close(*results)
+    assert earlier() is None and all(p.to_local().numel() < p.numel() for p in trainer.model.parameters())
+
+
+def test_each_trial_has_its_model_sharded_and_the_last_one_freed(ranks, tmp_path):
+    ranks(2).run(try_two_models, tmp_path)
+
+
+@own_accelerate_state()
+def find_a_batch_size(folder):
+    trainer = plain_trainer(folder, auto_find_batch_size=True, per_device_train_batch_size=4, max_steps=1)
+    own = trainer.compute_loss
+
+    def compute_loss(model, inputs, **more):
+        loss = own(model, inputs, **more)
+        if len(inputs["labels"]) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return loss
+
+    with pytest.raises(sw.ShardwrightError) as caught:
+        sw.attach(plain_trainer(folder, per_device_train_batch_size=4), memory=1, **options("fsdp"))
+    least = [getattr(caught.value, "least", None)]
+    dist.broadcast_object_list(least)
+    sw.attach(trainer, memory=least[0] - 1, **options("fsdp"))
+    assert trainer._train_batch_size == 3
+    trainer.compute_loss, plain = compute_loss, plain_trainer(folder, max_steps=1)
+    for each in (trainer, plain):
+        each.train()
+    assert_close(weights(trainer.model), weights(plain.model))
+
+
+def test_the_batch_shrinks_until_it_has_a_plan_and_then_until_it_runs(ranks, tmp_path):
+    ranks(2).run(find_a_batch_size, tmp_path)
+
+
+@own_accelerate_state()
+def reinforce(folder, kind, lora):
+    import datasets
+    import peft
+    import transformers
+    import trl
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    def reward(completions, **_):
+        scores.extend(sum(map(ord, text)) % 10 / 10 for text in completions)
+        return scores[-len(completions) :]
+
+    if dist.get_rank() == 0:
+        llama().save_pretrained(folder / "base")
+    dist.barrier()
+    results, sizes = [], {"num_generations": 2, "max_completion_length": 3, "max_steps": 2, "beta": 0.1}
+    for name in ("ddp", "attached"):
+        judge, scores = transformers.LlamaForSequenceClassification(llama(1, num_labels=1).config), []
+        trainer = getattr(trl, f"{kind}Trainer")(
+            transformers.AutoModelForCausalLM.from_pretrained(folder / "base"),
+            [reward, judge],
+            getattr(trl, f"{kind}Config")(**settings(folder / name, **sizes)),
+            train_dataset=datasets.Dataset.from_list([{"prompt": word} for word in WORDS]),
+            processing_class=letters(),
+            reward_processing_classes=[None, letters()],
+            peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None,
+        )
+        # TRL's own sender, with a stand-in for the server.
+        trainer.vllm_generation, sent = object.__new__(VLLMGeneration), {}
+        client = mock.Mock(update_named_params=lambda _, named, sent=sent: sent.update(named))
+        vars(trainer.vllm_generation).update(
+            model=trainer.model, accelerator=trainer.accelerator, _dist=trainer._dist, vllm_client=client
+        )
+        vars(trainer.vllm_generation).update(mode="server", _weight_metadata=None)
+        if name == "attached":
+            sw.attach(trainer, **options("fsdp"))
+        trainer.train()
+        trainer.vllm_generation.sync_weights()
+        results.append((scores, logged(trainer), weights(trainer.model), sent))
+    assert_close(*results)
+    assert {type(x) for x in sent.values()} == (set() if dist.get_rank() else {torch.Tensor})
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("GRPO", True), ("RLOO", False)])
+def test_reinforcement_samples_scores_and_sends_weights_as_under_ddp(ranks, tmp_path, kind, lora):
+    ranks(2).run(reinforce, tmp_path, kind, lora)
+
+
 class Stream(IterableDataset):
     def __init__(self, rows):
         self.rows = rows
@@ -229,8 +333,7 @@ def refuse(folder):
         return str(caught.value)
 
     assert "this is a LlamaForCausalLM" in refusal(llama())
-    assert "auto_find_batch_size" in refusal(plain_trainer(folder, auto_find_batch_size=True))
-    assert "optim='adamw_bnb_8bit'" in refusal(plain_trainer(folder, optim="adamw_bnb_8bit"))
+    assert "optim='lomo'" in refusal(plain_trainer(folder, optim="lomo"))
     assert "kwargs=batch" in refusal(plain_trainer(folder, rows=Stream(row for row in ROWS)))
     trainer = plain_trainer(folder, rows=Stream(rest := iter(ROWS)))
     assert "Drop batch=" in refusal(trainer, batch="global")

@@ -33,7 +33,7 @@ def named_groups(optimizer: Optimizer, model: nn.Module, state: Mapping[str, Any
 def optimizer_contents(optimizer: Optimizer, groups: Groups) -> tuple[dict[str, Any], dict[str, Part]]:
     """Its entries in the record, and the state that is split like its parameter."""
     saved, parameters = optimizer.state_dict(), [pair for group in groups for pair in group]
-    plain, sharded, shared, parts = dict[str, dict[str, Any]](), [], {}, {}
+    plain, sharded, shared, parts = dict[str, dict[str, Any]](), [], {}, dict[str, Part]()
     for index, entries in saved["state"].items():
         if not isinstance(index, int):
             shared[index] = entries

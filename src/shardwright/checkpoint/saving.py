@@ -62,7 +62,10 @@ def save(
             write_parts(data, parts, writers)
             writers.from_first(lambda: manifest.write_durably(data / RECORD, contents))
 
-    return finish() if wait else background.start(world, finish, str(path))
+    if not wait:
+        return background.start(world, finish, str(path))
+    finish()
+    return None
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:

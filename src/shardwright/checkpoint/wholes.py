@@ -5,6 +5,7 @@ maps of that file, whose pages the kernel drops as it needs to.
 """
 
 import copy
+import functools
 import mmap
 import tempfile
 from collections.abc import Callable, Hashable
@@ -37,7 +38,7 @@ def gathered(data: Data, folder: Path, world: World, keep: bool) -> Data:
     for key, x in tensors.items():
         with world.control.running("gather tensors to save them"):
             whole = None if x.is_whole else whole_tensor(x.detach())
-        world.together(lambda: keep and spill.add(key, whole))  # noqa: B023
+        world.together(functools.partial(spill.add, key, whole if keep else None))
     return world.together(lambda: spill.filled_in(data) if keep else data)
 
 

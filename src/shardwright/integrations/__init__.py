@@ -1,4 +1,4 @@
-"""All that knows transformers, diffusers, peft or accelerate. None is imported before the user has imported it."""
+"""All that knows a library of models or a trainer. None is imported before the user has imported it."""
 
 from shardwright.checkpoint.builders import BUILDERS
 from shardwright.checkpoint.libraries import LIBRARIES
@@ -6,8 +6,9 @@ from shardwright.integrations.accelerator import Accelerate
 from shardwright.integrations.builders import DiffusersBuilder, PeftBuilder, TransformersBuilder
 from shardwright.integrations.methods import SavePretrained
 from shardwright.integrations.pretrained import Diffusers, Transformers
+from shardwright.integrations.quantised import BitsAndBytes
 from shardwright.rules.experts import GROUPED_PRODUCTS
 
-LIBRARIES += [Transformers(), Diffusers(), SavePretrained(), Accelerate()]
+LIBRARIES += [Transformers(), Diffusers(), SavePretrained(), Accelerate(), BitsAndBytes()]
 BUILDERS += [TransformersBuilder(), DiffusersBuilder(), PeftBuilder()]
 GROUPED_PRODUCTS.add("transformers::grouped_mm_fallback")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from shardwright.capture.reach import reachable
@@ -16,34 +16,64 @@ from shardwright.errors import ShardwrightError, refusing
 from shardwright.integrations.kinds import overriding
 
 FIX = "Pass an example of the model's inputs, as in sw.attach(trainer, kwargs=batch)."
+SOME_TOKENS = 256  # of a completion with no limit
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Reached(BaseException):
+class Reached(BaseException):
     """Not an Exception, which the trainer's code might catch."""
 
     def __init__(self, module: nn.Module, arguments: Arguments) -> None:
         self.module, self.arguments = module, arguments
 
 
+def call_reached(model: nn.Module, step: Callable[[], object]) -> Reached | None:
+    """Run a step until it calls the model, or a part of it that has weights."""
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise Reached(module, (args, kwargs))
+
+    with contextlib.ExitStack() as stack:
+        for module in (x for x in model.modules() if next(x.parameters(), None) is not None):
+            stack.enter_context(module.register_forward_pre_hook(stop, prepend=True, with_kwargs=True))
+        try:
+            step()
+        except Reached as reached:
+            return reached.with_traceback(None)
+    return None
+
+
 def first_call(trainer: Any) -> Arguments:
     """With all ranks. compute_loss decides what the model is given, so it runs until it reaches the model."""
     batch, items = _first_batch(trainer)
+    generates = isinstance(batch, list) and hasattr(trainer, "max_completion_length")
+    batch = _completed(trainer, batch) if generates else batch
 
-    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _Reached(module, (args, kwargs))
-
-    with contextlib.ExitStack() as stack, refusing("The trainer fails before it calls the model", FIX):
-        for module in trainer.model.modules():
-            stack.enter_context(module.register_forward_pre_hook(stop, prepend=True, with_kwargs=True))
-        numbers = {name: x for name, x in vars(trainer).items() if type(x) in (int, float)}  # which it may count in
-        stack.enter_context(overriding(trainer, **numbers | {"current_gradient_accumulation_steps": 1}))
-        try:
+    def step() -> None:
+        if not generates:
             trainer.compute_loss(trainer.model, trainer._prepare_inputs(copy.copy(batch)), num_items_in_batch=items)
-        except _Reached as reached:
-            if reached.module is trainer.model:
-                return reached.arguments
-    return (), dict(batch)  # the trainer calls the model's parts by themselves
+        elif score := getattr(trainer, "_get_per_token_logps_and_entropies", None):
+            score(trainer.model, *batch.values(), trainer.max_completion_length or SOME_TOKENS)
+
+    numbers = {name: x for name, x in vars(trainer).items() if type(x) in (int, float)}  # which it may count in
+    with (
+        overriding(trainer, **numbers | {"current_gradient_accumulation_steps": 1}),
+        refusing("The trainer fails before it calls the model", FIX),
+    ):
+        reached = call_reached(trainer.model, step)
+        # Or else the trainer calls the model's parts by themselves.
+        return reached.arguments if reached and reached.module is trainer.model else ((), dict(batch))
+
+
+def _completed(trainer: Any, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+    """Like prompts with their longest completions. Generating real ones would call the script's reward functions."""
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    prompt = max(len(tokenizer(str(row.get("prompt")))["input_ids"]) for row in rows)
+    shape = trainer.args.per_device_train_batch_size, prompt + (trainer.max_completion_length or SOME_TOKENS)
+    return {
+        name: torch.ones(shape, dtype=torch.long, device=trainer.args.device)
+        for name in ("input_ids", "attention_mask")
+    }
 
 
 def _first_batch(trainer: Any) -> tuple[Any, Any]:

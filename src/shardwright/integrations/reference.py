@@ -46,6 +46,11 @@ def shard_both(
     parallelize(reference, **own | share)
 
 
+def least_memory(world: World, error: ShardwrightError) -> int:
+    """With all ranks. What a plan needs, if they refused because none fits. Only the first has planned."""
+    return 0 if world.control.ending else world.from_first(lambda: getattr(error, "least", 0))
+
+
 def _shard_trained(
     world: World,
     model: nn.Module,
@@ -71,8 +76,7 @@ def _shard_trained(
         try:
             shard(AS_PLANNED if planned else limited(count))
         except ShardwrightError as error:
-            fault = error
-            if world.control.ending or not (least := world.from_first(lambda: getattr(fault, "least", 0))):
+            if not (least := least_memory(world, error)):
                 raise
             return least
         return 0

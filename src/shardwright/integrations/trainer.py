@@ -1,15 +1,15 @@
-"""The one new line of a script that uses transformers' Trainer, or a subclass such as TRL's."""
+"""The one new line of a script that uses a trainer. Here is transformers', with subclasses such as TRL's."""
 
 import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwright.api.parallelize import parallelize
 from shardwright.checkpoint.staging import staged
@@ -18,11 +18,14 @@ from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerator import check_accelerator
 from shardwright.integrations.first_call import first_call, keeping_random_state
 from shardwright.integrations.kinds import is_a, is_parallelized
+from shardwright.integrations.lightning import attach_to_lightning, is_of_lightning
 from shardwright.integrations.methods import all_are_saving, fetched_for_saving, gathered_for_saving, runs_to_save
-from shardwright.integrations.reference import shard_both
+from shardwright.integrations.quantised import as_quantised
+from shardwright.integrations.reference import least_memory, shard_both
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import sharded_of
 from shardwright.tensors.parameters import Replaced
+from shardwright.tensors.sharded import whole_tensor
 
 Trainer = TypeVar("Trainer")
 TESTED = "transformers 5.27 and accelerate 1.16"
@@ -31,37 +34,53 @@ RELIED_ON = {  # Trainer's methods, and their parameters
     "_save": ("output_dir", "state_dict"),
     "_save_optimizer_and_scheduler": ("output_dir",),
     "_load_optimizer_and_scheduler": ("checkpoint",),
+    "_hp_search_setup": ("trial",),
     "_prepare_inputs": ("inputs",),
     "compute_loss": ("num_items_in_batch",),
     "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
 }
 CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # its name today, and in earlier releases
-OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")  # others read raw memory
+UNFIT_OPTIMIZERS = {  # those that can't take sharded tensors
+    **dict.fromkeys(("adamw_torch_4bit", "adamw_torch_8bit"), "compiles its step as one graph. Use adamw_bnb_8bit"),
+    **dict.fromkeys(("lomo", "adalomo"), "steps in backward, on each rank's own gradient. Use adafactor or sgd"),
+}
 OPTIMIZER_FILE, SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
 
 
 def attach(trainer: Trainer, **options: Any) -> Trainer:
-    """Shard a trainer's model, and its reference model if it has one. Every rank must call this, before `train`.
+    """Shard a trainer's model, and its reference model if it has one. Every rank must call this, before training.
 
     The trainer then logs, predicts and saves what it would under DDP. The options are those of `parallelize`, which
     plans for the trainer's first batch unless `args` or `kwargs` give another.
     """
+    if is_of_lightning(trainer, "trainer", "Trainer"):
+        attach_to_lightning(trainer, options)
+    else:
+        _attach(trainer, options)
+    return trainer
+
+
+def _attach(trainer: Any, options: dict[str, Any]) -> None:
     world = World.of(options.get("mesh"), options.get("timeout"))
     world.together(lambda: _check(trainer, world, options))
-    with keeping_random_state(*vars(trainer).values()):
-        _shard(trainer, world, options | {"batch": "local"})
-    return trainer
+    _shard_what_fits(trainer, world, options)
+    trainer.__class__, trainer.sharding_options = _attached(trainer.__class__), options
+    if trainer.optimizer is not None:
+        _move_optimizer(trainer.optimizer)
+    if sender := getattr(trainer, "vllm_generation", None):
+        sender._iter_named_params = functools.partial(_whole_weights, trainer.model, sender._iter_named_params)
 
 
 def _check(trainer: Any, world: World, options: dict[str, Any]) -> None:
     if not is_a(trainer, "transformers.trainer", "Trainer"):
         raise ShardwrightError(
-            f"attach takes a transformers.Trainer, and this is a {type(trainer).__name__}. In a loop of your own, call "
-            "sw.parallelize(model, kwargs=batch, batch='local')."
+            f"attach takes a Trainer of transformers or Lightning, and this is a {type(trainer).__name__}. In a loop "
+            "of your own, call sw.parallelize(model, kwargs=batch, batch='local')."
         )
     _check_version(trainer)
     check_accelerator(trainer.accelerator)
     args, model = trainer.args, trainer.model
+    optim = getattr(args.optim, "value", args.optim)
     builds_optimizer = trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None
     conflicts = [
         (is_parallelized(model), "The trainer's model is already sharded. Call attach once, in place of parallelize."),
@@ -70,33 +89,20 @@ def _check(trainer: Any, world: World, options: dict[str, Any]) -> None:
             "The trainer has already wrapped its model for training. Call attach before train.",
         ),
         (options.get("batch", "local") != "local", "Each rank of a trainer has batches of its own. Drop batch=."),
-        (
-            trainer.model_init is not None,
-            "With model_init the trainer builds a new model that is not sharded. Pass the model itself.",
-        ),
         (args.n_gpu > 1, f"This process would use {args.n_gpu} GPUs. Start one for each, with torchrun."),
         (
             (args.world_size, args.device.type) != (world.size, world.device.type),
             f"The trainer runs on {args.world_size} {args.device.type} ranks, and the model would be sharded over "
             f"{world.size} {world.device.type} ranks. Give a mesh of all ranks, and pass use_cpu=True for CPU ranks.",
         ),
+        (builds_optimizer and optim in UNFIT_OPTIMIZERS, f"optim={optim!r} {UNFIT_OPTIMIZERS.get(optim)}."),
         (
-            builds_optimizer and args.optim not in OPTIMIZERS,
-            f"optim={getattr(args.optim, 'value', args.optim)!r} is not known to work on sharded tensors. Choose from "
-            f"{', '.join(OPTIMIZERS)}, or pass one written in PyTorch as optimizer_cls_and_kwargs.",
-        ),
-        (
-            args.auto_find_batch_size,
-            "auto_find_batch_size lets one rank start again while the others wait. Choose a batch size.",
+            builds_optimizer and optim == "stable_adamw" and world.device.type != "cpu",
+            "optim='stable_adamw' reads raw memory. Pass its class in optimizer_cls_and_kwargs, with triton=False.",
         ),
         (
             args.use_liger_kernel,
             "use_liger_kernel changes the model after it has been planned for. Drop it; compile=True fuses operators.",
-        ),
-        (
-            args.ddp_broadcast_buffers is False
-            and any(getattr(module, "track_running_stats", False) for module in model.modules()),
-            "The ranks of a sharded model share rank 0's running statistics. Drop ddp_broadcast_buffers=False.",
         ),
     ]
     for message in (message for applies, message in conflicts if applies):
@@ -118,6 +124,19 @@ def _check_version(trainer: Any) -> None:
         )
 
 
+def _shard_what_fits(trainer: Any, world: World, options: dict[str, Any]) -> None:
+    """auto_find_batch_size starts from the largest batch that has a plan."""
+    while True:
+        try:
+            with keeping_random_state(*vars(trainer).values()):
+                return _shard(trainer, world, options | {"batch": "local"})
+        except ShardwrightError as error:
+            may_shrink = trainer.args.auto_find_batch_size and trainer._train_batch_size > 1
+            if not may_shrink or options.keys() & {"args", "kwargs"} or not least_memory(world, error):
+                raise
+            trainer._train_batch_size = int(0.9 * trainer._train_batch_size)  # as accelerate would
+
+
 def _shard(trainer: Any, world: World, options: dict[str, Any]) -> None:
     model, reference = trainer.model, getattr(trainer, "ref_model", None)
     trains = trainer.train_dataset is not None
@@ -134,13 +153,17 @@ def _shard(trainer: Any, world: World, options: dict[str, Any]) -> None:
         with _in_mode(model, trains), trainer.accelerator.autocast():
             parallelize(model, **defaults | options | more)
 
-    if isinstance(reference, nn.Module) and reference is not model:
+    if isinstance(reference, nn.Module) and reference is not model and not is_parallelized(reference):
         shard_both(world, model, reference, options, shard)
     else:
         shard({})
-    trainer.__class__ = _with_sharded_checkpoints(trainer.__class__)
-    if trainer.optimizer is not None:
-        _move_optimizer(trainer.optimizer)
+    model.broadcast_buffers = trainer.args.ddp_broadcast_buffers is not False
+
+
+def _whole_weights(model: nn.Module, own: Callable[[], Iterator[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
+    """For vLLM. Every rank goes through them, though only the first may send them."""
+    with as_quantised(model):
+        yield from ((name, whole_tensor(x)) for name, x in own())
 
 
 def _enable_checkpointing(model: Any, given: dict[str, Any] | None) -> None:
@@ -176,11 +199,22 @@ def _move_optimizer(optimizer: torch.optim.Optimizer) -> None:
 
 
 @functools.cache
-def _with_sharded_checkpoints(kind: type) -> Any:
+def _attached(kind: type) -> Any:
     """The new methods come just before Trainer's own, so that those of a subclass still run, and lead to them."""
     base = sys.modules["transformers.trainer"].Trainer
-    sharded = type("ShardedTrainer", (_Checkpoints, base), {})
+    sharded = type("ShardedTrainer", (_Trials, _Checkpoints, base), {})
     return type(kind.__name__, (sharded,) if kind is base else (kind, sharded), {"__module__": kind.__module__})
+
+
+class _Trials:
+    def _hp_search_setup(self: Any, trial: Any) -> None:
+        """By now `train` has had a new model from model_init, and this gives it the trial's arguments."""
+        super()._hp_search_setup(trial)  # type: ignore[misc]
+        if not is_parallelized(self.model):
+            vars(self.callback_handler).update(model=self.model, optimizer=None, lr_scheduler=None)
+            self.accelerator.free_memory()  # the last model's
+            options = self.sharding_options
+            _shard_what_fits(self, World.of(options.get("mesh"), options.get("timeout")), options)
 
 
 class _Checkpoints:

@@ -30,7 +30,7 @@ ALIGNMENT = 64
 
 def gathered(data: Data, folder: Path, world: World, keep: bool) -> Data:
     """With all ranks. Those that `keep` get the data with whole tensors, and the others get it back."""
-    tensors = _sharded_in(data)
+    tensors = sharded_in(data)
     world.control.begin("save the model")
     if len(set(world.gather(digest([(x.shape, x.dtype) for x in tensors.values()])))) > 1:
         return world.together(lambda: fetched(data, folder) if keep else data)  # as when only the first adds to it
@@ -45,7 +45,7 @@ def gathered(data: Data, folder: Path, world: World, keep: bool) -> Data:
 def fetched(data: Data, folder: Path) -> Data:
     """On one rank alone."""
     spill = _Spill(folder)
-    for key, x in _sharded_in(data).items():
+    for key, x in sharded_in(data).items():
         if not x.is_whole:
             fetcher = fetching.fetcher_of(x)
             spill.add(key, fetcher.fetch(x, "save") if fetcher else whole_tensor(x.detach()))
@@ -97,11 +97,11 @@ class _Spill:
                 return torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=self._offsets[key]).view(x.shape)
             return torch_private.local_tensor(x).detach() if x.is_whole else torch.empty(x.shape, dtype=x.dtype)
 
-        wholes = {key: whole(key, x) for key, x in _sharded_in(data).items()}
+        wholes = {key: whole(key, x) for key, x in sharded_in(data).items()}
         return _mapped(lambda x: wholes.get(identity(x), x), data)
 
 
-def _sharded_in(data: object) -> dict[Hashable, ShardedTensor]:
+def sharded_in(data: object) -> dict[Hashable, ShardedTensor]:
     found: list[Tensor] = []
     _mapped(found.append, data)
     return {identity(x): x for x in found if isinstance(x, ShardedTensor)}

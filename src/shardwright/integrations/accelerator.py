@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.checkpoint.libraries import Library
-from shardwright.checkpoint.wholes import fetched, gathered, split_like_parameters
+from shardwright.checkpoint.wholes import fetched, gathered, sharded_in, split_like_parameters
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.kinds import is_parallelized, overriding
 from shardwright.integrations.methods import all_are_saving
@@ -71,6 +71,16 @@ def _extend(kind: Any) -> None:
         return full_state_dict(model) if is_parallelized(model) else old(self, model, *args, **kwargs)
 
     @replace
+    def save(old: Any, self: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        model = next(filter(is_parallelized, self._models), None)
+        if model is not None and sharded_in(obj):
+            saving = _Saving(self, model, "save")
+            obj = saving.whole(obj, Path(f).parent if isinstance(f, str | Path) else Path())
+            if not saving.writes:
+                return None
+        return old(self, obj, f, *args, **kwargs)
+
+    @replace
     def save_model(old: Any, self: Any, model: nn.Module, save_directory: str, *args: Any, **kwargs: Any) -> Any:
         if not is_parallelized(model):
             return old(self, model, save_directory, *args, **kwargs)
@@ -122,7 +132,7 @@ class _Saving:
         self.writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
         self._world, self._all_are_here = sharded.world, all_are_saving(sharded.device_mesh, sharded.world, method)
 
-    def whole(self, data: Any, folder: str) -> Any:
+    def whole(self, data: Any, folder: str | Path) -> Any:
         if self._all_are_here:
             return gathered(data, Path(folder), self._world, self.writes)
         return fetched(data, Path(folder)) if self.writes else data

@@ -235,6 +235,15 @@ def timeout_seconds(group: Any, device: torch.device) -> float:
     return getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
 
 
+def backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def collectives_begun(backend: Any) -> int:
+    """Gloo counts sends and receives too, so its ranks' counts differ. NCCL's don't."""
+    return backend._get_sequence_number_for_group()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From within a backward."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -266,6 +275,14 @@ def is_asked_for(parameter: torch.Tensor) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def is_needed(parameter: torch.Tensor) -> bool:
+    """Whether the running backward has any use for the parameter's gradient."""
+    return parameter.requires_grad and (
+        is_asked_for(parameter)
+        or torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    )
 
 
 def keep_zero_unpartitioned(applies: Callable[[torch.Tensor], bool]) -> None:

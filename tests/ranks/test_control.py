@@ -3,7 +3,10 @@
 import contextlib
 import os
 import signal
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -89,7 +92,7 @@ class Copying:
 
 def late_marks():
     rank, shared = dist.get_rank(), World().control
-    channel = control.Control(shared.ranks, dist.PrefixStore("late", shared._store), 60)
+    channel = control.Control(shared.ranks, dist.PrefixStore("late", shared.store), 60)
 
     def mark(name, value, event=None):
         made = control.Mark(name, "Mend it", torch.tensor([value, value], dtype=torch.float64))
@@ -100,8 +103,8 @@ def late_marks():
     refused_alike("Ranks 0 and 2 differ in tensor 37. Mend it.$", lambda: channel.meet("call", marks=many))
     with mock.patch.object(control, "PATIENCE_SECONDS", 0.01), mock.patch.object(control.log, "warning") as warning:
         if rank == 0:
-            shared._store.wait(["reminded"])  # which only a waiting rank's warning sets
-        warning.side_effect = lambda *_: shared._store.set("reminded", "")
+            shared.store.wait(["reminded"])  # which only a waiting rank's warning sets
+        warning.side_effect = lambda *_: shared.store.set("reminded", "")
         channel.begin("save")
     slow = Copying() if rank == 1 else None
     channel.meet("call", marks=[mark("equal", 3), mark("slow", rank // 2, slow)])
@@ -198,3 +201,38 @@ def test_the_backend_follows_which_gpu_each_rank_has(monkeypatch, gpus, may_shar
     monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", may_share)
     chosen, where = world._choose_backend(gpus)
     assert chosen == backend and told in where
+
+
+def test_a_rank_connects_to_a_few_others_and_its_failure_reaches_all(monkeypatch):
+    """The ranks are threads, as only from 6 on are there some that never talk."""
+    size, store, own, count = 12, dist.HashStore(), threading.local(), lambda: len(os.listdir("/dev/fd"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv(control.LAZY, "1")  # which the threads would take back from each other
+    monkeypatch.setattr(dist, "get_rank", lambda: own.rank)
+
+    def on_all(action):
+        def run(rank):
+            own.rank = rank
+            return action(rank)
+
+        with ThreadPoolExecutor(size) as threads:
+            return list(threads.map(run, range(size)))
+
+    def talk(rank):
+        channel = control.Control(list(range(size)), store, 30)
+        assert channel.gather(rank) == list(range(size)) and channel.broadcast(rank) == 0
+        return channel
+
+    def fail(rank):
+        if rank == 7:
+            return channels[rank].end("Rank 7 broke")
+        with pytest.raises(sw.ShardwrightError, match="Rank 7 broke"):
+            channels[rank].meet("call")
+        return None
+
+    before, start = count(), time.monotonic()
+    channels = on_all(talk)
+    assert count() - before < size * (size - 1)  # which would be the sockets alone
+    monkeypatch.setattr(control.pending, "ROLL_CALL_SECONDS", 0)
+    on_all(fail)
+    assert time.monotonic() - start < 25

@@ -1,7 +1,6 @@
 """Bad input and broken ranks end in a ShardwrightError on every live rank."""
 
 import contextlib
-import copy
 import logging
 import os
 import time
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from tests.runtime.small import FSDP, assert_same, batch, net, pair, parallel, train
+from tests.runtime.small import FSDP, assert_same, batch, net, pair, parallel
 from tests.support.pool import Pool, RankError
 
 
@@ -42,12 +41,7 @@ def bad_input():
     assert_refused(model, "differ in the option recipe", **(FSDP if rank else {}))
     assert_refused(net(hidden=20 + rank), "differ in up.weight")
     assert_refused(nn.Sequential(nn.Linear(2, 2), (nn.ReLU, nn.Tanh)[rank]()), "operators", {"input": torch.ones(2, 2)})
-    stale = torch.optim.AdamW(model.parameters())
     assert_refused(parallel(model), "already parallelized")
-    with pytest.raises(sw.ShardwrightError, match="can't be copied"):
-        copy.deepcopy(model)
-    with pytest.raises(sw.ShardwrightError, match="Build the optimizer after"):
-        train(model, stale, [batch()])
 
 
 def test_bad_input_is_refused_and_leaves_the_model_as_it_was(ranks):

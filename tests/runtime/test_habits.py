@@ -76,12 +76,6 @@ def test_a_weight_that_forward_takes_off_and_returns_stays_sharded(ranks):
     ranks(2).run(parametrized_in_forward)
 
 
-def gradient_penalty():
-    model, x = parallel(Net())
-    with refused("gradients of gradients"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
-
-
 def logits_changed_in_place():
     model, x = parallel(Net(lambda y: (nn.functional.cross_entropy(y, torch.arange(4)), y)))
     loss, logits = model(x)
@@ -161,7 +155,7 @@ def buffer_that_changes_type():
 @pytest.mark.parametrize(
     "habit",
     [
-        *(gradient_penalty, logits_changed_in_place, copies_stay_copies, losses_that_differ_by_rank, later_changes),
+        *(logits_changed_in_place, copies_stay_copies, losses_that_differ_by_rank, later_changes),
         *(checkpointed_from_outside, ties_through_memory, attribute_that_needs_a_gradient, buffer_that_changes_type),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from shardwright.api.additions import equip
 from shardwright.capture import PASS_INPUTS, Call, Target, capture_call
 from shardwright.capture.state import named_buffers, named_tensors
 from shardwright.checkpoint.libraries import LIBRARIES
@@ -23,8 +24,7 @@ from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request
 from shardwright.ranks.agreement import SAME_CALL, require_equal
 from shardwright.ranks.world import World
-from shardwright.runtime.accumulation import SYNC_FLAG
-from shardwright.runtime.entry import as_one_call, open_entry_points, whole_call
+from shardwright.runtime.entry import whole_call
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.solving import solve_together
 from shardwright.search.forks import prepare
@@ -103,19 +103,12 @@ def parallelize(
 
     shard_parameters(model, sharded.shardings, shard, gradient, aliases)
     broadcast_buffers(model, world, values, as_ddp=target.is_local)
-    for library in LIBRARIES:
-        library.adopt(model, world)
     details = functools.cache(lambda: search(prepared, summary.as_precedent()))
-    vars(model).update(plan=Plan(summary, details), no_sync=sharded.accumulation.no_sync)
     with torch.enable_grad():
-        entry = open_entry_points(sharded)
+        entry = equip(sharded, Plan(summary, details))
         # The first capture took a view of a weight for a tensor of its own.
         if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases))):
             entry.adopt(call, capture, solution)
-    if target.is_local:  # as under DDP
-        vars(model).update({name: x for name, x in (("module", model), (SYNC_FLAG, True)) if not hasattr(model, name)})
-    for name in (name for library in LIBRARIES for name in library.looping_methods(model) if not sharded.per_rank):
-        vars(model)[name] = as_one_call(sharded, getattr(model, name))
     if world.rank == 0:
         log.info("%s", model.plan)
     return model

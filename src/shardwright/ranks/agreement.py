@@ -17,6 +17,7 @@ from shardwright.ranks.world import World, control_of
 
 __all__ = [
     "are_equal",
+    "bounds_of_write",
     "check_backward",
     "check_call",
     "compare_gradient",
@@ -111,8 +112,11 @@ def note_write(control: Control, numbers: tuple[Any, ...], wholes: Sequence[Tens
     control.writes = hash((control.writes, len(wholes), *(x for x in numbers if x == x)))  # NaN hashes by its address
     for x in wholes:
         if x.numel() and not x.is_meta:
-            bounds = _bounds(x, max(torch.finfo(x.dtype).eps, 1e-5) if x.is_floating_point() else 1e-5).sum(0).double()
-            control.written[x.device] = control.written.get(x.device, 0) + bounds
+            control.written[x.device] = control.written.get(x.device, 0) + bounds_of_write(x)
+
+
+def bounds_of_write(x: Tensor) -> Tensor:
+    return _bounds(x, max(torch.finfo(x.dtype).eps, 1e-5) if x.is_floating_point() else 1e-5).sum(0).double()
 
 
 def require_equal(world: World, facts: Mapping[str, Any], fix: str) -> None:

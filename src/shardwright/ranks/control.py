@@ -5,9 +5,11 @@ The channel is a gloo group of its own on the host. It never pairs with a step's
 
 import contextlib
 import datetime
+import enum
 import hashlib
 import logging
 import math
+import os
 import pickle
 import threading
 import time
@@ -25,10 +27,11 @@ from shardwright.errors import ShardwrightError
 
 log = logging.getLogger("shardwright")
 Item = TypeVar("Item")
-MARKS = 16  # that one meeting compares
+NUMBERS, MARKS = 8, 16  # that one meeting compares
 GRACE_SECONDS = 2.0  # in which the others may fail as this rank did
 PATIENCE_SECONDS = 30.0
 UNUSED_TAG = 0x5357
+LAZY = "TORCH_GLOO_LAZY_INIT"
 GO_ON = "go on with what all began"
 WRITTEN = "what they wrote into a sharded tensor, of which each holds only a part"
 SAME_WRITES = (
@@ -67,13 +70,22 @@ class Span(NamedTuple):
     most: float
 
 
+class Attendance(enum.IntEnum):
+    BOUND = 0  # it needs the others, and waits for those that have something to do first
+    STORING = 1  # it is about to change shards that a rank which is alone may need
+    AWAY = 2
+    FREE = 3  # it can do alone what it has come for
+
+
 class Control:
     """One for each set of ranks, whatever models they run."""
 
     def __init__(self, ranks: list[int], store: dist.Store | None, seconds: float) -> None:
         """Without a store there is nobody to talk to."""
         self.ranks, self.rank, self.seconds = ranks, ranks.index(dist.get_rank()), seconds
-        self.meetings = 0  # equal on all ranks
+        self.meetings = 0  # at which all ranks had come to stay. Both counts are equal on all
+        self.exchanges = 0
+        self.roll_call: Any = None  # once there are threads that attend for a rank that is away
         # Those in which a rank may be left waiting for another.
         self.groups: weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device] = weakref.WeakKeyDictionary()
         self.ending: str | None = None  # why the job can't go on
@@ -81,11 +93,18 @@ class Control:
         self.writes = 0  # a hash of the writes into shards since the last meeting
         self.written: dict[torch.device, Tensor] = {}  # and bounds that sum up their whole operands
         self._marks: list[Mark] = []
-        self._store: Any = store
+        self._turn = threading.Lock()
+        self.store: Any = store
         self._link: Any = None
+        # A maximum may count a rank twice, so log2(size) rounds do for any size. Gloo's ring takes 2 * size.
+        size = len(ranks)
+        distances = (1 << i for i in range(math.ceil(math.log2(size))))
+        self._neighbours = [((self.rank - distance) % size, (self.rank + distance) % size) for distance in distances]
         if store is not None:
-            with self._talking("connect"):
-                self._link = dist.ProcessGroupGloo(store, self.rank, len(ranks), self._timeout)
+            with self._talking("connect"), _connecting_lazily():
+                link = dist.ProcessGroupGloo(store, self.rank, len(ranks), self._timeout)
+                self._swap(link, torch.zeros(1, device="cpu"))  # gathers and broadcasts need no other connections
+                self._link = link
 
     def meet(
         self,
@@ -101,15 +120,16 @@ class Control:
 
         `what` completes "is about to". A mark that is still on its way from a device is compared at a later meeting.
         """
-        if self.ending:
-            raise ShardwrightError(f"The job can't go on. {self.ending}") from failure
+        self._check_can_go_on(failure)
         self.meetings += 1
         facts = {**(facts or {}), "the tensors to compare": [mark.name for mark in marks]}
         self._note_written()
         queue, writes, self.writes = [*self._marks, *marks], self.writes % 2**48, 0
         ready = next((index for index, mark in enumerate(queue) if not mark.is_ready()), len(queue))
-        numbers = [failure is not None, digest(what), digest(facts), number, ready, writes]
-        (failed, doing, known, span, all_ready, wrote), clashes = self._exchange(what, numbers, queue[:ready])
+        numbers = [Attendance.BOUND, digest(what), 0, failure is not None, digest(facts), number, ready, writes]
+        while (found := self._exchange(what, numbers, queue[:ready]))[0][0].most != Attendance.BOUND:
+            pass
+        (_, doing, _, failed, known, span, all_ready, wrote), clashes = found
         if wrote.least != wrote.most:
             self.ending = (
                 f"The ranks differ in {WRITTEN}. {SAME_WRITES}, and start the job again from its last checkpoint."
@@ -125,6 +145,27 @@ class Control:
         self._marks = queue[count:]
         self._compare(what, queue[:count], earlier, clashes)
         return span
+
+    def attend(self, kind: Attendance, subject: int) -> tuple[Span, Span, float]:
+        """A meeting that binds nobody. Gives the spans of the ranks' kinds and subjects, and the first's subject."""
+        self._check_can_go_on()
+        kinds, subjects, firsts, *_ = self._exchange(GO_ON, [kind, subject, subject * (self.rank == 0)], [])[0]
+        return kinds, subjects, firsts.most
+
+    def stand_in(self, exchange: int) -> bool:
+        """From another thread, unless the script's own has come to that exchange."""
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            if is_due := exchange == self.exchanges + 1 and not self.ending:
+                self._spans(GO_ON, [(Attendance.AWAY, Attendance.AWAY)])
+            return is_due
+        finally:
+            self._turn.release()
+
+    @property
+    def is_meeting(self) -> bool:
+        return self._turn.locked()
 
     def begin(self, what: str) -> None:
         """Meet for something other than a step. It waits for the device, so that no mark is left to compare."""
@@ -197,7 +238,7 @@ class Control:
                     raise self._lost(f"attempt to {what}", error) from error
                 if not self._all_failed_alike(watch.started):
                     self.end(f"Rank {self.ranks[self.rank]} failed as it tried to {what}: {_describe(error)}")
-                    pending.absent_ranks(self._store, self.ranks, at_most=0)  # the store may end with this process
+                    pending.absent_ranks(self.store, self.ranks, at_most=0)  # the store may end with this process
                     raise
                 watch.finish()
                 raise
@@ -207,12 +248,16 @@ class Control:
         self.ending = f"{cause.rstrip('.')}. Fix that, and start the job again from its last checkpoint."
         if self._link is not None:
             with contextlib.suppress(RuntimeError):  # the store may have died with its rank
-                self._store.compare_set("cause", "", self.ending)
+                self.store.compare_set("cause", "", self.ending)
             self._hang_up()
 
     @property
     def _timeout(self) -> datetime.timedelta:
         return datetime.timedelta(seconds=self.seconds)
+
+    def _check_can_go_on(self, failure: Exception | None = None) -> None:
+        if self.ending:
+            raise ShardwrightError(f"The job can't go on. {self.ending}") from failure
 
     def _note_written(self) -> None:
         self._marks += [Mark(WRITTEN, SAME_WRITES, bounds) for bounds in self.written.values()]
@@ -221,19 +266,28 @@ class Control:
     def _exchange(self, what: str, numbers: Sequence[float], marks: Sequence[Mark]) -> tuple[list[Span], list[bool]]:
         """Each number's span, and whether the ranks clash in each of the first marks."""
         bounds = [mark.bounds() for mark in marks[:MARKS]]
-        pairs = [*((number, number) for number in numbers), *bounds, *[(0, 0)] * (MARKS - len(bounds))]
+        with self._turn:
+            spans = self._spans(what, [*((number, number) for number in numbers), *bounds])
+        return spans[: len(numbers)], [span.most > span.least for span in spans[len(numbers) :][:MARKS]]
+
+    def _spans(self, what: str, pairs: Sequence[Sequence[float]]) -> list[Span]:
+        """For each range, its least upper and its highest lower end. Messages have one size, whatever is asked."""
+        pairs = [*pairs, *[(0, 0)] * (NUMBERS + MARKS - len(pairs))]
         with self._talking(what):
             card = torch.tensor([(low, -high) for low, high in pairs], dtype=torch.float64, device="cpu")
-            size, theirs = len(self.ranks), torch.empty_like(card)
-            # A maximum may count a rank twice, so log2(size) rounds do for any size. Gloo's ring takes 2 * size.
-            for distance in (1 << i for i in range(math.ceil(math.log2(size)) if self._link else 0)):
-                receive = self._link.recv([theirs], (self.rank - distance) % size, 0)
-                send = self._link.send([card], (self.rank + distance) % size, 0)
-                receive.wait(self._timeout)
-                send.wait(self._timeout)
-                card = torch.maximum(card, theirs)
-            spans = [Span(-negated_least, most) for most, negated_least in card.tolist()]
-        return spans[: len(numbers)], [span.most > span.least for span in spans[len(numbers) :]]
+            card = self._swap(self._link, card) if self._link else card
+            self.exchanges += 1
+            return [Span(-negated_least, most) for most, negated_least in card.tolist()]
+
+    def _swap(self, link: Any, card: Tensor) -> Tensor:
+        """The maximum over the ranks."""
+        theirs = torch.empty_like(card)
+        for source, target in self._neighbours:
+            receive, send = link.recv([theirs], source, 0), link.send([card], target, 0)
+            receive.wait(self._timeout)
+            send.wait(self._timeout)
+            card = torch.maximum(card, theirs)
+        return card
 
     def _gather(self, what: str, message: bytes, length: int) -> list[Any]:
         buffers = [bytearray(length) for _ in self.ranks]
@@ -281,10 +335,10 @@ class Control:
         keys = [f"failed/{self.meetings}/{rank}" for rank in self.ranks]
         deadline = time.monotonic() + GRACE_SECONDS
         with contextlib.suppress(RuntimeError):
-            self._store.set(keys[self.rank], str(started))
+            self.store.set(keys[self.rank], str(started))
             while time.monotonic() < deadline:
-                if self._store.check(keys):
-                    return len({self._store.get(key) for key in keys}) == 1
+                if self.store.check(keys):
+                    return len(set(self.store.multi_get(keys))) == 1
                 time.sleep(0.01)
         return False
 
@@ -300,9 +354,9 @@ class Control:
         """Another rank has failed, died or stalled."""
         self._hang_up()
         with contextlib.suppress(RuntimeError):
-            if self._store.check(["cause"]):
-                self.ending = self._store.get("cause").decode()
-        absent = pending.absent_ranks(self._store, self.ranks, at_most=len(self.ranks) if self.ending else 1)
+            if self.store.check(["cause"]):
+                self.ending = self.store.get("cause").decode()
+        absent = pending.absent_ranks(self.store, self.ranks, at_most=len(self.ranks) if self.ending else 1)
         self.ending = self.ending or pending.blame(attempt, absent, error)
         return ShardwrightError(self.ending)
 
@@ -313,10 +367,23 @@ class Control:
             if device.type != "cpu":
                 group.abort()
                 continue
-            for peer in set(range(group.size())) - {group.rank()}:
+            peers = set().union(*self._neighbours) if group is self._link else set(range(group.size()))
+            for peer in peers - {group.rank()}:
                 # Gloo's abort does nothing, but a receive that times out closes the group's connections.
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait(datetime.timedelta(seconds=1e-3))
+
+
+@contextlib.contextmanager
+def _connecting_lazily() -> Iterator[None]:
+    """Or else gloo opens a socket to every other rank. The variable leaves the choice of an interface to PyTorch."""
+    is_chosen = LAZY in os.environ
+    os.environ.setdefault(LAZY, "1")
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            del os.environ[LAZY]
 
 
 def _describe(error: BaseException) -> str:

@@ -24,7 +24,7 @@ class Accumulation:
         self.puts_off = False  # whether the coming backward does
         self._has_room: bool | None = None
         self._weights: dict[Hashable, Tensor] = {}
-        self._stamp: list[int] = []
+        self._stamp: list[object] = []
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -41,9 +41,9 @@ class Accumulation:
     def is_on(self) -> bool:
         return self._is_inside or (self._is_local and not self._settings.get(SYNC_FLAG, True))
 
-    def note_call(self) -> None:
+    def note_call(self, is_on: bool) -> None:
         """Under DDP a backward reduces if any forward since the last one was outside no_sync."""
-        self._is_due |= not self.is_on
+        self._is_due |= not is_on
         self.puts_off = not self._is_due
 
     def note_backward(self) -> None:
@@ -91,5 +91,6 @@ class Accumulation:
     def drop_weights(self) -> None:
         self._weights = {}
 
-    def _writes(self) -> list[int]:
-        return [p.writes[0] + torch_private.version(torch_private.local_tensor(p)) for p in self._parameters.values()]
+    def _writes(self) -> list[object]:
+        every = self._parameters.values()
+        return [(p.writes.name, p.writes[0] + torch_private.version(torch_private.local_tensor(p))) for p in every]

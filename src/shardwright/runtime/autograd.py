@@ -14,15 +14,17 @@ from shardwright.lowering.instructions import Seed
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.gradients import Delivery, takes_own_terms
+from shardwright.runtime.replay import Replay
 from shardwright.tensors.averaging import is_whole
 
+TWICE = "run backward with create_graph"
 Grads = Sequence[Tensor | None]
 
 
 class Run:
-    def __init__(self, binding: Binding, is_mine: bool = True, is_nested: bool = False) -> None:
-        """A rank may serve another's call. One that `is_nested` comes from plain Python that each rank runs alone."""
-        self._binding, self._sharded, self._is_mine = binding, binding.sharded, is_mine
+    def __init__(self, binding: Binding, replay: Replay | None, is_nested: bool = False) -> None:
+        """Another rank's call has no `replay`. One that `is_nested` comes from plain Python that each runs alone."""
+        self._binding, self._sharded, self._replay, self._is_mine = binding, binding.sharded, replay, bool(replay)
         self._requests = binding.sharded.requests if is_nested else None
         self.differentiable = binding.executable.differentiable
         self._number = self._sharded.world.control.meetings
@@ -59,6 +61,8 @@ class Run:
 
     def backward(self, grads: Grads) -> list[Tensor | None]:
         """The gradient of each of the program's sources."""
+        if torch.is_grad_enabled():
+            return self._with_graph(grads)
         if self._requests:
             all_need_it = self._requests.all_run_backward(self._number)
         else:
@@ -70,8 +74,30 @@ class Run:
         own = self._meet(grads, all_own=bool(self._requests and not all_need_it))
         if torch_private.backward_retains_graph():
             return self._differentiate(dict(self._saved), grads, own, self._is_mine)
-        self._versions = None
+        self._versions = self._replay = None
         return self._differentiate(self._saved, grads, own, self._is_mine)
+
+    def _with_graph(self, grads: Grads) -> list[Tensor | None]:
+        """For create_graph=True. Plain Python's ranks need not all be here."""
+        binding, sharded, requests = self._binding, self._sharded, self._sharded.requests
+        control, gatherer = sharded.world.control, sharded.plain.gatherer
+        if not self._is_mine:
+            return [None] * len(binding.executable.sources)
+        gatherer.catch_up() if not self._requests else None
+        with control.preparing(TWICE):
+            self._check_can_run()
+            assert self._replay
+            capture = self._replay.capture(binding, grads)
+        if not self._requests:
+            control.meet(TWICE)
+            requests.averaging.before_call(is_plain=True) if requests else None
+        with sharded.running(TWICE):
+            found: dict[Value, Any] = self._replay.gradients(binding, capture, grads)
+        gatherer.note_result(list(found.values()))
+        for leaf in (leaf for leaf in binding.parameters if leaf in found):
+            own = found[leaf] * sharded.world.size if requests else found[leaf]  # `grads` are shares of the mean
+            found[leaf] = gatherer.land(binding.names[leaf], own.to_dense())
+        return [found.get(value) for value in binding.executable.sources]
 
     def help(self) -> None:
         """With the weights that others' backward gathers. Its own results are dropped, as they might be NaN."""
@@ -141,8 +167,6 @@ class Run:
         return [found.get(value) for value in executable.sources]
 
     def _check_can_run(self) -> None:
-        if torch.is_grad_enabled():
-            raise ShardwrightError("A parallelized model has no gradients of gradients. Drop create_graph=True.")
         if self._versions is None:
             raise ShardwrightError("Backward has already run and freed this call. Pass retain_graph=True to the first.")
         if any(torch_private.version(tensor) != version for tensor, version in self._versions):

@@ -81,6 +81,11 @@ class Captures:
             self._misses = self._refusals = 0
         return found
 
+    def behind(self, binding: Binding, call: Call) -> Capture | None:
+        """The binding's capture, if it still is the model's for this call."""
+        bound = (known for known in self._known if known.bindings.get(known.capture.variables.values(call)) is binding)
+        return next((known.capture for known in bound if known.serves(call)), None)
+
     def add(self, call: Call, capture: Capture, origin: int) -> Known:
         known = Known(capture, origin, capture.variables.others(call))
         capture.guards.renew()

@@ -5,7 +5,7 @@ import inspect
 import logging
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -27,6 +27,7 @@ from shardwright.runtime.captures import Captures, Known
 from shardwright.runtime.local import LocalCalls
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.programs import Built
+from shardwright.runtime.replay import Replay, cannot_repeat
 from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 
 log = logging.getLogger("shardwright")
@@ -39,7 +40,7 @@ NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shar
 
 class EntryPoint:
     def __init__(self, sharded: ShardedModel, path: str, module: nn.Module, local: LocalCalls | None) -> None:
-        self._local, self.number = local, sharded.next_origin()
+        self.local, self.number = local, sharded.next_origin()
         self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.team
         target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device, bool(local))
         self._target = target._replace(serves_others=target.is_local and self.world.size > 1)
@@ -64,8 +65,10 @@ class EntryPoint:
             keep_freed_memory()
         sharded = self.sharded
         call = whole_call(self.world, Call(self.forward, args, kwargs), sharded.per_rank and not self.path)
-        if self._local:
-            return self._local(self, call)
+        if self.local:
+            return self.local(self, call)
+        if sharded.plain.noted is not None:
+            return sharded.plain.run(call)
         sharded.plain.write_back()
         if (binding := self.binding_for(call)) and not binding.fits:
             sharded.accumulation.give_up_room()
@@ -73,7 +76,7 @@ class EntryPoint:
             binding = self.binding_for(call)
         if binding:
             with sharded.seeds.of_calls(self.world, binding.executable.is_random) as seeds:
-                parts = (run := Run(binding)).start(seeds[0], call.tensors)
+                parts = (run := Run(binding, Replay(self, call, self.world.device))).start(seeds[0], call.tensors)
             return run.result(parts, call.tensors)
         if sharded.plain.is_running:
             return sharded.plain.run(call)
@@ -106,7 +109,18 @@ class EntryPoint:
         if binding and binding.misjudges_writes(call.tensors):
             self._report({self.path: "it changes an input that is strided, or shares memory with another"})
             return None
+        if known and binding and self._expects_penalty(call) and (reason := cannot_repeat(known.capture, binding)):
+            self._report({self.path: f"an input needs a gradient, as for a penalty, and {reason}"})
+            return None
         return binding
+
+    def _expects_penalty(self, call: Call) -> bool:
+        """Checkpointing makes such inputs too, and its second run must be like its first."""
+        has_leaf = self.local and call.grad_enabled and any(x.requires_grad and x.is_leaf for x in call.tensors)
+        return bool(has_leaf) and not (torch_private.is_in_backward() or torch_private.is_checkpointed())
+
+    def capture_of(self, call: Call, binding: Binding) -> Capture | None:
+        return self._captures(call).behind(binding, call)
 
     def is_news(self, cause: str) -> bool:
         """Whether this rank should warn of it: only the first does, and once for the whole model."""
@@ -116,7 +130,7 @@ class EntryPoint:
 
     def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
         """With all ranks. The capture that the plan was made for."""
-        if self._local and (dims := _differing_dims(self.sharded.world, call)) and not capture.graph.plain:
+        if self.local and (dims := _differing_dims(self.sharded.world, call)) and not capture.graph.plain:
             self._captures(call).expect(dims)
             return
         known = self._captures(call).add(call, capture, self.sharded.next_origin())
@@ -156,7 +170,10 @@ class EntryPoint:
         """With all ranks."""
         origins = self.world.gather(known and (known.origin, known.capture.variables.values(call)))
         if not known or len(set(origins)) > 1:
-            self.world.together(lambda: self.sharded.check_parameters(self.path))
+            has_moved = self.world.together(lambda: self.sharded.has_moved_parameters(self.path, self.module))
+            if any(self.world.gather(has_moved)):
+                self._report({self.path: "its parameters have other names than at parallelize"})
+                return None, None
             was_refused, known = captures.was_refused, captures.make(call, self.sharded.next_origin())
             if was_refused and not captures.was_refused:  # as when a first call fills a cache
                 self._withdraw_reports()
@@ -164,7 +181,7 @@ class EntryPoint:
                 self._compare(known)
         if not known or known.capture.graph.plain:
             return known, None
-        if not self._local:
+        if not self.local:
             check_call(self.world, self.activity, call, {}, 0, known.buffers())
         values = known.capture.variables.values(call)
         built, binding = self.sharded.programs.agree_on(known.capture, known.form, values), known.bindings.get(values)
@@ -200,11 +217,6 @@ class EntryPoint:
         for module in [module for module in plain if f".{module}.".startswith(f".{self.path}".rstrip(".") + ".")]:
             del plain[module]
 
-    def __reduce__(self) -> NoReturn:
-        raise ShardwrightError(
-            "A parallelized model can't be copied or pickled. Copy it before parallelize, or save it with sw.save."
-        )
-
 
 def open_entry_points(sharded: ShardedModel) -> EntryPoint:
     """Once the parameters are sharded, each module that holds any becomes one. Returns the model's own."""
@@ -220,15 +232,19 @@ def open_entry_points(sharded: ShardedModel) -> EntryPoint:
     return vars(sharded.model)[ATTRIBUTE]
 
 
-def as_one_call(sharded: ShardedModel, method: Callable[..., Any]) -> Callable[..., Any]:
+def as_one_call(entry: EntryPoint, method: Callable[..., Any]) -> Callable[..., Any]:
     """For a method that calls the model as often as it likes, such as to decode."""
+    sharded, local = entry.sharded, entry.local
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             return method(*args, **kwargs)
+        whole = whole_call(sharded.world, Call(method, args, kwargs), per_rank=False)
+        if local and not sharded.plain.is_running and (local.has_whole_weights or local.is_alone(method.__name__)):
+            return local.run_alone(whole)
         with sharded.running(f"call {method.__name__}"):
-            return sharded.plain.run(whole_call(sharded.world, Call(method, args, kwargs), per_rank=False))
+            return sharded.plain.run(whole)
 
     return call
 
@@ -249,6 +265,8 @@ def _entering(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _entering_once(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if ATTRIBUTE not in vars(module):  # a plain copy, with a wrapper that the script has put around this
+            return forward(module, *args, **kwargs)
         if not torch_private.is_in_compiled_code():
             return vars(module)[ATTRIBUTE](args, kwargs)
         torch_private.break_graph(NOT_COMPILED)

@@ -13,26 +13,40 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.world import World
-from shardwright.tensors.averaging import shards_of
-from shardwright.tensors.sharded import whole_tensor
+from shardwright.tensors.sharded import landed, whole_tensor
 from shardwright.tensors.shards import Sharding
 
 
 class Gatherer:
     """For ranks that all run the same code on the same tensors."""
 
+    is_alone = False  # whether this rank makes its present call without the others
+
     def __init__(self, world: World, parameters: dict[str, Any], shardings: dict[str, Sharding]) -> None:
         self._world, self.parameters, self._shardings = world, parameters, shardings
+
+    @contextlib.contextmanager
+    def apart(self, is_alone: bool = True) -> Iterator[None]:
+        before, self.is_alone = self.is_alone, is_alone
+        try:
+            yield
+        finally:
+            self.is_alone = before
 
     def gather(self, name: str) -> Tensor:
         """It may be the shard's own memory."""
         with torch.no_grad():
             return whole_tensor(self.parameters[name].detach())
 
-    def land(self, name: str, grad: Tensor) -> Tensor:
+    def put_back(self, parameter: Any, whole: Tensor) -> None:
+        """What plain code may have changed."""
+        local = torch_private.local_tensor(parameter).data
+        local.copy_(parameter.sharding.cut(whole, local.dtype, local.device))
+
+    def land(self, name: str, grad: Tensor) -> Tensor | None:
         """A whole gradient, in its parameter's layout."""
         check_backward(self._world, BACKWARD, [grad], [True], {})
-        return shards_of(self.parameters[name], grad)
+        return landed(self._shardings[name], grad.to(self.parameters[name].dtype))
 
     def note_result(self, result: Any) -> None:
         """Of the outermost plain call."""

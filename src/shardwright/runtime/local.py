@@ -4,7 +4,7 @@ A team is the ranks that divide a call between them. They serve their members' c
 gradients pass between teams. If the teams' programs wouldn't pass those in one order, all run plain Python instead.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,18 +15,21 @@ from shardwright.capture import Call
 from shardwright.capture.gradients import TAKES_GRADIENTS
 from shardwright.comm import collectives
 from shardwright.ranks.agreement import BACKWARD
+from shardwright.ranks.roll_call import all_are_here
 from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Run
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.model import ShardedModel
+from shardwright.runtime.replay import Caller, Replay
 from shardwright.runtime.requests import OnRequest
+from shardwright.tensors import alone
 from shardwright.tensors.sharded import ShardedTensor
 
 SAME_CALLS = "Call the same models in the same order on every rank"
 TOO_LARGE = 2**48  # above the digest of any order
 
 
-class Entry(Protocol):
+class Entry(Caller, Protocol):
     path: str
     activity: str
     number: int
@@ -40,7 +43,7 @@ class Entry(Protocol):
 class LocalCalls:
     def __init__(self, sharded: ShardedModel, gatherer: OnRequest) -> None:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
-        self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
+        self.has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
         self._versions = _versions(self._buffers())
 
@@ -51,14 +54,38 @@ class LocalCalls:
             return self._run(entry, call)
         if plain.is_running or self._gatherer.is_in_backward:
             return plain.run(call)
+        needs_nobody = self.has_whole_weights and not (call.grad_enabled or entry.module.training)
+        if call.grad_enabled and entry.module.training:
+            alone.rejoin(self._tensors())
+        elif not (owes := bool(not entry.path and self._owed_buffers())) and needs_nobody:
+            return plain.run(call)
+        elif self.is_alone(entry.activity, call.grad_enabled, owes):
+            return self.run_alone(call)
         if not entry.path:
-            self._share_buffers(entry.activity)
-        if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
-            return plain.run(call)  # which needs no other rank, so that one may evaluate alone
+            self.share_buffers(entry.activity)
+        if needs_nobody:
+            return plain.run(call)
         if call.grad_enabled and not torch_private.is_in_backward():
-            self._sharded.accumulation.note_call()
-            self._gatherer.averaging.before_call()
+            self._gatherer.announce(self._sharded.accumulation.is_on)
         return self._run(entry, call)
+
+    def is_alone(self, *subject: object) -> bool:
+        """For an evaluation, which the others need not make."""
+        if torch_private.is_in_backward():
+            return False
+        if are_here := all_are_here(self._sharded.device_mesh, (self._world.number, subject)):
+            alone.rejoin(self._tensors())
+        return not are_here
+
+    def run_alone(self, call: Call) -> Any:
+        if call.grad_enabled:
+            self._gatherer.unannounced = self._sharded.accumulation.is_on
+        with self._gatherer.apart():
+            return self._sharded.plain.run(call)
+
+    def _tensors(self) -> Iterator[Tensor | None]:
+        for parameter in self._sharded.parameters.values():
+            yield from (parameter, parameter.grad)
 
     def _may_nest(self, entry: Entry, call: Call) -> bool:
         """Whether plain Python's call of a submodule may run as a program. A leaf's would have nothing to overlap.
@@ -106,7 +133,7 @@ class LocalCalls:
         if not least // 2 == most // 2 != 0:
             return self._run_plain(entry, call)
         with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
-            return self._in_turns(calls, found, weights)
+            return self._in_turns(entry, calls, found, weights)
 
     def _calls_of_team(self, entry: Entry, call: Call) -> list[Call]:
         """Or none, if some can't be captured."""
@@ -126,9 +153,10 @@ class LocalCalls:
             calls.append(call if member == team.rank else theirs.with_tensors(given))
         return calls
 
-    def _in_turns(self, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
+    def _in_turns(self, entry: Entry, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
         team, sharded, turns = self._team, self._sharded, []
-        runs = [Run(binding, member == team.rank, sharded.plain.is_running) for member, binding in enumerate(bindings)]
+        own = {team.rank: Replay(entry, calls[team.rank], team.device)}
+        runs = [Run(binding, own.get(member), sharded.plain.is_running) for member, binding in enumerate(bindings)]
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
             for call, run, seed in zip(calls, runs, seeds, strict=True):
@@ -140,25 +168,28 @@ class LocalCalls:
     def _buffers(self) -> list[Tensor]:
         return [x for x in self._sharded.model.buffers() if not isinstance(x, ShardedTensor)]
 
-    def _share_buffers(self, activity: str) -> None:
+    def _owed_buffers(self) -> list[Tensor]:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
-        world, was_due = self._world, self._buffers_are_due
+        shared = self._buffers() if self._buffers_are_due else []
+        # Tables that never change are no reason for an evaluation to wait for the others.
+        return shared if torch.is_grad_enabled() or self._has_run_plain or _versions(shared) != self._versions else []
+
+    def share_buffers(self, activity: str) -> None:
+        """With all ranks."""
+        shared = self._owed_buffers()
         self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
-        if not was_due or not (shared := self._buffers()):
+        if not shared:
             return
-        versions = _versions(shared)
-        # An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others.
-        if torch.is_grad_enabled() or versions != self._versions or self._has_run_plain:
-            world.control.meet(activity)
-            by_type: dict[torch.dtype, list[Tensor]] = {}
-            for buffer in shared:
-                by_type.setdefault(buffer.dtype, []).append(buffer.data)
-            for buffers in by_type.values():
-                flat = torch.cat([buffer.flatten() for buffer in buffers])
-                first = collectives.broadcast(world.everyone, flat, flat.shape, 0).wait()
-                for buffer, part in zip(buffers, first.split([buffer.numel() for buffer in buffers]), strict=True):
-                    buffer.copy_(part.view(buffer.shape))
-            self._versions, self._has_run_plain = versions, False
+        self._world.control.meet(activity)
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in shared:
+            by_type.setdefault(buffer.dtype, []).append(buffer.data)
+        for buffers in by_type.values():
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+            first = collectives.broadcast(self._world.everyone, flat, flat.shape, 0).wait()
+            for buffer, part in zip(buffers, first.split([buffer.numel() for buffer in buffers]), strict=True):
+                buffer.copy_(part.view(buffer.shape))
+        self._versions, self._has_run_plain = _versions(shared), False
 
 
 def _versions(buffers: Iterable[Tensor]) -> list[tuple[int, int]]:
@@ -189,6 +220,9 @@ class _Own(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         team, own = ctx.team, iter(grads)
+        if torch.is_grad_enabled():  # each rank then makes its own call again
+            mine = (next(own) if member == team.rank else None for member, *_ in ctx.outputs)
+            return None, None, None, *(None if grad is None else grad / ctx.ranks for grad in mine)
         reached = [flag for flags in team.gather([grad is not None for grad in grads], BACKWARD) for flag in flags]
         shares: list[Tensor | None] = []
         for (member, shape, dtype), is_reached in zip(ctx.outputs, reached, strict=True):

@@ -1,6 +1,7 @@
 """A model whose weights have one layout over the ranks, and all that its calls share."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,6 +50,16 @@ class ShardedModel:
         self.is_compiled, self.told = compile, set[str]()  # what the user needs no more warning of
         self._origin = 0
 
+    def for_copy(self, model: nn.Module) -> "ShardedModel":
+        """With all ranks, which have just met. The model has copies of the shards."""
+        world = copy.copy(self.world)
+        world.number = world.control.meetings
+        batch = "local" if self.requests else "per-rank" if self.per_rank else "global"
+        twin = ShardedModel(model, world, self.summary, self.is_compiled, batch)
+        for name, parameter in model.named_parameters():
+            parameter.sharding = twin.shardings[name]  # type: ignore[attr-defined]
+        return twin
+
     def sharding(self, shape: Shape, layout: Layout) -> Sharding:
         return Sharding(shape, layout, self.mesh, coordinates(self.mesh, self.world.rank), self.device_mesh)
 
@@ -74,7 +85,9 @@ class ShardedModel:
         )
         return any(tensor is not self.parameters.get(name) for name, tensor in own)
 
-    def check_parameters(self, path: str) -> None:
-        for name, tensor in self.model.get_submodule(path).named_parameters(path, remove_duplicate=False):
-            if tensor is not self.parameters.get(name):
-                raise ShardwrightError(f"{name} was added or replaced after parallelize. Change the model before it.")
+    def has_moved_parameters(self, path: str, module: nn.Module) -> bool:
+        """To other names, as when adapters are unloaded. New ones are refused."""
+        own, named = set(map(id, self.parameters.values())), dict(module.named_parameters(path, remove_duplicate=False))
+        for name in (name for name, x in named.items() if id(x) not in own):
+            raise ShardwrightError(f"{name} was added or replaced after parallelize. Change the model before it.")
+        return any(x is not self.parameters.get(name) for name, x in named.items())

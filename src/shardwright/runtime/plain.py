@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardwright import torch_private
 from shardwright.capture import Call
@@ -45,6 +46,7 @@ class Plain:
         self._gathered: dict[int, Gathered] = {}  # by the parameter
         self._whole_bytes: dict[int, int] = {}  # by the parameter
         self._has_shards = False
+        self.noted: list[tuple[Tensor, GradientEdge]] | None = None  # in a replay, which calls no program
 
     @property
     def is_running(self) -> bool:
@@ -63,7 +65,8 @@ class Plain:
         outer, results = budget.module, list[Any]()
         with contextlib.ExitStack() as stack:
             if is_outermost:
-                together |= self._has_shards or not isinstance(self.gatherer, OnRequest)
+                needs_others = self._has_shards and not self.gatherer.is_alone
+                together |= needs_others or not isinstance(self.gatherer, OnRequest)
                 stack.push(lambda failed, *_: results.clear() if failed else None)  # an error holds on to its frames
                 stack.enter_context(budget.counting(call.tensors, together and not torch_private.is_in_backward()))
                 stack.enter_context(self.gatherer.running())
@@ -78,14 +81,30 @@ class Plain:
                 self._depth, budget.module = self._depth - 1, outer
                 for key in reversed(list(self._gathered)) if is_outermost or regathers else ():
                     if self._gathered[key].depth > self._depth:
-                        _put_back(_write_back(self._gathered.pop(key), unseen_too=True))
+                        _put_back(self._write_back(self._gathered.pop(key), unseen_too=True))
         if is_outermost:
             self.gatherer.note_result(results[0])
         return results.pop()
 
+    @contextlib.contextmanager
+    def noting_weights(self) -> Iterator[list[tuple[Tensor, GradientEdge]]]:
+        """Each trained parameter that is gathered within, and where the gradient of its whole weight arrives."""
+        self.noted = []
+        try:
+            yield self.noted
+        finally:
+            self.noted = None
+
     def write_back(self) -> None:
         """What plain code has done to a weight, before a program reads its shards."""
-        self._gathered = {key: _write_back(gathered, unseen_too=False) for key, gathered in self._gathered.items()}
+        self._gathered = {key: self._write_back(gathered, unseen_too=False) for key, gathered in self._gathered.items()}
+
+    def _write_back(self, gathered: Gathered, unseen_too: bool) -> Gathered:
+        """A change through `.data` counts in no version. A narrower copy is written only if known to have changed."""
+        _, parameter, whole, _, version, *_ = gathered
+        if torch_private.version(whole) != version or (unseen_too and whole.dtype == parameter.dtype):
+            self.gatherer.put_back(parameter, whole.detach())
+        return gathered._replace(version=torch_private.version(whole))
 
     def _room(self) -> float:
         """For whole weights. It is the same on all ranks. Under the user's limit, training may need all there is."""
@@ -116,6 +135,8 @@ class Plain:
             self._make_room(parameter.numel() * dtype.itemsize)
             with torch.enable_grad():  # a later reader may want the gradient
                 whole = _Gather.apply(parameter, self.gatherer, name, dtype)
+            if self.noted is not None and whole.requires_grad:
+                self.noted.append((parameter, get_gradient_edge(whole)))
             vars(whole).update(own_attributes(parameter))
             version, claim = torch_private.version(whole), self._budget.claim(whole, is_weight=True)
             self._gathered[id(parameter)] = Gathered(name, parameter, whole, module, version, self._depth, claim)
@@ -129,7 +150,7 @@ class Plain:
         for key in list(self._gathered) if sum(sizes) > max(room, GATHERED * max(sizes)) else ():
             if torch_private.shares_memory(self._gathered[key].whole):
                 continue
-            whole = weakref.ref(_write_back(self._gathered[key], unseen_too=True).whole)
+            whole = weakref.ref(self._write_back(self._gathered[key], unseen_too=True).whole)
             rest = self._gathered.pop(key)._replace(whole=NOTHING)
             if (held := whole()) is not None:
                 self._gathered[key] = rest._replace(whole=held, version=torch_private.version(held))
@@ -149,10 +170,13 @@ class Plain:
         return _dropped if self._budget.is_passed else _unless_changed(x.detach(), lambda x: x), claim
 
     def _again(self, name: str, parameter: Tensor, first: torch.dtype, x: Tensor) -> Callable[[], Tensor]:
-        dtype, view = x.dtype, (x.shape, x.stride(), x.storage_offset())
-        return _unless_changed(
-            parameter, lambda _: _copy(self.gatherer.gather(name), first).to(dtype).as_strided(*view)
-        )
+        dtype, view, was_alone = x.dtype, (x.shape, x.stride(), x.storage_offset()), self.gatherer.is_alone
+
+        def gather(_: Tensor) -> Tensor:
+            with self.gatherer.apart(was_alone):
+                return _copy(self.gatherer.gather(name), first).to(dtype).as_strided(*view)
+
+        return _unless_changed(parameter, gather)
 
 
 def _dropped() -> Tensor:
@@ -182,7 +206,6 @@ class _Gather(torch.autograd.Function):
         return _copy(gatherer.gather(name), dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.gatherer.land(ctx.parameter_name, grad.to_dense()), None, None, None
 
@@ -196,12 +219,3 @@ def _put_back(gathered: Gathered) -> None:
         if key == gathered.name.rpartition(".")[2]:
             del buffers[key]
             parameters[key] = gathered.parameter
-
-
-def _write_back(gathered: Gathered, unseen_too: bool) -> Gathered:
-    """A change through `.data` counts in no version. A narrower copy is written only if it is known to have changed."""
-    _, parameter, whole, _, version, *_ = gathered
-    if torch_private.version(whole) != version or (unseen_too and whole.dtype == parameter.dtype):
-        local = torch_private.local_tensor(parameter).data
-        local.copy_(parameter.sharding.cut(whole.detach(), local.dtype, local.device))
-    return gathered._replace(version=torch_private.version(whole))

@@ -18,6 +18,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
 from shardwright.runtime.accumulation import Accumulation
 from shardwright.runtime.gathering import Gatherer
+from shardwright.tensors import alone
 from shardwright.tensors.averaging import Averaging, is_own, shards_of
 from shardwright.tensors.shards import Sharding
 
@@ -52,7 +53,8 @@ class OnRequest(Gatherer):
         is_apart: bool,
     ) -> None:
         super().__init__(world, parameters, shardings)
-        self.is_in_backward = False
+        self.is_in_backward, self._accumulation = False, accumulation
+        self.unannounced: bool | None = None  # if the last call with gradients was made alone: whether under no_sync
         self._results = weakref.WeakSet[_Kept]()  # that a backward may start from
         self.are_together = False  # whether all ranks have begun the outermost call
         self.averaging = Averaging(parameters, world, accumulation, is_apart, self._average)
@@ -64,11 +66,26 @@ class OnRequest(Gatherer):
         self._helpers = weakref.WeakValueDictionary[int, Helper]()  # by call
         self._latest: list[Helper] = []  # until the outermost call's result holds them
 
+    def announce(self, is_on: bool, is_plain: bool = False) -> None:
+        """With all ranks: a call that a backward may follow. `is_on` says whether it is under no_sync."""
+        self.unannounced = None
+        self._accumulation.note_call(is_on)
+        self.averaging.before_call(is_plain)
+
     def gather(self, name: str) -> Tensor:
         if not self._shardings[name].split_axes:
             return super().gather(name)
+        if self.is_alone:
+            return alone.read(self.parameters[name])
         self._join_backward()
         return self._ask(self._numbers[name])
+
+    def put_back(self, parameter: Any, whole: Tensor) -> None:
+        if not (self.is_alone and parameter.is_split):
+            super().put_back(parameter, whole)
+        elif not torch.allclose(alone.read(parameter).to(whole.dtype), whole, 0, 0, equal_nan=True):
+            with alone.writing([parameter]) as own:
+                own(parameter).copy_(whole)
 
     def land(self, name: str, grad: Tensor) -> Tensor:
         self._join_backward()
@@ -107,6 +124,8 @@ class OnRequest(Gatherer):
         return len(requests) == 1
 
     def note_result(self, result: Any) -> None:
+        if self.is_alone:  # most likely an evaluation, which must not change how this rank runs the next backward
+            return
         kept, self._latest = _Kept(self._latest), []
 
         def reached(grad: Tensor) -> None:
@@ -127,7 +146,7 @@ class OnRequest(Gatherer):
         self.is_in_backward &= torch_private.is_in_backward()  # the last may have raised
         self._latest = []
         yield
-        needs_others = (self._has_shards or self.are_together) and not self.is_in_backward
+        needs_others = (self._has_shards or self.are_together) and not (self.is_in_backward or self.is_alone)
         while needs_others and self._round(DONE).requests != {DONE}:
             pass
 
@@ -138,11 +157,14 @@ class OnRequest(Gatherer):
             self.averaging.settle(always=True)
 
         if torch_private.is_in_backward() and not self.is_in_backward:
+            if self.unannounced is not None:
+                self.announce(self.unannounced, is_plain=True)
             self.is_in_backward = True
             torch_private.after_backward(leave)
             self.averaging.doubt_earlier()
             self.averaging.note_backward()
 
+    @torch.no_grad()
     def _average(self, name: str, grad: Tensor) -> Tensor:
         if self.is_in_backward:
             return shards_of(self.parameters[name], self._ask(-self._numbers[name], grad))

@@ -1,13 +1,31 @@
 """The tensors that show a parameter's memory, such as `weight.detach()`. They go on showing the sharded one."""
 
 import gc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from shardwright import torch_private
 from shardwright.capture.state import named_buffers
 from shardwright.errors import ShardwrightError
+
+
+class Replaced(Tensor):
+    """A parameter, or a view of one, that the script holds from before parallelize. Each use goes to its successor."""
+
+    successor: Tensor
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in ("successor", "__class__", "__torch_function__", "__torch_dispatch__")
+        return object.__getattribute__(self, name) if is_own else getattr(self.successor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.successor, name, value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = torch_private.tree_map_only(cls, lambda old: old.successor, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class Alias(NamedTuple):

@@ -19,6 +19,8 @@ from shardwright.ranks.agreement import are_equal
 from shardwright.ranks.world import World
 from shardwright.tensors.sharded import Aliases, ShardedTensor, as_part, unchecked_whole, whole_tensor
 
+OF_COPIES = "A copy of the model is under no_sync until you set its require_backward_grad_sync."
+
 
 class Step(Protocol):
     puts_off: bool
@@ -168,7 +170,7 @@ class Averaging:
             raise ShardwrightError(
                 "This gradient is from a backward under no_sync, after which DDP would give each rank's own, and this "
                 "plan keeps only their mean. Read or change it after the last backward, drop no_sync, or pass "
-                "recipe={'data': 'dp'}."
+                f"recipe={{'data': 'dp'}}. {OF_COPIES}"
             )
 
     def _arriving(self, name: str, grad: Tensor | None) -> Tensor | None:

@@ -4,19 +4,18 @@ Where each rank has a call of its own, a result of such operands is that rank's,
 shards can't be right: it is noted, and the ranks compare their notes when they next meet.
 """
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import are_equal, note_write
+from shardwright.tensors.alone import step
 from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in, written_in
-from shardwright.tensors.averaging import is_own
+from shardwright.tensors.averaging import OF_COPIES, is_own
 from shardwright.tensors.sharded import ShardedTensor, as_whole
 
 aten = torch.ops.aten
@@ -26,15 +25,9 @@ GATHERING_TERMS = (aten.add.Tensor, aten.clone.default, aten._to_copy.default)  
 CLEARING = (aten.zero_.default, aten._foreach_zero_.default)
 UNSYNCED = (
     "This writes a gradient from a backward under no_sync, which is each rank's own, into a tensor that the ranks "
-    "share. Under DDP their copies would drift apart. Run the last forward and backward of a step outside no_sync."
+    "share. Under DDP their copies would drift apart. Run the last forward and backward of a step outside no_sync. "
+    + OF_COPIES
 )
-_step = threading.local()
-
-
-def notice_optimizers() -> None:
-    """A step has too many operators to meet for each, and all their results are for writes."""
-    register_optimizer_step_pre_hook(lambda *_: setattr(_step, "is_running", True))
-    register_optimizer_step_post_hook(lambda *_: setattr(_step, "is_running", False))
 
 
 def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
@@ -54,7 +47,7 @@ def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
         has_own = any(map(is_own, operands))
         if has_own and split is not None and written:
             raise ShardwrightError(UNSYNCED)
-        is_stepping = getattr(_step, "is_running", False) and not (is_backward or torch.is_grad_enabled())
+        is_stepping = step.is_running and not (is_backward or torch.is_grad_enabled())
         # Ranks with calls of their own add up their gradients in different ways.
         is_noted = (written or is_stepping) and (not is_backward or (averaging and (numbers or wholes)))
         is_asked = split is not None and (numbers or wholes) and not (written or is_stepping)

@@ -1,77 +1,96 @@
-"""Let one rank read the others' shards, as `if rank == 0: torch.save(...)` needs, while they wait somewhere else.
+"""Let one rank read the others' shards, as `if rank == 0:` needs, while they wait somewhere else.
 
-A thread on each rank answers for the tensors that all ranks know by name: parameters and their optimizers' state.
-Each has a stamp, which counts its writes. A shard is served only while its stamp is the asking rank's, so shards of
-different moments are never mixed.
+A thread on each rank answers for the tensors that all ranks know by name. A shard is served only while its count of
+writes is the asking rank's, so shards of different moments are never mixed. It goes from host to host.
 """
 
 import contextlib
 import datetime
-import functools
 import itertools
 import json
+import os
 import sys
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwright import torch_private
 from shardwright.comm.routes import select
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import peers
+from shardwright.ranks.control import digest
+from shardwright.ranks.roll_call import IDLE_SECONDS, RollCall
+from shardwright.ranks.world import World
+
+if TYPE_CHECKING:
+    from shardwright.tensors.shards import Sharding
 
 PATIENCE_SECONDS = 60.0  # for a rank that is behind
-IDLE_SECONDS, BUSY_SECONDS = 0.5, 0.001  # between looks for a request
+BUSY_SECONDS = 0.001  # between looks for a request
 LINGER_SECONDS = 3.0  # for which a rank stays attentive after a request, and alive after its script has ended
-Stamp = list[int]
+KEPT_SHARE = 1 / 16  # of the host's memory, for what a rank has fetched
 
 _fetchers: "weakref.WeakKeyDictionary[Any, Fetcher]" = weakref.WeakKeyDictionary()  # by default group
-_optimizers: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()  # a number, and steps
-_last_writes: dict[torch.device, Any] = {}
+held: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()  # those with a `whole`
 
 
-def note_write(device: torch.device) -> None:
-    """Serving waits for this event. The rest of the device's queue may itself be waiting for the asking rank."""
-    if device.type not in ("cpu", "meta"):
-        _last_writes[device] = torch.accelerator.current_stream(device).record_event()
+class Contents(list[int]):
+    """Of a sharded tensor and its aliases. Its one item is a count that goes up as each write begins and as it ends."""
+
+    name: tuple[str, int] | None = None  # what to call it in an error, and its number on all ranks
+    fetcher: "Fetcher"
+    local: Tensor
+    sharding: "Sharding"
+    written: Any = None  # an event. The rest of the device's queue may itself be waiting for the asking rank
+    whole: Tensor | None = None  # on the host
+    original: Tensor | None = None  # bounds that sum up the shards, once this rank alone has written to `whole`
+
+    def __repr__(self) -> str:
+        """Equal on ranks that have the same tensor at the same moment."""
+        return repr((self.name and self.name[1], self[0]))
+
+    def keep(self, whole: Tensor) -> None:
+        self.whole, held[id(self)] = whole, self
+
+    def drop(self) -> None:
+        self.whole = self.original = None
+        held.pop(id(self), None)
 
 
-def offer(parameters: Mapping[str, Any]) -> None:
+def note_write(changed: Sequence[Contents], device: torch.device) -> None:
+    """As it begins, and as it ends."""
+    is_queued = device.type not in ("cpu", "meta")
+    event = torch.accelerator.current_stream(device).record_event() if is_queued else None
+    for contents in changed:
+        contents[0] += 1
+        if is_queued:
+            contents.written = event
+
+
+def offer(world: World, parameters: Mapping[str, Any]) -> None:
     """Name a model's parameters. All of its ranks must."""
-    split = {name: p for name, p in parameters.items() if not p.is_whole}
-    if split and dist.get_backend() != "fake":
-        _count_steps()
-        if dist.group.WORLD not in _fetchers:
-            _fetchers[dist.group.WORLD] = Fetcher(dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-        _fetchers[dist.group.WORLD].add(split)
+    if world.control.store is None:
+        return
+    if dist.group.WORLD not in _fetchers:
+        _fetchers[dist.group.WORLD] = Fetcher(dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+    fetcher, control = _fetchers[dist.group.WORLD], world.control
+    if control.roll_call is None:
+        control.roll_call = RollCall(control, world.everyone.process_group, world.device)
+        fetcher.roll_calls.append(control.roll_call)
+    for name, p in parameters.items():
+        fetcher.name(p, name, (control.ranks, world.number, name))
 
 
 def fetcher_of(x: Any) -> "Fetcher | None":
     """If the other ranks can tell which tensor this is."""
-    fetcher = _fetchers.get(dist.group.WORLD) if dist.is_initialized() else None
-    return fetcher if fetcher and fetcher.name_of(x) else None
-
-
-@functools.cache
-def _count_steps() -> None:
-    numbers = itertools.count()
-
-    def count(optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in _optimizers:
-            _optimizers[optimizer][1] += 1
-        elif any(hasattr(p, "writes") for group in optimizer.param_groups for p in group["params"]):
-            _optimizers[optimizer] = [next(numbers), 1]
-
-    register_optimizer_step_pre_hook(count)
-    register_optimizer_step_post_hook(count)
+    return x.writes.fetcher if x.writes.name else None
 
 
 class Fetcher:
@@ -79,66 +98,77 @@ class Fetcher:
         self._rank = dist.get_rank()
         job = store.add(f"shardwright/fetching/jobs/{self._rank}", 1)  # the store may hold an earlier one's keys
         self._store = dist.PrefixStore(f"shardwright/fetching/{job}", store)
-        self._parameters: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._models: dict[tuple[int, ...], int] = {}
+        self._named: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
+        self.roll_calls: list[RollCall] = []
         self._links: dict[str, Any] = {}
         self._link_names: dict[int, str] = {}
-        self._asked_at, self._fetched_at = -LINGER_SECONDS, -LINGER_SECONDS
-        self._purpose: object = None
-        self._ended_at: float | None = None
-        self._script_has_ended = threading.Event()
+        self._asked_at = self._busy_at = -LINGER_SECONDS
+        self._beats = -1
+        self._script_has_ended, self._has_ended = threading.Event(), threading.Event()
         # Unlike atexit's, this runs before threads are joined, and in a child of multiprocessing too.
         threading._register_atexit(self._script_has_ended.set)  # type: ignore[attr-defined]
-        threading.Thread(target=self._serve, name="shardwright-fetcher", daemon=False).start()
+        # Two, as a meeting waits for all ranks, of which one may be fetching.
+        for work in (self._serve, self._stand_in):
+            threading.Thread(target=work, name="shardwright-fetcher", daemon=False).start()
 
-    def add(self, parameters: Mapping[str, Any]) -> None:
-        first = next(iter(parameters.values()))
-        ranks = tuple(first.device_mesh.mesh.flatten().tolist())
-        self._models[ranks] = self._models.get(ranks, 0) + 1
-        model = f"model {self._models[ranks]} on {ranks}"
-        self._parameters.update({f"{name} of {model}": p for name, p in parameters.items()})
-        note_write(first.device)
+    def name(self, x: Any, label: str, key: object) -> None:
+        """`key` is the same on all ranks, and no other tensor's."""
+        contents = x.writes
+        if x.sharding.split_axes and not (contents.name or x.partial or x._view):
+            contents.name, contents.fetcher = (label, digest(key)), self
+            contents.local, contents.sharding = torch_private.local_tensor(x), x.sharding
+            note_write([contents], x.device)
+            self._named[contents.name[1]] = contents
 
-    def name_of(self, x: Any) -> tuple[str, Stamp] | None:
-        return next(((name, stamp) for name, named, stamp in self._named() if named.writes is x.writes), None)
+    def fetch(self, x: Any, purpose: object = None) -> Tensor:
+        """The whole tensor, on the host. It may be kept for later reads, so it is not to be changed."""
+        return self.whole(x.writes)
 
-    def is_fetching_for(self, purpose: object) -> bool:
-        """Then this rank is alone in it, and needn't find that out again for each tensor."""
-        return purpose == self._purpose and time.monotonic() < self._fetched_at + LINGER_SECONDS
+    def whole(self, contents: Contents) -> Tensor:
+        if contents.whole is not None:
+            return contents.whole
+        sharding, dtype = contents.sharding, contents.local.dtype
+        with torch.inference_mode(False), torch.no_grad():
+            whole = torch.empty(sharding.view, dtype=dtype, device="cpu")
+            for peer in peers(sharding.mesh, sharding.here, sharding.split_axes):
+                if (block := select(whole, sharding.box(peer))).numel():
+                    owner, part = int(sharding.device_mesh.mesh[peer]), contents.local
+                    if owner != self._rank:
+                        self._ask(owner, contents, part := torch.empty(block.shape, dtype=dtype, device="cpu"))
+                    block.copy_(part.reshape(block.shape))
+            whole = whole.view(sharding.shape)
+        room = KEPT_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if sharding.averaging and sum(x.whole.nbytes for x in held.values() if x.whole is not None) < room:
+            contents.keep(whole)
+        return whole
 
-    def fetch(self, x: Any, purpose: object) -> Tensor:
-        """The whole tensor."""
-        sharding, (name, stamp) = x.sharding, self.name_of(x)  # type: ignore[misc]
-        whole = torch.empty(sharding.view, dtype=x.dtype, device="cpu")
-        for peer in peers(sharding.mesh, sharding.here, sharding.split_axes):
-            if (block := select(whole, sharding.box(peer))).numel():
-                owner, part = int(x.device_mesh.mesh[peer]), torch_private.local_tensor(x)
-                if owner != self._rank:
-                    self._ask(owner, name, stamp, part := torch.empty(block.shape, dtype=x.dtype, device="cpu"))
-                block.copy_(part.reshape(block.shape))
-        self._purpose, self._fetched_at = purpose, time.monotonic()
-        return whole.view(sharding.shape)
-
-    def _ask(self, owner: int, name: str, stamp: Stamp, part: Tensor) -> None:
+    def _ask(self, owner: int, contents: Contents, part: Tensor) -> None:
+        assert contents.name
+        label, number = contents.name
         link = self._link_names.pop(owner, None) or uuid.uuid4().hex  # one that fails is not used again
         try:
             key = f"{owner}/{self._store.add(f'{owner}/count', 1)}"
-            self._store.set(key, json.dumps([link, name, stamp, part.nbytes]))
+            self._store.set(key, json.dumps([link, number, contents[0], part.nbytes]))
             deadline = time.monotonic() + PATIENCE_SECONDS + LINGER_SECONDS
-            while not self._store.check([f"{key}/answer"]):  # a wait would lock this rank's own serving thread out
+            while not self._store.check([f"{key}/answer"]):  # a wait would lock this rank's own threads out
                 if time.monotonic() > deadline or self._store.check([f"{owner}/gone"]):
                     raise TimeoutError
                 time.sleep(BUSY_SECONDS)
-            if not (refusal := self._store.get(f"{key}/answer").decode()):
+            if not (refusal := self._take(f"{key}/answer")):
                 self._link(link, 0).recv([part.view(-1).view(torch.uint8)], 1, 0).wait()
         except (RuntimeError, TimeoutError):
             refusal = "has ended, or doesn't answer"
         if refusal:
             raise ShardwrightError(
-                f"Rank {self._rank} alone can't read {name.partition(' of model')[0]}: rank {owner} {refusal}. Call "
-                "dist.barrier() on every rank before and after, or save sw.full_state_dict(model), taken on every rank."
+                f"Rank {self._rank} alone can't read {label}: rank {owner} {refusal}. Call dist.barrier() on every "
+                "rank before and after, or read it on every rank."
             )
         self._link_names[owner] = link
+
+    def _take(self, key: str) -> str:
+        value = self._store.get(key).decode()
+        self._store.delete_key(key)
+        return value
 
     def _link(self, name: str, side: int) -> Any:
         if name not in self._links:
@@ -146,68 +176,64 @@ class Fetcher:
             self._links[name] = dist.ProcessGroupGloo(dist.PrefixStore(name, self._store), side, 2, timeout)
         return self._links[name]
 
-    def _named(self) -> Iterator[tuple[str, Any, Stamp]]:
-        parameters = list(self._parameters.items())
-        yield from ((name, p, [p.writes[0]]) for name, p in parameters)
-        for optimizer, (number, steps) in list(_optimizers.items()):
-            for name, p in parameters:
-                for key, x in list(optimizer.state.get(p, {}).items()):
-                    if hasattr(x, "writes") and x.sharding.matches(p.sharding) and not x.partial:
-                        yield f"optimizer {number}'s {key} for {name}", x, [steps, x.writes[0]]
-
     def _serve(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the store may have died with its rank
+        try:
             for index in itertools.count(1):
                 while not self._store.check([key := f"{self._rank}/{index}"]):
-                    if not self._pause():
+                    time.sleep(self._interval())
+                    if self._script_has_ended.is_set() and not self._lingers():
                         self._store.set(f"{self._rank}/gone", "")
                         return
-                link, *request = json.loads(self._store.get(key))
+                link, *request = json.loads(self._take(key))
                 found = self._copy(*request)
                 self._store.set(f"{key}/answer", found if isinstance(found, str) else "")
                 if isinstance(found, Tensor):
                     with contextlib.suppress(RuntimeError):  # the asking rank reports it
                         self._link(link, 1).send([found], 0, 0).wait()
                 self._asked_at = time.monotonic()
+        except RuntimeError:  # the store has died with its rank
+            pass
+        finally:
+            self._has_ended.set()
 
-    def _copy(self, name: str, stamp: Stamp, size: int) -> Tensor | str:
+    def _copy(self, number: int, count: int, size: int) -> Tensor | str:
         """The shard's bytes, or why not."""
-
-        def look() -> tuple[Any, Stamp]:
-            with contextlib.suppress(RuntimeError):  # the main thread has changed a dictionary
-                return next(((x, mine) for each, x, mine in self._named() if each == name), (None, []))
-            return look()
-
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while look()[1] < stamp:
-            if self._script_has_ended.is_set() or time.monotonic() > deadline:
-                return "has not made the same changes to it"
+        while (contents := self._named.get(number)) is None or contents[0] < count:
+            is_stuck = self._script_has_ended.is_set() or any(each.control.is_meeting for each in self.roll_calls)
+            if (is_stuck and time.monotonic() > deadline - PATIENCE_SECONDS + 1) or time.monotonic() > deadline:
+                return "has dropped it" if contents is None else "has not made the same changes to it"
             time.sleep(BUSY_SECONDS)
-        x, before = look()
-        data = _on_host(torch_private.local_tensor(x)).view(-1).view(torch.uint8) if before == stamp else None
-        if data is None or len(data) != size or look()[1] != stamp:
-            return "has gone on and changed it"
-        return data
+        data = _on_host(contents).view(-1).view(torch.uint8) if contents[0] == count else None
+        return "has gone on and changed it" if data is None or len(data) != size or contents[0] != count else data
 
-    def _pause(self) -> bool:
-        """False when it is time to end. A script's last lines often save on its first rank, so the others linger."""
-        is_busy = time.monotonic() < self._asked_at + LINGER_SECONDS
-        if not self._script_has_ended.wait(BUSY_SECONDS if is_busy else IDLE_SECONDS):
-            return True
-        now = time.monotonic()
-        self._ended_at = self._ended_at or now
-        firsts = [f"{ranks[0]}/gone" for ranks in self._models if ranks[0] != self._rank]
-        has_failed = hasattr(sys, "last_value")
-        if has_failed or not firsts or self._store.check(firsts):
-            return False
-        time.sleep(BUSY_SECONDS)
-        return now < max(self._ended_at, self._asked_at) + LINGER_SECONDS
+    def _stand_in(self) -> None:
+        with contextlib.suppress(RuntimeError, ShardwrightError):  # the job has failed, as the script will find
+            while not self._has_ended.wait(self._interval()):
+                for each in list(self.roll_calls):
+                    if each.look(self._script_has_ended.is_set()):
+                        self._asked_at = time.monotonic()
+                    if each.control.rank == 0 and not (each.needs_others or self._script_has_ended.is_set()):
+                        self._store.add(f"{self._rank}/beats", 1)
+
+    def _interval(self) -> float:
+        return BUSY_SECONDS if time.monotonic() < self._asked_at + LINGER_SECONDS else IDLE_SECONDS
+
+    def _lingers(self) -> bool:
+        """A script's last lines are often its first rank's alone, so the others stay for as long as that one works."""
+        firsts = {each.control.ranks[0] for each in self.roll_calls if not each.control.ending} - {self._rank}
+        working = [rank for rank in firsts if not self._store.check([f"{rank}/gone"])]
+        if (beats := sum(self._store.add(f"{rank}/beats", 0) for rank in working)) != self._beats:
+            self._beats, self._busy_at = beats, time.monotonic()
+        last_needed = max(self._asked_at, self._busy_at) if working else self._asked_at
+        return time.monotonic() < last_needed + LINGER_SECONDS and not hasattr(sys, "last_value")
 
 
-def _on_host(local: Tensor) -> Tensor:
+def _on_host(contents: Contents) -> Tensor:
+    local = contents.local
     copy = torch.empty(local.shape, dtype=local.dtype, device="cpu")
-    if local.device not in _last_writes:
+    if contents.written is None:
         return copy.copy_(local)
     with torch.Stream(local.device) as stream:
-        stream.wait_event(_last_writes[local.device])
+        stream.wait_event(contents.written)
         return copy.copy_(local)

@@ -1,16 +1,110 @@
-"""A foreach optimizer makes temporaries for all of its tensors at once. Sharded ones are handed to it in pieces."""
+"""Optimizers over sharded parameters: their state, their steps, and those built before the model was sharded."""
 
+import functools
+import gc
+import inspect
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
 from shardwright import torch_private
 from shardwright.cost.update import piece_bytes
+from shardwright.tensors import alone
+from shardwright.tensors.aliases import Replaced
 from shardwright.tensors.sharded import ShardedTensor
+
+# For each optimizer, the state that has been sharded, and what shows that the state which has names is still there.
+_sharded: "weakref.WeakKeyDictionary[Optimizer, object]" = weakref.WeakKeyDictionary()
+_named: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[weakref.ref[Any]]]]" = weakref.WeakKeyDictionary()
+
+
+def adopt_optimizers() -> None:
+    """Once parameters have been replaced. Nothing links them to their optimizers, so all objects are looked at."""
+    _watch_steps()
+    for thing in gc.get_objects():
+        if issubclass(type(thing), Optimizer) and "param_groups" in vars(thing):
+            _move(thing)
+
+
+@functools.cache
+def _watch_steps() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    # Its rank would step only its own shards of its share of the parameters. The plan divides the state already.
+    torch_private.keep_zero_unpartitioned(lambda x: isinstance(x, ShardedTensor))
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if torch_private.is_in_compiled_code():  # only then, since the mark holds for the whole class
+        _leave_uncompiled(optimizer)
+    _prepare(optimizer)
+
+
+@torch_private.behind_graph_break
+def _prepare(optimizer: Optimizer) -> None:
+    _move(optimizer)  # it may have been built from a list of the old parameters
+    alone.rejoin(p for group in optimizer.param_groups for p in group["params"])
+    alone.step.is_running = True
+    if _sharded.get(optimizer) is not optimizer.state:  # load_state_dict replaces it
+        _sharded[optimizer] = optimizer.state
+        _named.pop(optimizer, None)
+        _shard_state(optimizer)
+
+
+@torch_private.behind_graph_break
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    """Name the state, so that one rank can fetch it. Some optimizers make theirs anew in each step."""
+    alone.step.is_running = False
+    alone.lines_of_writes.clear()
+    count, witness = _named.get(optimizer, (None, []))
+    if count == len(optimizer.state) and all(each() is not None for each in witness):
+        return
+    for p, state in _states(optimizer):
+        for key, x in state.items():
+            if p.writes.name and isinstance(x, ShardedTensor) and x.is_like(p.sharding):
+                p.writes.fetcher.name(x, f"the optimizer's {key} for {p.writes.name[0]}", (p.writes, key))
+                witness = [weakref.ref(x.writes)]
+    _named[optimizer] = len(optimizer.state), witness
+
+
+def _states(optimizer: Optimizer) -> list[tuple[ShardedTensor, dict[Any, Any]]]:
+    return [(p, x) for p, x in optimizer.state.items() if isinstance(p, ShardedTensor) and isinstance(x, dict)]
+
+
+def _move(optimizer: Optimizer) -> None:
+    """To the parameters' successors."""
+    if stale := [group for group in optimizer.param_groups if Replaced in map(type, group["params"])]:
+        for group in stale:
+            group["params"][:] = [x.successor if type(x) is Replaced else x for x in group["params"]]
+        for old in [x for x in optimizer.state if type(x) is Replaced]:
+            optimizer.state[old.successor] = optimizer.state.pop(old)
+        _shard_state(optimizer)
+
+
+def _shard_state(optimizer: Optimizer) -> None:
+    """What torch.load gives an optimizer is whole. Left so, it would be right, but be gathered in every step."""
+    for p, state in _states(optimizer):
+        for key, x in state.items():
+            if type(x) is Tensor and p.ndim and x.shape == p.shape and not x.is_sparse and key != "step":
+                state[key] = p.sharding.wrap(p.sharding.cut(x, x.dtype, p.device))
+
+
+@torch_private.behind_graph_break
+def _leave_uncompiled(optimizer: Optimizer) -> None:
+    """Dynamo gives up on a step over sharded tensors, and would compile its helpers alone, which then misjudge it."""
+    if any(isinstance(p, ShardedTensor) for group in optimizer.param_groups for p in group["params"]):
+        torch_private.outside_dynamo(inspect.unwrap(type(optimizer).step))
 
 
 def pieces(parameters: Sequence[Any]) -> list[list[int]]:
-    """Their places, by piece. All ranks cut alike, whatever each holds, as an update may need collectives."""
+    """A foreach step makes temporaries for all of its tensors at once, so it gets them in pieces. These are places.
+
+    All ranks cut alike, whatever each holds, as an update may need collectives.
+    """
     if not any(isinstance(x, ShardedTensor) for x in parameters):
         return [list(range(len(parameters)))]
     by_stage: dict[object, dict[int, int]] = {}

@@ -18,8 +18,9 @@ from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import compare_gradient
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.ranks.world import control_of
-from shardwright.tensors import fetching
+from shardwright.tensors import alone, fetching
 from shardwright.tensors.arguments import Args, Kwargs, tensors_in, written_in
+from shardwright.tensors.fetching import Contents
 from shardwright.tensors.operators import Action, describe
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ else:
 
 aten = torch.ops.aten
 BRIEF_SECONDS, PICKLING_SECONDS = 1, 60  # how long a rank waits for the others to do the same
+READING_NOTHING = (Action.ALIAS, Action.VIEW, Action.VIEW_IN_PLACE, Action.COMPOSITE)
 HANDLERS: dict[Action, Callable[[Any, Args, Kwargs, Args], Any]] = {}  # filled by handlers.py
 
 
@@ -52,7 +54,7 @@ class ShardedTensor(_Base):
     _aliases: "Aliases | None"
     sharding: "Sharding"
     partial: tuple[int, ...]  # the axes over which a sum is still to be taken
-    writes: list[int]  # one count, which aliases share: it goes up as each write begins, and as it ends
+    writes: Contents  # which aliases share
 
     def __new__(
         cls, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = (), view: View | None = None
@@ -61,7 +63,7 @@ class ShardedTensor(_Base):
         device = view.base.device if view else local.device
         self = torch_private.wrapper_subclass(cls, sharding.shape, strides, offset, dtype=local.dtype, device=device)
         self._local_tensor, self.sharding, self.partial, self._view = local, sharding, partial, view
-        self._lands_gradients, self._aliases, self.writes = False, None, view.base.writes if view else [0]
+        self._lands_gradients, self._aliases, self.writes = False, None, view.base.writes if view else Contents((0,))
         return self
 
     __init__ = object.__init__
@@ -78,9 +80,17 @@ class ShardedTensor(_Base):
             for x in tensors_in(args, kwargs):
                 if type(x) is cls:
                     x._expect_gradient()
+        split = [] if action in READING_NOTHING else alone.optional(tensors_in(args, kwargs))
+        changed = [x for x in written_in(written, args, kwargs) if type(x) is cls] if written else []
+        if split and action is Action.COLLECTIVE:
+            alone.rejoin(split)
+        elif split and alone.is_alone(split, str(op), writes=any(x.is_split for x in changed)):
+            return alone.run(op, args, kwargs, written_in(written, args, kwargs))
         if not written:
-            return HANDLERS[action](op, args, kwargs, written)
-        changed = [x for x in written_in(written, args, kwargs) if type(x) is cls]
+            result = HANDLERS[action](op, args, kwargs, written)
+            if split:
+                alone.name_results(result, split[0])
+            return result
         _count_writes(changed)
         try:
             return HANDLERS[action](op, args, kwargs, written)
@@ -94,7 +104,7 @@ class ShardedTensor(_Base):
             if averaging := self.sharding.averaging:
                 averaging.watch(self)
             else:
-                self.register_hook(functools.partial(_landed, self.sharding))
+                self.register_hook(functools.partial(landed, self.sharding))
 
     def register_hook(self, hook: Any) -> Any:
         # A program's node has an edge to each weight, also when the outputs that a loss uses don't need that one.
@@ -132,7 +142,7 @@ class ShardedTensor(_Base):
 
     def become(self, local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> None:
         """Take other contents in another layout. So do its aliases, as the script may hold any of them."""
-        before, local = self._local_tensor, local.reshape(sharding.local_shape)
+        before, local, self.writes.name = self._local_tensor, local.reshape(sharding.local_shape), None
         for x in self._aliases.values() if self._aliases else (self,):
             if x._local_tensor is before:
                 x._local_tensor, x.sharding, x.partial = local, sharding, partial
@@ -166,12 +176,15 @@ class ShardedTensor(_Base):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         if grad_placements is not None:
             return self.redistribute(placements=_replicas(self)).to_local(grad_placements=grad_placements)
+        if _is_alone(self):
+            return whole_tensor(self, alone.read(self).clone())
         base = self._view.base if self._view else self
         if 1 < base.sharding.ranks_along(base.sharding.split_axes) == base.sharding.mesh.size:
             meet_for(base)  # otherwise one replica's ranks may gather it without the others
         return whole_tensor(self)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        alone.rejoin([self])
         if grad_placements is not None:
             return _as_dtensor(self).to_local(grad_placements=grad_placements)
         return whole_tensor(self) if self._view else _Local.apply(self)
@@ -190,34 +203,50 @@ class ShardedTensor(_Base):
                 f"The data of a sharded tensor of the shape {list(self.shape)} can't be replaced by {list(value.shape)}"
                 f"{', as it is a view' if self._view else ''}. Resize the model before parallelize, or use copy_."
             )
+        is_shared = holds_part(value, self.sharding)
+        if is_shared and torch_private.local_tensor(value) is self._local_tensor:
+            return
+        alone.note_replacement(self)
+        if not is_shared and _is_alone(self, value, writes=self.is_split):
+            value = alone.read(value).detach()
+            if self.is_split:
+                self._take(*alone.replacement(self, value))
+                return
         with torch.no_grad():
             local = as_part(value, self.sharding)
             local, partial = (local / self.sharding.mesh.size, self.partial) if self.is_own_term else (local, ())
         local = local if local.stride() == self._local_tensor.stride() else local.contiguous()
-        if local is not self._local_tensor:
-            Tensor.data.__set__(self, ShardedTensor(local, self.sharding))  # type: ignore[attr-defined]
-            writes = value.writes if isinstance(value, ShardedTensor) and local is value._local_tensor else [0]
-            writes[0] += self.writes[0]
-            self.writes = writes  # earlier aliases keep the old memory
-            self._local_tensor, self.partial = local, partial
-            _count_writes([self])
+        is_shared = isinstance(value, ShardedTensor) and local is value._local_tensor
+        self._take(local, value.writes if is_shared else Contents((0,)), partial)  # type: ignore[attr-defined]
+
+    def _take(self, local: Tensor, contents: Contents, partial: tuple[int, ...] = ()) -> None:
+        """Earlier aliases keep the old memory."""
+        Tensor.data.__set__(self, ShardedTensor(local, self.sharding))  # type: ignore[attr-defined]
+        old, self.writes, self._local_tensor, self.partial = self.writes, contents, local, partial
+        if old.name:
+            old.fetcher.name(self, old.name[0], (old, old.sharding.control.meetings))
+        elif not contents.name:
+            contents[0] += old[0] + 1
 
     # torch.tensor([x]) calls these where no operator reaches __torch_dispatch__.
 
+    def _values(self) -> Tensor:
+        return alone.read(self) if _is_alone(self) else as_whole(self)
+
     def __float__(self) -> float:
-        return float(as_whole(self))
+        return float(self._values())
 
     def __int__(self) -> int:
-        return int(as_whole(self))
+        return int(self._values())
 
     def __index__(self) -> int:
-        return operator.index(as_whole(self))
+        return operator.index(self._values())
 
     def __bool__(self) -> bool:
-        return bool(as_whole(self))
+        return bool(self._values())
 
     def tolist(self) -> Any:
-        return as_whole(self).tolist()
+        return self._values().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.full_tensor().numpy(force=force)
@@ -235,21 +264,23 @@ class ShardedTensor(_Base):
             return f"<{self.dtype} {list(self.shape)}, sharded: print it on every rank to see its values>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As the plain, whole tensor, which opens anywhere. It is on the host, since a file's all are held at once."""
-        whole = self._fetch(PICKLING_SECONDS).detach().to("cpu", copy=self.is_whole or bool(self._view))
-        is_parameter = isinstance(self, nn.Parameter)
+        """As the plain, whole tensor, which opens anywhere."""
+        whole, is_parameter = self.for_saving(), isinstance(self, nn.Parameter)
         whole = nn.Parameter(whole, self.requires_grad) if is_parameter else whole.requires_grad_(self.requires_grad)
         return whole.__reduce_ex__(protocol)
+
+    def for_saving(self) -> Tensor:
+        """Plain and whole. It is on the host, since a file's all are held at once."""
+        return self._fetch(PICKLING_SECONDS).detach().to("cpu", copy=self.is_whole or bool(self._view))
 
     def _fetch(self, seconds: float) -> Tensor:
         """The whole tensor, for something that one rank may well be doing alone."""
         if self._view:
             return self._view.of(self._view.base._fetch(seconds))
-        fetcher, lines = fetching.fetcher_of(self), calling_lines()
-        subject = lines, self.shape, self.dtype, self.sharding.layout
-        if fetcher and (fetcher.is_fetching_for(lines) or not all_are_here(self.device_mesh, subject, BRIEF_SECONDS)):
-            return fetcher.fetch(self, lines)
-        if fetcher or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
+        if self.writes.name and alone.is_alone([self], None, seconds=BRIEF_SECONDS):
+            return self.writes.fetcher.fetch(self)
+        subject = calling_lines(), self.shape, self.dtype, self.sharding.layout
+        if self.writes.name or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
             return as_whole(self)
         raise ShardwrightError(
             f"This rank holds only a part of a tensor of the shape {list(self.shape)}, and the others are not "
@@ -258,7 +289,12 @@ class ShardedTensor(_Base):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        memo[id(self)] = twin = self.detach().clone().requires_grad_(self.requires_grad)
+        return self.copied(self.detach().clone(), memo)
+
+    def copied(self, data: Tensor, memo: dict[int, Any]) -> Tensor:
+        """As by deepcopy, with this data."""
+        kind = nn.Parameter if isinstance(self, nn.Parameter) else Tensor.requires_grad_
+        memo[id(self)] = twin = kind(data, self.requires_grad)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         if self.is_leaf and not isinstance(self, nn.Parameter):
             twin.grad = copy.deepcopy(self.grad, memo)
@@ -290,6 +326,7 @@ class ShardedTensor(_Base):
     def _blocks(self) -> dict[torch.Size, Tensor]:
         if self.partial or self._view:
             raise ShardwrightError("A view, or a gradient under no_sync, has no shards to save or load. Clone it.")
+        alone.rejoin([self])
         blocks = self.sharding.blocks(self._local_tensor)
         return {torch.Size(side.start for side in box): block for box, block in blocks}
 
@@ -304,13 +341,13 @@ def wrap(local: Tensor, sharding: "Sharding", partial: tuple[int, ...] = ()) -> 
     return ShardedTensor(local.detach() if local.requires_grad else local, sharding, partial)
 
 
-def whole_tensor(x: Tensor) -> Tensor:
+def whole_tensor(x: Tensor, fetched: Tensor | None = None) -> Tensor:
     """Plain and dense. Unless ranks have calls of their own, its gradient must be the same on all."""
     if not isinstance(x, ShardedTensor):
         return as_whole(x).to_dense()
     if x.sharding.averaging and torch.is_grad_enabled():
         x._expect_gradient()
-    return _Whole.apply(x)
+    return _Whole.apply(x, fetched)
 
 
 class _Wrap(torch.autograd.Function):
@@ -338,16 +375,16 @@ class _Local(torch.autograd.Function):
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: ShardedTensor) -> Tensor:
+    def forward(ctx: Any, x: ShardedTensor, fetched: Tensor | None) -> Tensor:
         ctx.sharding, ctx.is_leaf = x.sharding, x.is_leaf
         ctx.set_materialize_grads(False)
-        return as_whole(x, meet=False).detach()
+        return (as_whole(x, meet=False) if fetched is None else fetched).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         if ctx.sharding.averaging:
-            return grad
-        return _landed(ctx.sharding, grad if grad is None or ctx.is_leaf else _compared(ctx.sharding, grad))
+            return grad, None
+        return landed(ctx.sharding, grad if grad is None or ctx.is_leaf else _compared(ctx.sharding, grad)), None
 
 
 def _compared(sharding: "Sharding", grad: Tensor) -> Tensor:
@@ -368,13 +405,15 @@ class _Cut(torch.autograd.Function):
 
 
 def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
-    if tensors and not tensors[0].is_cpu:
-        fetching.note_write(tensors[0].device)
-    for x in tensors:
-        x.writes[0] += 1
+    if tensors:
+        fetching.note_write([x.writes for x in tensors], tensors[0].device)
 
 
-def _landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
+def _is_alone(*tensors: Tensor, writes: bool = False) -> bool:
+    return bool(split := alone.optional(tensors)) and alone.is_alone(split, None, writes)
+
+
+def landed(sharding: "Sharding", grad: Tensor | None) -> Tensor | None:
     """A gradient in the layout of its tensor."""
     if grad is None or (isinstance(grad, ShardedTensor) and grad.is_like(sharding)):
         return grad
@@ -407,6 +446,8 @@ def as_whole(x: Tensor, meet: bool = True) -> Tensor:
 
 
 def unchecked_whole(x: ShardedTensor) -> Tensor:
+    if x.writes.whole is not None:
+        alone.rejoin([x])
     return x.sharding.join(summed(x)) if x.sharding.split_axes else summed(x)
 
 

@@ -12,19 +12,25 @@ from torch import Tensor, nn
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import control_of
+from shardwright.tensors import alone
 from shardwright.tensors.sharded import ShardedTensor, holds_part, whole_tensor
 from shardwright.tensors.shards import Sharding
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The whole state as plain CPU tensors with their original names and shapes. Every rank must call it."""
+    """The whole state as plain CPU tensors with their original names and shapes.
+
+    Every rank must call it, unless the model has batch="local".
+    """
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"The model is a {type(model).__name__}. Pass the nn.Module that parallelize returned.")
     state = model.state_dict()
     tensors = {identity(x): x for x in torch_private.tree_tensors(state)}
-    for mesh in {x.device_mesh: None for x in tensors.values() if isinstance(x, ShardedTensor) and not x.is_whole}:
+    is_alone = bool(split := alone.optional(tensors.values())) and alone.is_alone(split, "gather the state dict")
+    meshes = {x.device_mesh: None for x in tensors.values() if isinstance(x, ShardedTensor) and not x.is_whole}
+    for mesh in () if is_alone else meshes:
         control_of(mesh).begin("gather the state dict")
-    wholes = {key: whole_on_cpu(x) for key, x in tensors.items()}
+    wholes = {key: whole_on_cpu(alone.read(x) if is_alone else x) for key, x in tensors.items()}
     entries = torch_private.tree_map_only(Tensor, lambda x: wholes[identity(x)], dict(state))
     return torch_private.with_versions(entries, torch_private.versions_of(state))
 
@@ -37,12 +43,13 @@ def whole_on_cpu(tensor: Tensor) -> Tensor:
 
 def sharding_of(x: object) -> Sharding | None:
     """Of a tensor whose own memory is blocks of it. A lazy view has no memory, and a partial sum has only terms."""
+    alone.rejoin([x])
     return x.sharding if isinstance(x, ShardedTensor) and holds_part(x, x.sharding) else None
 
 
 def identity(x: Tensor) -> Hashable:
     """Equal for a tensor and its detached aliases, while they live."""
-    if isinstance(x, ShardedTensor) and sharding_of(x):
+    if isinstance(x, ShardedTensor) and holds_part(x, x.sharding):
         return id(torch_private.local_tensor(x))
     if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided:
         return id(x)

@@ -1,0 +1,80 @@
+"""Gradients of gradients. A program's backward has no graph, so the call is made again as plain Python, which has."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwright import torch_private
+from shardwright.capture import Call, Capture
+from shardwright.capture.returned import Returned
+from shardwright.capture.state import replaced
+from shardwright.errors import ShardwrightError
+from shardwright.graph.ir import Value
+from shardwright.runtime.binding import Binding
+
+NO_SECOND = "This call has no gradients of gradients, because"
+
+
+class Caller(Protocol):
+    def capture_of(self, call: Call, binding: Binding) -> Capture | None: ...
+
+
+def cannot_repeat(capture: Capture, binding: Binding) -> str:
+    """Why a second run of the call would compute something else, or nothing."""
+    if binding.executable.is_random:
+        return "it draws random numbers"
+    graph = capture.graph
+    if capture.settings or (graph.updates and not graph.dependents(set(graph.updated())).isdisjoint(graph.outputs)):
+        return "it changes what it reads"
+    return ""
+
+
+class Replay:
+    def __init__(self, caller: Caller, call: Call, device: torch.device) -> None:
+        self._caller, self._call, self._device = caller, call, device.type
+        self._casting = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self._versions = list(map(torch_private.version, call.tensors))
+
+    def capture(self, binding: Binding, grads: Sequence[Tensor | None]) -> Capture:
+        """Asks no other rank."""
+        with torch.autocast(self._device, *self._casting):
+            capture = self._caller.capture_of(self._call, binding)
+        if capture and (reason := cannot_repeat(capture, binding)):
+            raise ShardwrightError(
+                f"{NO_SECOND} {reason}, and so can't be run again. With batch='local', give it an input that is a leaf "
+                "and needs a gradient, as x.detach().requires_grad_() is: it then runs as plain Python."
+            )
+        if not capture or self._versions != list(map(torch_private.version, self._call.tensors)):
+            raise ShardwrightError(f"{NO_SECOND} the model or an input has changed since. Change it after backward.")
+        if any(grad is not None and not is_whole for grad, is_whole in zip(grads, binding.are_whole, strict=True)):
+            raise ShardwrightError(f"{NO_SECOND} the output is split. Return it without a loss, or pass batch='local'.")
+        return capture
+
+    def gradients(self, binding: Binding, capture: Capture, grads: Sequence[Tensor | None]) -> dict[Value, Tensor]:
+        """Whole and with their graphs: those of the inputs, and of the parameters that this backward needs."""
+        plain, graph = binding.sharded.plain, binding.executable.graph
+        # Views and gathered weights are this call's alone, so nothing that came before it is differentiated here.
+        inputs = [x.view_as(x) if x.requires_grad else x for x in self._call.tensors]
+        updated = [capture.slots[value] for value in capture.graph.updated()]
+        with (
+            replaced([(slot, slot.get().clone()) for slot in updated]),
+            torch.autocast(self._device, *self._casting),
+            plain.noting_weights() as gathered,
+        ):
+            outputs = Returned(plain.run(self._call.with_tensors(inputs)), ()).tensors
+        if not capture.returned or len(outputs) != len(capture.returned.tensors):
+            raise ShardwrightError(f"{NO_SECOND} it returns an object from before the call. Return tensors.")
+        reached = [(y, grad) for y, grad in zip(outputs, grads, strict=False) if grad is not None and y.requires_grad]
+        needed = {id(x): value for value, x in binding.parameters.items() if torch_private.is_needed(x)}
+        wanted: list[Any] = [pair for pair in zip(graph.inputs.values(), inputs, strict=True) if pair[1].requires_grad]
+        wanted += [(needed[id(x)], edge) for x, edge in gathered if id(x) in needed]
+        found: dict[Value, Tensor] = {}
+        if reached and wanted:
+            (ends, seeds), (values, sources) = zip(*reached, strict=True), zip(*wanted, strict=True)
+            terms = torch.autograd.grad(ends, sources, seeds, create_graph=True, allow_unused=True)
+            for value, term in zip(values, terms, strict=True):
+                if term is not None:
+                    found[value] = found[value] + term if value in found else term
+        return found

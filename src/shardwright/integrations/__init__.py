@@ -7,8 +7,9 @@ from shardwright.integrations.builders import DiffusersBuilder, PeftBuilder, Tra
 from shardwright.integrations.methods import SavePretrained
 from shardwright.integrations.pretrained import Diffusers, Transformers
 from shardwright.integrations.quantised import BitsAndBytes
+from shardwright.integrations.tensor_files import Safetensors
 from shardwright.rules.experts import GROUPED_PRODUCTS
 
-LIBRARIES += [Transformers(), Diffusers(), SavePretrained(), Accelerate(), BitsAndBytes()]
+LIBRARIES += [Transformers(), Diffusers(), SavePretrained(), Accelerate(), BitsAndBytes(), Safetensors()]
 BUILDERS += [TransformersBuilder(), DiffusersBuilder(), PeftBuilder()]
 GROUPED_PRODUCTS.add("transformers::grouped_mm_fallback")

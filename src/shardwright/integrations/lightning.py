@@ -168,7 +168,7 @@ def _shard(module: Any, strategy: Any) -> None:
 
 
 def _local_calls(module: Any) -> Any:
-    return vars(module)[ATTRIBUTE]._local
+    return vars(module)[ATTRIBUTE].local
 
 
 def _example(module: Any, strategy: Any, world: World) -> tuple[Callable[..., Any], Arguments]:

@@ -1,5 +1,6 @@
 """Lightning's trainer with sw.attach, against the same trainer under DDP."""
 
+import copy
 import os
 import pickle
 from unittest import mock
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import shardwright as sw
+from shardwright.runtime.entry import sharded_of
 from tests.integrations.tiny import assert_close, options, weights
 
 X = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
@@ -72,6 +74,8 @@ def fit_and_resume(folder, kind, style, changes):
         trainer.fit(module, loader, loader, ckpt_path=checkpoint)
         metrics, saved = dict(trainer.callback_metrics), torch.load(folder / name / "epoch=1.ckpt")
         assert name == "ddp" or module.body[0].weight.to_local().numel() == 48
+        assert name == "ddp" or not sharded_of(module).summary.plain
+        assert_close(copy.deepcopy(module).eval()(X), module.eval()(X))
         scores = trainer.test(module, loader, verbose=False)
         return metrics, scores, weights(module), saved["state_dict"], saved["optimizer_states"][0]["state"]
 

@@ -107,7 +107,7 @@ def parallelize(
     with torch.enable_grad():
         entry = equip(sharded, Plan(summary, details))
         # The first capture took a view of a weight for a tensor of its own.
-        if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases))):
+        if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases) or isinstance(args, Call))):
             entry.adopt(call, capture, solution)
     if world.rank == 0:
         log.info("%s", model.plan)
@@ -131,7 +131,7 @@ def _checked_call(
     for library in LIBRARIES:
         library.make_plain(model)
     check_tensors(model)
-    return Call(model.forward, args, kwargs)
+    return args if isinstance(args, Call) else Call(model.forward, args, kwargs)  # a trainer may call only a part
 
 
 def _on_meta(model: nn.Module) -> list[str]:

@@ -6,7 +6,7 @@ import copy
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,15 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardwright.api.parallelize import parallelize
+from shardwright.capture import Call
 from shardwright.checkpoint.folders import make_folder
 from shardwright.checkpoint.wholes import gathered, split_like_parameters
 from shardwright.errors import ShardwrightError
 from shardwright.files import writing
-from shardwright.integrations.first_call import Arguments, Reached, call_reached, keeping_random_state
+from shardwright.integrations.first_call import Reached, call_reached, keeping_random_state
 from shardwright.integrations.kinds import is_a, is_parallelized, overriding
 from shardwright.ranks.world import World
-from shardwright.runtime.entry import ATTRIBUTE, EntryPoint, sharded_of
+from shardwright.runtime.entry import ATTRIBUTE, sharded_of
 
 log = logging.getLogger("shardwright")
 PACKAGES = "lightning.pytorch", "pytorch_lightning"
@@ -100,7 +101,7 @@ class _Sharding(abc.ABC):  # like a strategy, or Python would not let it become 
     def _share_buffers(self) -> None:
         """DDP takes a step for a call of the whole module, though it may call only parts of it."""
         if self.lightning_module.trainer.state.fn == "fit":
-            _local_calls(self.lightning_module).share_buffers("take a step")
+            vars(self.lightning_module)[ATTRIBUTE].local.share_buffers("take a step")
 
     def teardown(self) -> None:
         """The module's programs run on the device, so it stays there."""
@@ -148,15 +149,9 @@ def _shard(module: Any, strategy: Any) -> None:
             f"sharded over {world.size} {world.device.type} ranks. Give a mesh of all ranks, and strategy='ddp'."
         )
     with keeping_random_state(), strategy.precision_plugin.train_step_context():
-        forward: Any = module
         if "args" not in options and "kwargs" not in options:
-            forward, (options["args"], options["kwargs"]) = _example(module, strategy, world)
-        if forward is module:
-            parallelize(module, **options)
-        else:  # a step may call only the module's parts, and it needs no forward
-            with overriding(module, forward=lambda *args, **kwargs: forward(*args, **kwargs)):
-                parallelize(module, **options)
-            EntryPoint(sharded_of(module), "", module, _local_calls(module))
+            options |= _example(module, strategy, world)
+        parallelize(module, **options)
     # An evaluation begins by broadcasting the parameters that this doesn't name.
     module._ddp_params_and_buffers_to_ignore = [
         *getattr(module, "_ddp_params_and_buffers_to_ignore", ()),
@@ -167,11 +162,7 @@ def _shard(module: Any, strategy: Any) -> None:
     module.broadcast_buffers = wanted and module.automatic_optimization
 
 
-def _local_calls(module: Any) -> Any:
-    return vars(module)[ATTRIBUTE].local
-
-
-def _example(module: Any, strategy: Any, world: World) -> tuple[Callable[..., Any], Arguments]:
+def _example(module: Any, strategy: Any, world: World) -> dict[str, Any]:
     """With all ranks. What the first step calls first, and with what. Without one, only the weights are planned for."""
     reached, obstacle = None, "a step under manual optimization needs its optimizers"
     try:
@@ -181,10 +172,12 @@ def _example(module: Any, strategy: Any, world: World) -> tuple[Callable[..., An
         obstacle = f"trying the first batch gave {error!r}"
     paths = world.gather(reached and next(path for path, x in module.named_modules() if x is reached.module))
     if reached and len(set(paths)) == 1:
-        return reached.module, reached.arguments
+        if reached.module is module:
+            return dict(zip(("args", "kwargs"), reached.arguments, strict=True))
+        return {"args": Call(lambda *args, **kwargs: reached.module(*args, **kwargs), *reached.arguments)}
     if world.is_first:
         log.warning("The plan is made without seeing the model's work, as %s. %s", obstacle, FIX)
-    return lambda: None, ((), {})
+    return {"args": Call(lambda: None, (), {})}
 
 
 def _first_call(module: Any, strategy: Any) -> Reached | None:

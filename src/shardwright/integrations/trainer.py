@@ -24,7 +24,6 @@ from shardwright.integrations.quantised import as_quantised
 from shardwright.integrations.reference import least_memory, shard_both
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import sharded_of
-from shardwright.tensors.parameters import Replaced
 from shardwright.tensors.sharded import whole_tensor
 
 Trainer = TypeVar("Trainer")
@@ -65,8 +64,6 @@ def _attach(trainer: Any, options: dict[str, Any]) -> None:
     world.together(lambda: _check(trainer, world, options))
     _shard_what_fits(trainer, world, options)
     trainer.__class__, trainer.sharding_options = _attached(trainer.__class__), options
-    if trainer.optimizer is not None:
-        _move_optimizer(trainer.optimizer)
     if sender := getattr(trainer, "vllm_generation", None):
         sender._iter_named_params = functools.partial(_whole_weights, trainer.model, sender._iter_named_params)
 
@@ -187,15 +184,6 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before.items():
             module.training = was_training
-
-
-def _move_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """One that the script has built, from the parameters as they were."""
-    state = optimizer.state_dict()
-    for group in optimizer.param_groups:
-        group["params"] = [x.successor if isinstance(x, Replaced) else x for x in group["params"]]
-    if state["state"]:
-        optimizer.load_state_dict(split_like_parameters(state, optimizer))
 
 
 @functools.cache

@@ -23,8 +23,8 @@ def held_bytes():
 
 
 def save_a_large_model(folder):
-    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(24)))
-    sw.parallelize(model, (torch.ones(2, 1024),), cluster=compute_bound(2), **FSDP)
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(32)))
+    sw.parallelize(model, (torch.ones(2, 512),), cluster=compute_bound(2), **FSDP)
     state, before = model.state_dict(), held_bytes()
     wholes = gathered(state, folder / "new", sharded_of(model).world, dist.get_rank() == 0)
     alone = wholes if dist.get_rank() else fetched(state, folder)

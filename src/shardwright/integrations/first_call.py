@@ -70,10 +70,8 @@ def _completed(trainer: Any, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     prompt = max(len(tokenizer(str(row.get("prompt")))["input_ids"]) for row in rows)
     shape = trainer.args.per_device_train_batch_size, prompt + (trainer.max_completion_length or SOME_TOKENS)
-    return {
-        name: torch.ones(shape, dtype=torch.long, device=trainer.args.device)
-        for name in ("input_ids", "attention_mask")
-    }
+    ids = torch.randint(len(tokenizer), shape).to(trainer.args.device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def _first_batch(trainer: Any) -> tuple[Any, Any]:

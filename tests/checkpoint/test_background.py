@@ -37,7 +37,10 @@ def held_back():
 
 def train_meanwhile(folder):
     (model, optimizer), (other, others) = job(), job(1, TENSOR)
+    sw.save(folder / "first", model, optimizer, wait=False)  # whose copy is used again
     train(model, optimizer, [batch(0)])
+    sw.load(folder / "first", other, others)
+    assert_same(sw.full_state_dict(other), dict(net().state_dict()), 0)
     extra = {"seen": torch.ones(1)}
     with held_back():
         future = sw.save(folder, model, optimizer, extra=extra, wait=False)

@@ -56,7 +56,6 @@ def start(world: World, finish: Callable[[], None], what: str) -> Future[None]:
             finish()
         except BaseException as cause:
             error = ShardwrightError(f"The background save to {what} failed. {cause}")
-            traceback.clear_frames(cause.__traceback__)  # they hold the copy of the shards
             error.__cause__ = cause
             save.set_exception(error)
         else:

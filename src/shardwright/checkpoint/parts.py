@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 from shardwright import torch_private
 from shardwright.checkpoint.chunks import Chunk, chunks_in, flaw, read_chunks, within
-from shardwright.comm.routes import select
+from shardwright.comm.routes import Box, select
 from shardwright.errors import ShardwrightError, refusing
 from shardwright.ranks.world import World
 from shardwright.tensors.sharded import ShardedTensor
@@ -57,16 +58,26 @@ def part_to_write(x: Tensor, turn: int) -> Part:
     return part
 
 
-def copied_to_host(parts: dict[str, Part]) -> dict[str, Part]:
-    """The allocators keep this memory for the next save, which then takes no page faults."""
+def copied_to_host(parts: dict[str, Part], earlier: dict[str, Part]) -> dict[str, Part]:
+    """Into the memory of an earlier copy where that fits, as page faults take several times as long as copying."""
+    spare = {(name, box, x.dtype): x for name, part in earlier.items() for box, x in part.blocks}
 
-    def copy(x: Tensor) -> Tensor:
-        return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=x.is_cuda)
+    def copy(name: str, box: Box, x: Tensor) -> Block:
+        if (place := spare.pop((name, box, x.dtype), None)) is None:
+            place = _on_host(x.nbytes, x.is_cuda).view(x.dtype).view(x.shape)
+        return box, place.copy_(x, non_blocking=x.is_cuda)
 
-    copies = {name: Part(part.shape, [(box, copy(x)) for box, x in part.blocks]) for name, part in parts.items()}
+    copies = {name: Part(part.shape, [copy(name, *block) for block in part.blocks]) for name, part in parts.items()}
     for device in {x.device for part in parts.values() for _, x in part.blocks if x.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
     return copies
+
+
+def _on_host(count: int, is_pinned: bool) -> Tensor:
+    with torch.inference_mode(False):  # or a later save couldn't write to it
+        if is_pinned:
+            return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return torch.from_numpy(np.empty(count, np.uint8))  # NumPy asks for huge pages
 
 
 def write_parts(folder: Path, parts: dict[str, Part], world: World) -> None:

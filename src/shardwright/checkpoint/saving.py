@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from shardwright.runtime.model import ShardedModel
 from shardwright.tensors.state import distinct_state
 
 RECORD = "record.pt"  # all that is not sharded or a buffer
+_copies: "weakref.WeakKeyDictionary[ShardedModel, dict[str, Part]]" = weakref.WeakKeyDictionary()  # for the next save
 
 
 def save(
@@ -52,13 +54,13 @@ def save(
     record["generators"] = owner.seeds.states(world)
     contents, parts = serialised(record, world), model_parts(state, world) | parts
     writers = world if wait else background.beside(world)
-    parts = parts if wait else world.together(lambda: copied_to_host(parts))
+    if not wait:
+        parts = _copies[owner] = world.together(lambda: copied_to_host(parts, _copies.pop(owner, {})))
     stack = contextlib.ExitStack()
     data = stack.enter_context(manifest.replacing(path.absolute(), writers))  # the script may change directory
 
     def finish() -> None:
         with stack:
-            stack.callback(parts.clear)
             write_parts(data, parts, writers)
             writers.from_first(lambda: manifest.write_durably(data / RECORD, contents))
 

@@ -33,7 +33,7 @@ RELIED_ON = {  # Trainer's methods, and their parameters
     "_save": ("output_dir", "state_dict"),
     "_save_optimizer_and_scheduler": ("output_dir",),
     "_load_optimizer_and_scheduler": ("checkpoint",),
-    "_hp_search_setup": ("trial",),
+    "_inner_training_loop": ("batch_size",),
     "_prepare_inputs": ("inputs",),
     "compute_loss": ("num_items_in_batch",),
     "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
@@ -195,14 +195,15 @@ def _attached(kind: type) -> Any:
 
 
 class _Trials:
-    def _hp_search_setup(self: Any, trial: Any) -> None:
-        """By now `train` has had a new model from model_init, and this gives it the trial's arguments."""
-        super()._hp_search_setup(trial)  # type: ignore[misc]
+    def _inner_training_loop(self: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """By now `train` has had a new model from model_init, and the trial's arguments."""
         if not is_parallelized(self.model):
             vars(self.callback_handler).update(model=self.model, optimizer=None, lr_scheduler=None)
             self.accelerator.free_memory()  # the last model's
             options = self.sharding_options
             _shard_what_fits(self, World.of(options.get("mesh"), options.get("timeout")), options)
+            batch_size = self._train_batch_size
+        return super()._inner_training_loop(batch_size, *args, **kwargs)  # type: ignore[misc]
 
 
 class _Checkpoints:

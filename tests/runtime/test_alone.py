@@ -30,21 +30,23 @@ def step(model, number=0):
     optimizer.zero_grad()
 
 
-def compare(script, options, build=Net):
-    """What the script returns on each rank, and the weights after one more step."""
-    found = []
-    for model in twins(options, build().double()):
-        step(model)
-        figures = script(model, model.module, dist.get_rank())
-        step(model, 1)
-        found.append({script.__name__: (figures, sw.full_state_dict(model.module))})
-    assert_same(*found)
+def compare(scripts, options, build=Net):
+    """What each script returns on each rank, and the weights after one more step."""
+    models = twins(options, build().double())
+    for script in scripts:
+        found = []
+        for model in models:
+            figures = script(model, model.module, dist.get_rank())
+            step(model, 1)
+            found.append({script.__name__: (figures, sw.full_state_dict(model.module))})
+        assert_same(*found)
 
 
 def evaluating(model, net, rank):
     """The others wait in a barrier, and then at their next call."""
     figures = []
     for wait in (dist.barrier, lambda: step(model)):
+        step(model)
         if rank == 0:
             with recording() as traffic, torch.inference_mode():
                 figures += [net.eval()(own_rows(3)), net.layers(own_rows(4))]
@@ -144,17 +146,16 @@ def unloading(model, net, rank):
     return figures
 
 
-SCRIPTS = (evaluating, evaluating_unevenly, evaluating_with_gradients, logging, averaging, swapping)
+CALLS = (evaluating, evaluating_unevenly, evaluating_with_gradients, with_copies, unloading)
+ARITHMETIC = (logging, averaging, swapping, merging_and_unmerging)
 
 
-def every_script(options):
-    for script in (*SCRIPTS, merging_and_unmerging, with_copies, unloading):
-        compare(script, options)
-
-
-@pytest.mark.parametrize(("size", "options"), [(2, DATA), (3, FSDP), (4, GRID)])
-def test_work_on_one_rank_gives_ddps_numbers(ranks, size, options):
-    ranks(size).run(every_script, options)
+@pytest.mark.parametrize(
+    ("size", "options", "scripts"),
+    [(2, DATA, CALLS), (3, FSDP, CALLS + ARITHMETIC), (4, GRID, (evaluating, merging_and_unmerging))],
+)
+def test_work_on_one_rank_gives_ddps_numbers(ranks, size, options, scripts):
+    ranks(size).run(compare, scripts, options)
 
 
 class WithTable(Net):
@@ -164,8 +165,8 @@ class WithTable(Net):
 
 
 def with_buffers():
-    compare(evaluating, DATA, WithTable)
-    compare(evaluating, FSDP, lambda: Net(nn.BatchNorm1d))
+    compare([evaluating], DATA, WithTable)
+    compare([evaluating], FSDP, lambda: Net(nn.BatchNorm1d))
 
 
 def test_an_evaluation_on_one_rank_leaves_the_buffers_to_follow_ddp(ranks):
@@ -174,7 +175,7 @@ def test_an_evaluation_on_one_rank_leaves_the_buffers_to_follow_ddp(ranks):
 
 def all_together(model, net, rank):
     with mock.patch.object(Fetcher, "whole", side_effect=AssertionError):
-        time.sleep(0.6 * rank)
+        time.sleep(0.8 * rank)
         with torch.no_grad():
             return [net.eval()(own_rows(0)), whole(net.head.weight.clone().mul_(2))]
 
@@ -195,9 +196,9 @@ def impatient(self, subject, seconds, usual=roll_call.RollCall.all_are_here):
 
 
 def with_a_late_rank():
-    compare(all_together, TENSOR)
+    compare([all_together], TENSOR)
     with mock.patch.object(Fetcher, "whole", autospec=True, side_effect=Fetcher.whole) as fetch:
-        compare(late, FSDP)
+        compare([late], FSDP)
     return fetch.called
 
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 PATIENCE_SECONDS = 60.0  # for a rank that is behind
 BUSY_SECONDS = 0.001  # between looks for a request
-LINGER_SECONDS = 3.0  # for which a rank stays attentive after a request, and alive after its script has ended
+LINGER_SECONDS = 3.0  # for which a rank whose script has ended stays, once it was last needed
 KEPT_SHARE = 1 / 16  # of the host's memory, for what a rank has fetched
 
 _fetchers: "weakref.WeakKeyDictionary[Any, Fetcher]" = weakref.WeakKeyDictionary()  # by default group
@@ -217,7 +217,8 @@ class Fetcher:
                         self._store.add(f"{self._rank}/beats", 1)
 
     def _interval(self) -> float:
-        return BUSY_SECONDS if time.monotonic() < self._asked_at + LINGER_SECONDS else IDLE_SECONDS
+        """One request is likely to be followed by another."""
+        return min(max((time.monotonic() - self._asked_at) / 10, BUSY_SECONDS), IDLE_SECONDS)
 
     def _lingers(self) -> bool:
         """A script's last lines are often its first rank's alone, so the others stay for as long as that one works."""

@@ -18,7 +18,7 @@ from shardwright.comm.pending import recording
 from shardwright.ranks import roll_call
 from shardwright.tensors.fetching import Fetcher
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
-from tests.runtime.test_local import DATA, Net, own_rows, twins, usual
+from tests.runtime.test_local import DATA, Net, own_rows, roomy_twins, twins, usual
 from tests.support.compare import whole
 from tests.support.pool import Pool
 
@@ -240,6 +240,31 @@ def keeping_a_change(how):
 def test_a_change_that_one_rank_keeps_stops_the_next_call(how):
     with contextlib.closing(Pool(2)) as pool:
         pool.run(keeping_a_change, how)
+
+
+def accumulating_unevenly(model, net, rank):
+    figures = []
+    for calls in (1 + rank, 4 - rank, 2):
+        model.zero_grad()
+        for number in range(calls):
+            with model.no_sync() if number < calls - 1 else contextlib.nullcontext():
+                usual(model, own_rows(number)).backward()
+        figures.append(copy.deepcopy(gradients(net)))
+    return figures
+
+
+def unevenly(options, make):
+    ddp, model = make(options, Net(nn.BatchNorm1d).double()) if make is twins else make(options)
+    assert_same(*(accumulating_unevenly(each, each.module, dist.get_rank()) for each in (ddp, model)))
+    with pytest.raises(sw.ShardwrightError, match="equally many steps"):
+        model.join()
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "make"), [(2, DATA, twins), (3, FSDP, twins), (2, FSDP, roomy_twins), (2, TENSOR, roomy_twins)]
+)
+def test_ranks_may_accumulate_different_numbers_of_calls(ranks, size, options, make):
+    ranks(size).run(unevenly, options, make)
 
 
 def training_a_copy():

@@ -2,14 +2,16 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from shardwright import torch_private
 from shardwright.capture.state import MISSING, Slot, named_tensors
 from shardwright.checkpoint.libraries import LIBRARIES
+from shardwright.errors import ShardwrightError
 from shardwright.planning.plan import Plan
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.runtime.accumulation import SYNC_FLAG
@@ -19,6 +21,10 @@ from shardwright.tensors import alone, fetching
 from shardwright.tensors.sharded import ShardedTensor
 
 Memo = dict[int, Any]
+NOT_OFFERED = {
+    "join": "a rank that has left its loop would not step its shards. Give all ranks equally many steps",
+    "register_comm_hook": "the plan reduces the gradients. For less traffic, pass precision='bf16'",
+}
 
 
 def equip(sharded: ShardedModel, plan: Plan) -> EntryPoint:
@@ -31,13 +37,18 @@ def equip(sharded: ShardedModel, plan: Plan) -> EntryPoint:
     vars(model).update(plan=plan, no_sync=sharded.accumulation.no_sync)
     entry = open_entry_points(sharded)
     if sharded.requests:  # as under DDP
-        vars(model).update({name: x for name, x in (("module", model), (SYNC_FLAG, True)) if not hasattr(model, name)})
+        of_ddp = {"module": model, SYNC_FLAG: True} | {name: functools.partial(_refuse, name) for name in NOT_OFFERED}
+        vars(model).update({name: x for name, x in of_ddp.items() if not hasattr(model, name)})
     for name in (name for library in LIBRARIES for name in library.looping_methods(model) if not sharded.per_rank):
         vars(model)[name] = as_one_call(entry, getattr(model, name))
     for module, attributes in before.items():
         if any(attributes.get(name, MISSING) is not x for name, x in vars(module).items()):
             Additions(sharded, plan, module, attributes)
     return entry
+
+
+def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardwrightError(f"DDP's {method} has no counterpart: {NOT_OFFERED[method]}.")
 
 
 class Additions:

@@ -20,8 +20,9 @@ class Accumulation:
     ) -> None:
         self._parameters, self._summary, self._is_local = parameters, summary, is_local
         self._settings, self._is_inside = vars(model), False
-        self._is_due = False  # whether a call outside no_sync awaits its backward
+        self.is_due = False  # whether a call outside no_sync awaits its backward
         self.puts_off = False  # whether the coming backward does
+        self.is_uneven = False  # whether the ranks have been found to make different numbers of calls in this step
         self._has_room: bool | None = None
         self._weights: dict[Hashable, Tensor] = {}
         self._stamp: list[object] = []
@@ -43,11 +44,11 @@ class Accumulation:
 
     def note_call(self, is_on: bool) -> None:
         """Under DDP a backward reduces if any forward since the last one was outside no_sync."""
-        self._is_due |= not is_on
-        self.puts_off = not self._is_due
+        self.is_due |= not is_on
+        self.puts_off = self.is_uneven or not self.is_due
 
     def note_backward(self) -> None:
-        self._is_due &= torch_private.backward_names_inputs()
+        self.is_due &= torch_private.backward_names_inputs()
 
     def _follow(self) -> None:
         self.puts_off = self.puts_off if self._is_local else self.is_on

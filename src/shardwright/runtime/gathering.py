@@ -25,8 +25,13 @@ class Gatherer:
     def __init__(self, world: World, parameters: dict[str, Any], shardings: dict[str, Sharding]) -> None:
         self._world, self.parameters, self._shardings = world, parameters, shardings
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether the others may be in no call."""
+        return False
+
     @contextlib.contextmanager
-    def apart(self, is_alone: bool = True) -> Iterator[None]:
+    def fetching(self, is_alone: bool = True) -> Iterator[None]:
         before, self.is_alone = self.is_alone, is_alone
         try:
             yield

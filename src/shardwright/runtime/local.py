@@ -48,11 +48,15 @@ class LocalCalls:
         self._versions = _versions(self._buffers())
 
     def __call__(self, entry: Entry, call: Call) -> Any:
-        plain = self._sharded.plain
+        plain, accumulation = self._sharded.plain, self._sharded.accumulation
         if plain.is_running and self._may_nest(entry, call) and self._gatherer.all_call(entry.number):
             plain.write_back()
             return self._run(entry, call)
         if plain.is_running or self._gatherer.is_in_backward:
+            return plain.run(call)
+        if accumulation.is_uneven and call.grad_enabled:
+            self._gatherer.announce(accumulation.is_on)
+            self._buffers_are_due |= not (entry.path or accumulation.is_on)
             return plain.run(call)
         needs_nobody = self.has_whole_weights and not (call.grad_enabled or entry.module.training)
         if call.grad_enabled and entry.module.training:
@@ -65,9 +69,9 @@ class LocalCalls:
             self.share_buffers(entry.activity)
         if needs_nobody:
             return plain.run(call)
-        if call.grad_enabled and not torch_private.is_in_backward():
-            self._gatherer.announce(self._sharded.accumulation.is_on)
-        return self._run(entry, call)
+        if is_new := call.grad_enabled and not torch_private.is_in_backward():
+            self._gatherer.announce(accumulation.is_on)
+        return self._run(entry, call, is_new)
 
     def is_alone(self, *subject: object) -> bool:
         """For an evaluation, which the others need not make."""
@@ -80,7 +84,7 @@ class LocalCalls:
     def run_alone(self, call: Call) -> Any:
         if call.grad_enabled:
             self._gatherer.unannounced = self._sharded.accumulation.is_on
-        with self._gatherer.apart():
+        with self._gatherer.fetching():
             return self._sharded.plain.run(call)
 
     def _tensors(self) -> Iterator[Tensor | None]:
@@ -102,26 +106,30 @@ class LocalCalls:
         sharded.accumulation.drop_weights()  # which plain code may change, uncounted
         if sharded.plain.is_running:
             return sharded.plain.run(call)
-        if call.grad_enabled:
-            gatherer.averaging.before_call(is_plain=True)
         may_differentiate = any(x.requires_grad for x in call.tensors) or any(
             TAKES_GRADIENTS in reason for reason in sharded.summary.plain.values()
         )
-        gatherer.are_together = self._team.size == 1 and not any(self._world.gather(may_differentiate))
+        step = sharded.accumulation
+        differentiating, putting_off = zip(*self._world.gather((may_differentiate, step.puts_off)), strict=True)
+        if call.grad_enabled and len(set(putting_off)) > 1:  # some end the step with this call, and others go on
+            step.is_uneven = step.puts_off = True
+        if call.grad_enabled:
+            gatherer.averaging.before_call(is_plain=True)
+        gatherer.are_together = self._team.size == 1 and not (any(differentiating) or step.is_uneven)
         try:
             with sharded.running(entry.activity):
-                return sharded.plain.run(call, together=True)
+                return sharded.plain.run(call, together=not step.is_uneven)
         finally:
             gatherer.are_together = False
 
-    def _run(self, entry: Entry, call: Call) -> Any:
+    def _run(self, entry: Entry, call: Call, is_new: bool = False) -> Any:
         sharded = self._sharded
         with self._world.control.preparing(entry.activity):
             calls = self._calls_of_team(entry, call)
             bindings = [entry.binding_for(each) for each in calls]
         found = [binding for binding in bindings if binding]
-        is_captured = len(found) == self._team.size
-        order = hash(tuple(binding.order_of_weights for binding in found)) % TOO_LARGE if is_captured else 0
+        is_captured, puts_off = len(found) == self._team.size, is_new and sharded.accumulation.puts_off
+        order = hash((puts_off, *(binding.order_of_weights for binding in found))) % TOO_LARGE if is_captured else 0
         order = order if all(binding.fits for binding in found) else TOO_LARGE
         keys = found[0].gathered if is_captured and self._team.size == 1 else []
         has_weights, facts = sharded.accumulation.has_weights(keys), {"the model that they call": self._world.number}
@@ -129,9 +137,11 @@ class LocalCalls:
         if most // 2 == TOO_LARGE:  # all must recompute alike, or they would pass weights in different orders
             sharded.accumulation.give_up_room()
             sharded.programs.recompute_all()
-            return self._run(entry, call)
+            return self._run(entry, call, is_new)
         if not least // 2 == most // 2 != 0:
             return self._run_plain(entry, call)
+        if is_new:
+            self._gatherer.averaging.before_call()
         with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
             return self._in_turns(entry, calls, found, weights)
 

@@ -65,7 +65,7 @@ class Plain:
         outer, results = budget.module, list[Any]()
         with contextlib.ExitStack() as stack:
             if is_outermost:
-                needs_others = self._has_shards and not self.gatherer.is_alone
+                needs_others = self._has_shards and not self.gatherer.is_apart
                 together |= needs_others or not isinstance(self.gatherer, OnRequest)
                 stack.push(lambda failed, *_: results.clear() if failed else None)  # an error holds on to its frames
                 stack.enter_context(budget.counting(call.tensors, together and not torch_private.is_in_backward()))
@@ -173,7 +173,7 @@ class Plain:
         dtype, view, was_alone = x.dtype, (x.shape, x.stride(), x.storage_offset()), self.gatherer.is_alone
 
         def gather(_: Tensor) -> Tensor:
-            with self.gatherer.apart(was_alone):
+            with self.gatherer.fetching(was_alone):
                 return _copy(self.gatherer.gather(name), first).to(dtype).as_strided(*view)
 
         return _unless_changed(parameter, gather)

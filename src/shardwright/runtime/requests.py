@@ -5,6 +5,7 @@ at a submodule and can run its program together, or some are in such a program's
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,11 +67,10 @@ class OnRequest(Gatherer):
         self._helpers = weakref.WeakValueDictionary[int, Helper]()  # by call
         self._latest: list[Helper] = []  # until the outermost call's result holds them
 
-    def announce(self, is_on: bool, is_plain: bool = False) -> None:
-        """With all ranks: a call that a backward may follow. `is_on` says whether it is under no_sync."""
+    def announce(self, is_on: bool) -> None:
+        """A call that a backward may follow. `is_on` says whether it is under no_sync."""
         self.unannounced = None
         self._accumulation.note_call(is_on)
-        self.averaging.before_call(is_plain)
 
     def gather(self, name: str) -> Tensor:
         if not self._shardings[name].split_axes:
@@ -104,6 +104,10 @@ class OnRequest(Gatherer):
     def awaits_backward(self) -> bool:
         """Whether plain Python may have a part in the next backward."""
         return self.is_in_backward or bool(self._results)
+
+    @property
+    def is_apart(self) -> bool:
+        return self.is_alone or self._accumulation.is_uneven
 
     def all_call(self, entry: int) -> bool:
         """Whether all ranks come to this entry point next."""
@@ -146,23 +150,30 @@ class OnRequest(Gatherer):
         self.is_in_backward &= torch_private.is_in_backward()  # the last may have raised
         self._latest = []
         yield
-        needs_others = (self._has_shards or self.are_together) and not (self.is_in_backward or self.is_alone)
+        needs_others = (self._has_shards or self.are_together) and not (self.is_in_backward or self.is_apart)
         while needs_others and self._round(DONE).requests != {DONE}:
             pass
 
     def _join_backward(self) -> None:
-        def leave() -> None:
-            self.catch_up()
-            self.is_in_backward = False
-            self.averaging.settle(always=True)
+        if self.is_in_backward or not torch_private.is_in_backward():
+            return
+        if self.unannounced is not None:
+            self.announce(self.unannounced)
+            self.averaging.before_call(is_plain=True)
+        self.is_in_backward = True
+        torch_private.after_backward(functools.partial(self._leave_backward, self._accumulation.is_due))
+        self.averaging.doubt_earlier()
+        self.averaging.note_backward()
 
-        if torch_private.is_in_backward() and not self.is_in_backward:
-            if self.unannounced is not None:
-                self.announce(self.unannounced, is_plain=True)
-            self.is_in_backward = True
-            torch_private.after_backward(leave)
-            self.averaging.doubt_earlier()
-            self.averaging.note_backward()
+    def _leave_backward(self, is_last: bool) -> None:
+        """In an uneven step, a rank helps the others from its last backward until they have ended theirs."""
+        step = self._accumulation
+        if is_last or not step.is_uneven:
+            self.catch_up()
+        if is_last and step.is_uneven:
+            step.is_uneven = step.puts_off = self.averaging.is_due = False
+        self.is_in_backward = False
+        self.averaging.settle(always=True)
 
     @torch.no_grad()
     def _average(self, name: str, grad: Tensor) -> Tensor:

@@ -34,12 +34,12 @@ world.gather(0)
 """
 
 
-@pytest.mark.slow
-def test_a_rank_that_raises_between_steps_exits_and_tells_the_other_why():
+def on_two_ranks(script):
+    """Their exit statuses, and what they wrote to stderr."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     ranks = [
-        subprocess.Popen([sys.executable, "-c", RAISING], env=os.environ | job | {"RANK": rank}, stderr=subprocess.PIPE)
+        subprocess.Popen([sys.executable, "-c", script], env=os.environ | job | {"RANK": rank}, stderr=subprocess.PIPE)
         for rank in "01"
     ]
     try:
@@ -47,5 +47,32 @@ def test_a_rank_that_raises_between_steps_exits_and_tells_the_other_why():
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [1, 1]
+    return [rank.returncode for rank in ranks], errors
+
+
+@pytest.mark.slow
+def test_a_rank_that_raises_between_steps_exits_and_tells_the_other_why():
+    statuses, errors = on_two_ranks(RAISING)
+    assert statuses == [1, 1]
     assert b"ShardwrightError: Rank 1 stopped with KeyError('no such column')" in errors[0]
+
+
+ENDING_ALONE = """
+import time, torch, torch.distributed as dist, shardwright as sw
+from shardwright.tensors import fetching
+fetching.LINGER_SECONDS = 1
+torch.manual_seed(0)
+model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
+expected, cluster = model(x).detach(), sw.Cluster.preset("h100", devices_per_host=2)
+model = sw.parallelize(model, (x,), batch="local", recipe={"fsdp": "dp"}, cluster=cluster)
+if dist.get_rank() == 0:
+    time.sleep(2.5)
+    torch.testing.assert_close(model.eval()(x).cpu(), expected)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_ended_stays_while_the_first_works():
+    statuses, errors = on_two_ranks(ENDING_ALONE)
+    assert statuses == [0, 0], errors

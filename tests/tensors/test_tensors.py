@@ -20,7 +20,7 @@ from shardwright.comm.pending import recording
 from shardwright.layout.layout import REPLICATED, Split, canonical
 from shardwright.layout.mesh import coordinates
 from shardwright.ranks.world import World
-from shardwright.tensors import sharded as tensors
+from shardwright.tensors import exporting, fetching
 from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 from shardwright.tensors.shards import Sharding
 from tests.runtime.small import FSDP, TENSOR, assert_same, batch, pair, parallel
@@ -46,6 +46,7 @@ def shardings():
     if mesh.size == 4:
         found.append(place(SHAPE, canonical((Split(1, 4, 3), Split(1, 4, 3)), mesh)))
         assert found[-1].has_empty_shards
+    fetching.offer(World(), {})
     return found
 
 
@@ -112,7 +113,7 @@ def reading():
             F.embedding(torch.tensor([1, 4]), x, sparse=True).sum().backward()
         assert_same(gathered(w.grad), plain.grad)
         assert isinstance(w, DTensor) == (torch.__version__ >= "2.12") and isinstance(w, nn.Parameter)
-        with mock.patch.object(tensors, "BRIEF_SECONDS", 60):  # on a busy machine a rank may be late
+        with mock.patch.object(exporting, "BRIEF_SECONDS", 60):  # on a busy machine a rank may be late
             assert (repr(w.data), f"{w.norm():.4f}") == (repr(plain.data), f"{plain.norm():.4f}")
 
 
@@ -238,7 +239,7 @@ def test_copies_files_and_other_dtensors(ranks, tmp_path):
 def alone():
     w = sharded(noise(0), shardings()[0])
     norm = w.norm()
-    with mock.patch.multiple(tensors, BRIEF_SECONDS=0.05, PICKLING_SECONDS=0.05):
+    with mock.patch.multiple(exporting, BRIEF_SECONDS=0.05, PICKLING_SECONDS=0.05):
         if dist.get_rank() == 0:
             assert "print it on every rank" in repr(w) and repr(norm) == repr(noise(0).norm())
             with pytest.raises(sw.ShardwrightError, match=r"sw\.full_state_dict"):
@@ -256,7 +257,7 @@ def test_one_rank_alone_neither_hangs_nor_writes_a_shard(ranks):
 def saved_by_the_first():
     plain, model = pair(**FSDP)
     states = []
-    with mock.patch.object(tensors, "BRIEF_SECONDS", 0.05):
+    with mock.patch.object(exporting, "BRIEF_SECONDS", 0.05):
         for each in (plain, model):
             optimizer, file = torch.optim.AdamW(each.parameters(), fused=True), io.BytesIO()
             each(**batch())["loss"].backward()

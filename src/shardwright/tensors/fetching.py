@@ -15,7 +15,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,9 +28,6 @@ from shardwright.layout.mesh import peers
 from shardwright.ranks.control import digest
 from shardwright.ranks.roll_call import IDLE_SECONDS, RollCall
 from shardwright.ranks.world import World
-
-if TYPE_CHECKING:
-    from shardwright.tensors.shards import Sharding
 
 PATIENCE_SECONDS = 60.0  # for a rank that is behind
 BUSY_SECONDS = 0.001  # between looks for a request
@@ -47,7 +44,7 @@ class Contents(list[int]):
     name: tuple[str, int] | None = None  # what to call it in an error, and its number on all ranks
     fetcher: "Fetcher"
     local: Tensor
-    sharding: "Sharding"
+    sharding: Any
     written: Any = None  # an event. The rest of the device's queue may itself be waiting for the asking rank
     whole: Tensor | None = None  # on the host
     original: Tensor | None = None  # bounds that sum up the shards, once this rank alone has written to `whole`

@@ -1,14 +1,12 @@
 """The tensors that users hold: each rank has a shard, and every operator means the whole tensor."""
 
-import copy
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
@@ -18,20 +16,16 @@ from shardwright.errors import ShardwrightError
 from shardwright.ranks.agreement import compare_gradient
 from shardwright.ranks.roll_call import all_are_here, calling_lines
 from shardwright.ranks.world import control_of
-from shardwright.tensors import alone, fetching
+from shardwright.tensors import alone, exporting, fetching
 from shardwright.tensors.arguments import Args, Kwargs, tensors_in, written_in
+from shardwright.tensors.exporting import Exported
 from shardwright.tensors.fetching import Contents
 from shardwright.tensors.operators import Action, describe
 
 if TYPE_CHECKING:
     from shardwright.tensors.shards import Sharding
 
-    _Base = Tensor
-else:
-    _Base = torch_private.dtensor_base()
-
 aten = torch.ops.aten
-BRIEF_SECONDS, PICKLING_SECONDS = 1, 60  # how long a rank waits for the others to do the same
 READING_NOTHING = (Action.ALIAS, Action.VIEW, Action.VIEW_IN_PLACE, Action.COMPOSITE)
 HANDLERS: dict[Action, Callable[[Any, Args, Kwargs, Args], Any]] = {}  # filled by handlers.py
 
@@ -43,7 +37,7 @@ class View(NamedTuple):
     of: Callable[[Tensor], Tensor]
 
 
-class ShardedTensor(_Base):
+class ShardedTensor(Exported):
     """A DTensor in the shape that the user gave it. It shares only the name, and runs its operators itself."""
 
     __slots__ = ("_aliases", "_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
@@ -228,56 +222,14 @@ class ShardedTensor(_Base):
         elif not contents.name:
             contents[0] += old[0] + 1
 
-    # torch.tensor([x]) calls these where no operator reaches __torch_dispatch__.
-
     def _values(self) -> Tensor:
         return alone.read(self) if _is_alone(self) else as_whole(self)
-
-    def __float__(self) -> float:
-        return float(self._values())
-
-    def __int__(self) -> int:
-        return int(self._values())
-
-    def __index__(self) -> int:
-        return operator.index(self._values())
-
-    def __bool__(self) -> bool:
-        return bool(self._values())
-
-    def tolist(self) -> Any:
-        return self._values().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy(force=force)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.full_tensor().__dlpack__(**options)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        try:
-            return repr(self._fetch(BRIEF_SECONDS).detach().requires_grad_(self.requires_grad))
-        except ShardwrightError:
-            return f"<{self.dtype} {list(self.shape)}, sharded: print it on every rank to see its values>"
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """As the plain, whole tensor, which opens anywhere."""
-        whole, is_parameter = self.for_saving(), isinstance(self, nn.Parameter)
-        whole = nn.Parameter(whole, self.requires_grad) if is_parameter else whole.requires_grad_(self.requires_grad)
-        return whole.__reduce_ex__(protocol)
-
-    def for_saving(self) -> Tensor:
-        """Plain and whole. It is on the host, since a file's all are held at once."""
-        return self._fetch(PICKLING_SECONDS).detach().to("cpu", copy=self.is_whole or bool(self._view))
 
     def _fetch(self, seconds: float) -> Tensor:
         """The whole tensor, for something that one rank may well be doing alone."""
         if self._view:
             return self._view.of(self._view.base._fetch(seconds))
-        if self.writes.name and alone.is_alone([self], None, seconds=BRIEF_SECONDS):
+        if self.writes.name and alone.is_alone([self], None, seconds=exporting.BRIEF_SECONDS):
             return self.writes.fetcher.fetch(self)
         subject = calling_lines(), self.shape, self.dtype, self.sharding.layout
         if self.writes.name or self.is_whole or all_are_here(self.device_mesh, subject, seconds):
@@ -287,48 +239,6 @@ class ShardedTensor(_Base):
             "pickling it. Call sw.full_state_dict(model) or .full_tensor() on every rank and save the result, or "
             "use sw.save."
         )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.copied(self.detach().clone(), memo)
-
-    def copied(self, data: Tensor, memo: dict[int, Any]) -> Tensor:
-        """As by deepcopy, with this data."""
-        kind = nn.Parameter if isinstance(self, nn.Parameter) else Tensor.requires_grad_
-        memo[id(self)] = twin = kind(data, self.requires_grad)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        if self.is_leaf and not isinstance(self, nn.Parameter):
-            twin.grad = copy.deepcopy(self.grad, memo)
-        return twin
-
-    # torch.distributed.checkpoint's protocol. A factored shard is several boxes of the tensor.
-
-    def __create_write_items__(self, fqn: str, _: Any) -> list[Any]:
-        from torch.distributed.checkpoint import metadata, planner
-
-        properties = metadata.TensorProperties(self.dtype)
-        return [
-            planner.WriteItem(
-                metadata.MetadataIndex(fqn, chunk.offsets),
-                planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
-
-    def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-        return [ChunkStorageMetadata(offsets, block.shape) for offsets, block in self._blocks().items()]
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return self._blocks()[index.offset]
-
-    def _blocks(self) -> dict[torch.Size, Tensor]:
-        if self.partial or self._view:
-            raise ShardwrightError("A view, or a gradient under no_sync, has no shards to save or load. Clone it.")
-        alone.rejoin([self])
-        blocks = self.sharding.blocks(self._local_tensor)
-        return {torch.Size(side.start for side in box): block for box, block in blocks}
 
 
 Aliases = weakref.WeakValueDictionary[int, ShardedTensor]

@@ -59,20 +59,21 @@ def test_a_rank_that_raises_between_steps_exits_and_tells_the_other_why():
 
 ENDING_ALONE = """
 import time, torch, torch.distributed as dist, shardwright as sw
-from shardwright.tensors import fetching
-fetching.LINGER_SECONDS = 1
+from shardwright.ranks import roll_call
+from tests.support.compare import compute_bound
+roll_call.SILENT_SECONDS = 1.5
 torch.manual_seed(0)
 model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
-expected, cluster = model(x).detach(), sw.Cluster.preset("h100", devices_per_host=2)
+expected, cluster = model(x).detach(), compute_bound(2)
 model = sw.parallelize(model, (x,), batch="local", recipe={"fsdp": "dp"}, cluster=cluster)
-if dist.get_rank() == 0:
-    time.sleep(2.5)
+if dist.get_rank() == 1:  # and the first has the store
+    time.sleep(3)
     torch.testing.assert_close(model.eval()(x).cpu(), expected)
 dist.destroy_process_group()
 """
 
 
 @pytest.mark.slow
-def test_a_rank_that_has_ended_stays_while_the_first_works():
+def test_a_rank_that_has_ended_stays_while_another_works():
     statuses, errors = on_two_ranks(ENDING_ALONE)
     assert statuses == [0, 0], errors

@@ -23,6 +23,7 @@ from shardwright.ranks.control import PATIENCE_SECONDS, Attendance, Control, Spa
 from shardwright.ranks.world import control_of
 
 IDLE_SECONDS = 0.25  # between a thread's looks, and before it summons the others
+SILENT_SECONDS = 3.0  # after which a rank that has ended takes the others to be stuck or gone
 SUMMONS = "summons"
 WAITING = (dist.barrier.__module__, Control.__module__)  # the second for a meeting of other ranks
 
@@ -46,6 +47,8 @@ class RollCall:
         self._waiting: tuple[float, float] | None = None  # since when, and with how much patience
         self._left: tuple[int, int] | None = None  # where this rank last went alone
         self._missed = 0, 0.0  # the meeting that others wait at, and since when they have missed this rank
+        self._beaten_at = 0.0
+        self._heard: tuple[int, float] | None = None  # how many beats, and since when
         self._store.compare_set(SUMMONS, "", json.dumps([0, 0, 0]))
 
     def all_are_here(self, subject: object, seconds: float) -> bool:
@@ -77,6 +80,9 @@ class RollCall:
     def look(self, has_ended: bool) -> bool:
         """From the thread, again and again. Returns whether it has attended a meeting."""
         control, now = self.control, time.monotonic()
+        if now > self._beaten_at + SILENT_SECONDS / 3 and not (has_ended or self._is_in_collective()):
+            self._beaten_at = now
+            self._store.add("beats", 1)
         if (waiting := self._waiting) and now > waiting[0] + min(IDLE_SECONDS, waiting[1]):
             self._summon(waiting[1])
         number, seconds, begun = json.loads(self._store.get(SUMMONS))
@@ -93,10 +99,13 @@ class RollCall:
             self._missed = number + 1, self._missed[1]
         return True
 
-    @property
-    def needs_others(self) -> bool:
-        """Whether the script can't go on without them."""
-        return self._is_in_collective() and not self._waiting
+    def may_be_needed(self) -> bool:
+        """Once the script has ended, again and again: whether another rank's still works, and may want to fetch."""
+        ended, now = self._store.add("ended", int(self._heard is None)), time.monotonic()
+        beats = self._store.add("beats", 0)
+        if self._heard is None or self._heard[0] != beats:
+            self._heard = beats, now
+        return ended < len(self.control.ranks) and now < self._heard[1] + SILENT_SECONDS and not self.control.ending
 
     def _progress(self) -> tuple[int, int]:
         return self.control.exchanges, torch_private.collectives_begun(self._backend)

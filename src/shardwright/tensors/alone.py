@@ -86,7 +86,7 @@ def writing(tensors: Iterable[Any]) -> Iterator[Callable[[Any], Tensor]]:
     wholes = {key: read(x) for key, x in bases.items()}
     for key, x in bases.items():
         if x.writes.original is None:
-            x.writes.original = bounds_of_write(wholes[key]).cpu()
+            x.writes.original = bounds_of_write(wholes[key].cpu())
 
     def whole(x: Any) -> Tensor:
         if (found := wholes.get(id(getattr(x, "writes", None)))) is None:

@@ -8,6 +8,7 @@ import contextlib
 import datetime
 import itertools
 import json
+import math
 import os
 import sys
 import threading
@@ -31,7 +32,7 @@ from shardwright.ranks.world import World
 
 PATIENCE_SECONDS = 60.0  # for a rank that is behind
 BUSY_SECONDS = 0.001  # between looks for a request
-LINGER_SECONDS = 3.0  # for which a rank whose script has ended stays, once it was last needed
+ATTENTIVE_SECONDS = 1.0  # for which a rank whose script has ended stays after a request
 KEPT_SHARE = 1 / 16  # of the host's memory, for what a rank has fetched
 
 _fetchers: "weakref.WeakKeyDictionary[Any, Fetcher]" = weakref.WeakKeyDictionary()  # by default group
@@ -99,8 +100,7 @@ class Fetcher:
         self.roll_calls: list[RollCall] = []
         self._links: dict[str, Any] = {}
         self._link_names: dict[int, str] = {}
-        self._asked_at = self._busy_at = -LINGER_SECONDS
-        self._beats = -1
+        self._asked_at = -math.inf
         self._script_has_ended, self._has_ended = threading.Event(), threading.Event()
         # Unlike atexit's, this runs before threads are joined, and in a child of multiprocessing too.
         threading._register_atexit(self._script_has_ended.set)  # type: ignore[attr-defined]
@@ -146,7 +146,7 @@ class Fetcher:
         try:
             key = f"{owner}/{self._store.add(f'{owner}/count', 1)}"
             self._store.set(key, json.dumps([link, number, contents[0], part.nbytes]))
-            deadline = time.monotonic() + PATIENCE_SECONDS + LINGER_SECONDS
+            deadline = time.monotonic() + PATIENCE_SECONDS + ATTENTIVE_SECONDS
             while not self._store.check([f"{key}/answer"]):  # a wait would lock this rank's own threads out
                 if time.monotonic() > deadline or self._store.check([f"{owner}/gone"]):
                     raise TimeoutError
@@ -210,21 +210,16 @@ class Fetcher:
                 for each in list(self.roll_calls):
                     if each.look(self._script_has_ended.is_set()):
                         self._asked_at = time.monotonic()
-                    if each.control.rank == 0 and not (each.needs_others or self._script_has_ended.is_set()):
-                        self._store.add(f"{self._rank}/beats", 1)
 
     def _interval(self) -> float:
         """One request is likely to be followed by another."""
         return min(max((time.monotonic() - self._asked_at) / 10, BUSY_SECONDS), IDLE_SECONDS)
 
     def _lingers(self) -> bool:
-        """A script's last lines are often its first rank's alone, so the others stay for as long as that one works."""
-        firsts = {each.control.ranks[0] for each in self.roll_calls if not each.control.ending} - {self._rank}
-        working = [rank for rank in firsts if not self._store.check([f"{rank}/gone"])]
-        if (beats := sum(self._store.add(f"{rank}/beats", 0) for rank in working)) != self._beats:
-            self._beats, self._busy_at = beats, time.monotonic()
-        last_needed = max(self._asked_at, self._busy_at) if working else self._asked_at
-        return time.monotonic() < last_needed + LINGER_SECONDS and not hasattr(sys, "last_value")
+        """A script's last lines are often one rank's alone. One that has failed leaves, for its launcher to see."""
+        is_needed = [each.may_be_needed() for each in self.roll_calls]
+        is_asked = time.monotonic() < self._asked_at + ATTENTIVE_SECONDS
+        return (any(is_needed) or is_asked) and not hasattr(sys, "last_value")
 
 
 def _on_host(contents: Contents) -> Tensor:

@@ -80,6 +80,8 @@ class _Sharding(abc.ABC):  # like a strategy, or Python would not let it become 
         module = self.lightning_module
         if module.trainer.state.fn == "fit" and not is_parallelized(module):
             _shard(module, self)
+        if is_parallelized(module) and not vars(module)[ATTRIBUTE].local:
+            raise ShardwrightError("Each rank of a trainer has batches of its own. Leave the sharding to attach.")
         super().model_to_device()  # type: ignore[misc]
 
     def configure_ddp(self) -> None:  # noqa: B027

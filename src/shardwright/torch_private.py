@@ -266,13 +266,22 @@ def timeout_seconds(group: Any, device: torch.device) -> float:
 
 def abort_together(groups: Sequence[tuple[Any, torch.device]]) -> None:
     """Aborted one by one, NCCL's communicators can wait for each other, so they go as one of its group calls."""
-    backends = [group._get_backend(device) for group, device in groups[:1]]
+    backends = [backend_of(group, device) for group, device in groups[:1]]
     with contextlib.ExitStack() as stack:
         for nccl in (backend for backend in backends if hasattr(backend, "_group_start")):
             nccl._group_start()
             stack.callback(nccl._group_end)
         for group, _ in groups:
             group.abort()
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def collectives_begun(backend: Any) -> int:
+    """Gloo counts sends and receives too, so its ranks' counts differ. NCCL's don't."""
+    return backend._get_sequence_number_for_group()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -306,6 +315,14 @@ def is_asked_for(parameter: torch.Tensor) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def is_needed(parameter: torch.Tensor) -> bool:
+    """Whether the running backward has any use for the parameter's gradient."""
+    return parameter.requires_grad and (
+        is_asked_for(parameter)
+        or torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    )
 
 
 def keep_zero_unpartitioned(applies: Callable[[torch.Tensor], bool]) -> None:

@@ -4,7 +4,7 @@ A team is the ranks that divide a call between them. They serve their members' c
 gradients pass between teams. If the teams' programs wouldn't pass those in one order, all run plain Python instead.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,18 +15,21 @@ from shardwright.capture import Call
 from shardwright.capture.gradients import TAKES_GRADIENTS
 from shardwright.comm import collectives
 from shardwright.ranks.agreement import BACKWARD
+from shardwright.ranks.roll_call import all_are_here
 from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Run
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.model import ShardedModel
+from shardwright.runtime.replay import Caller, Replay
 from shardwright.runtime.requests import OnRequest
+from shardwright.tensors import alone
 from shardwright.tensors.sharded import ShardedTensor
 
 SAME_CALLS = "Call the same models in the same order on every rank"
 TOO_LARGE = 2**48  # above the digest of any order
 
 
-class Entry(Protocol):
+class Entry(Caller, Protocol):
     path: str
     activity: str
     number: int
@@ -40,25 +43,53 @@ class Entry(Protocol):
 class LocalCalls:
     def __init__(self, sharded: ShardedModel, gatherer: OnRequest) -> None:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
-        self._has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
+        self.has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
         self._versions = _versions(self._buffers())
 
     def __call__(self, entry: Entry, call: Call) -> Any:
-        plain = self._sharded.plain
+        plain, accumulation = self._sharded.plain, self._sharded.accumulation
         if plain.is_running and self._may_nest(entry, call) and self._gatherer.all_call(entry.number):
             plain.write_back()
             return self._run(entry, call)
         if plain.is_running or self._gatherer.is_in_backward:
             return plain.run(call)
+        if accumulation.is_uneven and call.grad_enabled:
+            self._gatherer.announce(accumulation.is_on)
+            self._buffers_are_due |= not (entry.path or accumulation.is_on)
+            return plain.run(call)
+        needs_nobody = self.has_whole_weights and not (call.grad_enabled or entry.module.training)
+        if call.grad_enabled and entry.module.training:
+            alone.rejoin(self._tensors())
+        elif not (owes := bool(not entry.path and self._owed_buffers())) and needs_nobody:
+            return plain.run(call)
+        elif self.is_alone(entry.activity, call.grad_enabled, owes):
+            return self.run_alone(call)
         if not entry.path:
-            self._share_buffers(entry.activity)
-        if self._has_whole_weights and not (call.grad_enabled or entry.module.training):
-            return plain.run(call)  # which needs no other rank, so that one may evaluate alone
-        if call.grad_enabled and not torch_private.is_in_backward():
-            self._sharded.accumulation.note_call()
-            self._gatherer.averaging.before_call()
-        return self._run(entry, call)
+            self.share_buffers(entry.activity)
+        if needs_nobody:
+            return plain.run(call)
+        if is_new := call.grad_enabled and not torch_private.is_in_backward():
+            self._gatherer.announce(accumulation.is_on)
+        return self._run(entry, call, is_new)
+
+    def is_alone(self, *subject: object) -> bool:
+        """For an evaluation, which the others need not make."""
+        if torch_private.is_in_backward():
+            return False
+        if are_here := all_are_here(self._sharded.device_mesh, (self._world.number, subject)):
+            alone.rejoin(self._tensors())
+        return not are_here
+
+    def run_alone(self, call: Call) -> Any:
+        if call.grad_enabled:
+            self._gatherer.unannounced = self._sharded.accumulation.is_on
+        with self._gatherer.fetching():
+            return self._sharded.plain.run(call)
+
+    def _tensors(self) -> Iterator[Tensor | None]:
+        for parameter in self._sharded.parameters.values():
+            yield from (parameter, parameter.grad)
 
     def _may_nest(self, entry: Entry, call: Call) -> bool:
         """Whether plain Python's call of a submodule may run as a program. A leaf's would have nothing to overlap.
@@ -75,26 +106,30 @@ class LocalCalls:
         sharded.accumulation.drop_weights()  # which plain code may change, uncounted
         if sharded.plain.is_running:
             return sharded.plain.run(call)
-        if call.grad_enabled:
-            gatherer.averaging.before_call(is_plain=True)
         may_differentiate = any(x.requires_grad for x in call.tensors) or any(
             TAKES_GRADIENTS in reason for reason in sharded.summary.plain.values()
         )
-        gatherer.are_together = self._team.size == 1 and not any(self._world.gather(may_differentiate))
+        step = sharded.accumulation
+        differentiating, putting_off = zip(*self._world.gather((may_differentiate, step.puts_off)), strict=True)
+        if call.grad_enabled and len(set(putting_off)) > 1:  # some end the step with this call, and others go on
+            step.is_uneven = step.puts_off = True
+        if call.grad_enabled:
+            gatherer.averaging.before_call(is_plain=True)
+        gatherer.are_together = self._team.size == 1 and not (any(differentiating) or step.is_uneven)
         try:
             with sharded.running(entry.activity):
-                return sharded.plain.run(call, together=True)
+                return sharded.plain.run(call, together=not step.is_uneven)
         finally:
             gatherer.are_together = False
 
-    def _run(self, entry: Entry, call: Call) -> Any:
+    def _run(self, entry: Entry, call: Call, is_new: bool = False) -> Any:
         sharded = self._sharded
         with self._world.control.preparing(entry.activity):
             calls = self._calls_of_team(entry, call)
             bindings = [entry.binding_for(each) for each in calls]
         found = [binding for binding in bindings if binding]
-        is_captured = len(found) == self._team.size
-        order = hash(tuple(binding.order_of_weights for binding in found)) % TOO_LARGE if is_captured else 0
+        is_captured, puts_off = len(found) == self._team.size, is_new and sharded.accumulation.puts_off
+        order = hash((puts_off, *(binding.order_of_weights for binding in found))) % TOO_LARGE if is_captured else 0
         order = order if all(binding.fits for binding in found) else TOO_LARGE
         keys = found[0].gathered if is_captured and self._team.size == 1 else []
         has_weights, facts = sharded.accumulation.has_weights(keys), {"the model that they call": self._world.number}
@@ -102,11 +137,13 @@ class LocalCalls:
         if most // 2 == TOO_LARGE:  # all must recompute alike, or they would pass weights in different orders
             sharded.accumulation.give_up_room()
             sharded.programs.recompute_all()
-            return self._run(entry, call)
+            return self._run(entry, call, is_new)
         if not least // 2 == most // 2 != 0:
             return self._run_plain(entry, call)
+        if is_new:
+            self._gatherer.averaging.before_call()
         with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
-            return self._in_turns(calls, found, weights)
+            return self._in_turns(entry, calls, found, weights)
 
     def _calls_of_team(self, entry: Entry, call: Call) -> list[Call]:
         """Or none, if some can't be captured."""
@@ -126,9 +163,10 @@ class LocalCalls:
             calls.append(call if member == team.rank else theirs.with_tensors(given))
         return calls
 
-    def _in_turns(self, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
+    def _in_turns(self, entry: Entry, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
         team, sharded, turns = self._team, self._sharded, []
-        runs = [Run(binding, member == team.rank, sharded.plain.is_running) for member, binding in enumerate(bindings)]
+        own = {team.rank: Replay(entry, calls[team.rank], team.device)}
+        runs = [Run(binding, own.get(member), sharded.plain.is_running) for member, binding in enumerate(bindings)]
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
             for call, run, seed in zip(calls, runs, seeds, strict=True):
@@ -140,25 +178,29 @@ class LocalCalls:
     def _buffers(self) -> list[Tensor]:
         return [x for x in self._sharded.model.buffers() if not isinstance(x, ShardedTensor)]
 
-    def _share_buffers(self, activity: str) -> None:
+    def _owed_buffers(self) -> list[Tensor]:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
-        world, was_due = self._world, self._buffers_are_due
+        is_due = self._buffers_are_due and vars(self._sharded.model).get("broadcast_buffers", True)
+        shared = self._buffers() if is_due else []
+        # Tables that never change are no reason for an evaluation to wait for the others.
+        return shared if torch.is_grad_enabled() or self._has_run_plain or _versions(shared) != self._versions else []
+
+    def share_buffers(self, activity: str) -> None:
+        """With all ranks."""
+        shared = self._owed_buffers()
         self._buffers_are_due = torch.is_grad_enabled() and not self._sharded.accumulation.is_on
-        if not was_due or not (shared := self._buffers()):
+        if not shared:
             return
-        versions = _versions(shared)
-        # An evaluation may be one rank's alone, and tables that never change are no reason to wait for the others.
-        if torch.is_grad_enabled() or versions != self._versions or self._has_run_plain:
-            world.control.meet(activity)
-            by_type: dict[torch.dtype, list[Tensor]] = {}
-            for buffer in shared:
-                by_type.setdefault(buffer.dtype, []).append(buffer.data)
-            for buffers in by_type.values():
-                flat = torch.cat([buffer.flatten() for buffer in buffers])
-                first = collectives.broadcast(world.everyone, flat, flat.shape, 0).wait()
-                for buffer, part in zip(buffers, first.split([buffer.numel() for buffer in buffers]), strict=True):
-                    buffer.copy_(part.view(buffer.shape))
-            self._versions, self._has_run_plain = versions, False
+        self._world.control.meet(activity)
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in shared:
+            by_type.setdefault(buffer.dtype, []).append(buffer.data)
+        for buffers in by_type.values():
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+            first = collectives.broadcast(self._world.everyone, flat, flat.shape, 0).wait()
+            for buffer, part in zip(buffers, first.split([buffer.numel() for buffer in buffers]), strict=True):
+                buffer.copy_(part.view(buffer.shape))
+        self._versions, self._has_run_plain = _versions(shared), False
 
 
 def _versions(buffers: Iterable[Tensor]) -> list[tuple[int, int]]:
@@ -189,6 +231,9 @@ class _Own(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         team, own = ctx.team, iter(grads)
+        if torch.is_grad_enabled():  # each rank then makes its own call again
+            mine = (next(own) if member == team.rank else None for member, *_ in ctx.outputs)
+            return None, None, None, *(None if grad is None else grad / ctx.ranks for grad in mine)
         reached = [flag for flags in team.gather([grad is not None for grad in grads], BACKWARD) for flag in flags]
         shares: list[Tensor | None] = []
         for (member, shape, dtype), is_reached in zip(ctx.outputs, reached, strict=True):

@@ -5,6 +5,7 @@ at a submodule and can run its program together, or some are in such a program's
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.ranks.world import World
 from shardwright.runtime.accumulation import Accumulation
 from shardwright.runtime.gathering import Gatherer
+from shardwright.tensors import alone
 from shardwright.tensors.averaging import Averaging, is_own, shards_of
 from shardwright.tensors.shards import Sharding
 
@@ -52,7 +54,8 @@ class OnRequest(Gatherer):
         is_apart: bool,
     ) -> None:
         super().__init__(world, parameters, shardings)
-        self.is_in_backward = False
+        self.is_in_backward, self._accumulation = False, accumulation
+        self.unannounced: bool | None = None  # if the last call with gradients was made alone: whether under no_sync
         self._results = weakref.WeakSet[_Kept]()  # that a backward may start from
         self.are_together = False  # whether all ranks have begun the outermost call
         self.averaging = Averaging(parameters, world, accumulation, is_apart, self._average)
@@ -64,11 +67,25 @@ class OnRequest(Gatherer):
         self._helpers = weakref.WeakValueDictionary[int, Helper]()  # by call
         self._latest: list[Helper] = []  # until the outermost call's result holds them
 
+    def announce(self, is_on: bool) -> None:
+        """A call that a backward may follow. `is_on` says whether it is under no_sync."""
+        self.unannounced = None
+        self._accumulation.note_call(is_on)
+
     def gather(self, name: str) -> Tensor:
         if not self._shardings[name].split_axes:
             return super().gather(name)
+        if self.is_alone:
+            return alone.read(self.parameters[name])
         self._join_backward()
         return self._ask(self._numbers[name])
+
+    def put_back(self, parameter: Any, whole: Tensor) -> None:
+        if not (self.is_alone and parameter.is_split):
+            super().put_back(parameter, whole)
+        elif not torch.allclose(alone.read(parameter).to(whole.dtype), whole, 0, 0, equal_nan=True):
+            with alone.writing([parameter]) as own:
+                own(parameter).copy_(whole)
 
     def land(self, name: str, grad: Tensor) -> Tensor:
         self._join_backward()
@@ -87,6 +104,10 @@ class OnRequest(Gatherer):
     def awaits_backward(self) -> bool:
         """Whether plain Python may have a part in the next backward."""
         return self.is_in_backward or bool(self._results)
+
+    @property
+    def is_apart(self) -> bool:
+        return self.is_alone or self._accumulation.is_uneven
 
     def all_call(self, entry: int) -> bool:
         """Whether all ranks come to this entry point next."""
@@ -107,6 +128,8 @@ class OnRequest(Gatherer):
         return len(requests) == 1
 
     def note_result(self, result: Any) -> None:
+        if self.is_alone:  # most likely an evaluation, which must not change how this rank runs the next backward
+            return
         kept, self._latest = _Kept(self._latest), []
 
         def reached(grad: Tensor) -> None:
@@ -127,22 +150,32 @@ class OnRequest(Gatherer):
         self.is_in_backward &= torch_private.is_in_backward()  # the last may have raised
         self._latest = []
         yield
-        needs_others = (self._has_shards or self.are_together) and not self.is_in_backward
+        needs_others = (self._has_shards or self.are_together) and not (self.is_in_backward or self.is_apart)
         while needs_others and self._round(DONE).requests != {DONE}:
             pass
 
     def _join_backward(self) -> None:
-        def leave() -> None:
+        if self.is_in_backward or not torch_private.is_in_backward():
+            return
+        if self.unannounced is not None:
+            self.announce(self.unannounced)
+            self.averaging.before_call(is_plain=True)
+        self.is_in_backward = True
+        torch_private.after_backward(functools.partial(self._leave_backward, self._accumulation.is_due))
+        self.averaging.doubt_earlier()
+        self.averaging.note_backward()
+
+    def _leave_backward(self, is_last: bool) -> None:
+        """In an uneven step, a rank helps the others from its last backward until they have ended theirs."""
+        step = self._accumulation
+        if is_last or not step.is_uneven:
             self.catch_up()
-            self.is_in_backward = False
-            self.averaging.settle(always=True)
+        if is_last and step.is_uneven:
+            step.is_uneven = step.puts_off = self.averaging.is_due = False
+        self.is_in_backward = False
+        self.averaging.settle(always=True)
 
-        if torch_private.is_in_backward() and not self.is_in_backward:
-            self.is_in_backward = True
-            torch_private.after_backward(leave)
-            self.averaging.doubt_earlier()
-            self.averaging.note_backward()
-
+    @torch.no_grad()
     def _average(self, name: str, grad: Tensor) -> Tensor:
         if self.is_in_backward:
             return shards_of(self.parameters[name], self._ask(-self._numbers[name], grad))

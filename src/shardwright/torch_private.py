@@ -185,6 +185,15 @@ def has_backward_hooks(holder: nn.Module | torch.Tensor) -> bool:
     return any(getattr(holder, name, None) for name in names)
 
 
+def has_any_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def gradients_of(results: tuple[Any, ...], seeds: tuple[torch.Tensor, ...], sources: tuple[Any, ...]) -> Any:
+    """`autograd.grad`, keeping the graph and allowing unused sources. Its checks take longer than a small kernel."""
+    return torch.autograd.graph._engine_run_backward(results, seeds, True, False, sources, True, accumulate_grad=False)
+
+
 def count_hooks(tensor: torch.Tensor) -> tuple[int, int]:
     """Before and after its gradient is accumulated."""
     return len(tensor._backward_hooks or ()), len(tensor._post_accumulate_grad_hooks or ())
@@ -197,7 +206,10 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
 
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor has been changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor keeps no count
+        return 0
 
 
 _lazy_copies: Any = WeakIdKeyDictionary()  # on accelerators, each with the storage of its original

@@ -195,6 +195,23 @@ def test_the_work_is_gone(ranks, end, first_step, options, most):
     assert max(ranks(2).run(share_of_arithmetic, end, first_step, options)) < most
 
 
+def share_in_evaluation():
+    plain = Random([("nothing", "causal")] * 2, "function")
+    model, inputs = parallel(copy.deepcopy(plain), pairs(), batch="local", recipe={"data": "dp"}), pairs()
+    with torch.no_grad():
+        for _ in range(1 + dist.get_rank()):  # which needs no other rank
+            assert_same(model.eval()(**inputs), plain(**inputs))
+        with Shapes() as own:
+            model(**inputs)
+        with Shapes() as whole:
+            plain(**inputs)
+    return own.flops / whole.flops
+
+
+def test_an_evaluation_on_whole_weights_gains_too(ranks):
+    assert max(ranks(2).run(share_in_evaluation)) < 0.6
+
+
 def explained(end, step):
     return " ".join(parallel(Random([(step, "causal")] * 2, end), pairs(), batch="local").plan.explain().split())
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from shardwright.graph.ir import Node, Op, Routine, Value, op_name, values_in
+from shardwright.ops.rms_norm import norm_gradients, rms_norm_backward
 
 aten = torch.ops.aten
 # For the commonest operators, the bindings that take the same arguments in two thirds of the time.
@@ -18,9 +19,9 @@ BINDINGS: dict[Op, Op] = {
         *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.cat.default),
         *(aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor, aten.pow.Tensor_Scalar),
         *(aten.addcmul.default, aten.addcmul_.default, aten.neg.default, aten.rsqrt.default),
-        *(aten.sum.dim_IntList, aten.mean.dim),
+        *(aten.sum.dim_IntList, aten.mean.dim, aten.roll.default),
     )
-}
+} | {rms_norm_backward: norm_gradients}
 
 
 def to_function(routine: Routine, device: torch.device) -> Callable[[list[Any]], Any]:

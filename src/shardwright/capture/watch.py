@@ -328,13 +328,14 @@ def is_method_of(value: Any, module: nn.Module) -> bool:
 
 
 def likeness(x: Tensor) -> tuple[Any, ...]:
-    attributes = [(name, repr(v) if isinstance(v, PLAIN) else id(v)) for name, v in own_attributes(x).items()]
+    own = own_attributes(x).items() if any(name[0] != "_" for name in vars(x)) else ()
+    attributes = [(name, repr(v) if isinstance(v, PLAIN) else id(v)) for name, v in own] if own else None
     return x.shape, x.dtype, x.requires_grad, attributes
 
 
 def _has_changed(thing: Any, old: list[Any]) -> bool:
     new = _contents(thing)
-    return len(old) != len(new) or not all(map(same, old, new))
+    return len(old) != len(new) or not (all(map(operator.is_, old, new)) or all(map(same, old, new)))
 
 
 class Guards:

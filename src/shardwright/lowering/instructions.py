@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from shardwright import torch_private
 from shardwright.comm.buckets import reduce_bucket, route_bucket, scatter_and_widen
 from shardwright.comm.group import Group
 from shardwright.comm.packing import as_one_type
@@ -189,8 +190,7 @@ def differentiate(tape: Tape, *grads: Tensor | None) -> Sequence[Tensor]:
     if not pairs:
         return [zeros() for _, zeros in tape.operands]
     results, seeds = zip(*pairs, strict=True)
-    starts: list[Any] = [start for start, _ in tape.operands]
-    found = torch.autograd.grad(results, starts, seeds, retain_graph=True, allow_unused=True)
+    found = torch_private.gradients_of(results, seeds, tuple([start for start, _ in tape.operands]))
     return [zeros() if grad is None else grad.to_dense() for grad, (_, zeros) in zip(found, tape.operands, strict=True)]
 
 

@@ -56,7 +56,7 @@ class Run:
         binding = self._binding
         with self._sharded.running(binding.activity):
             results, self._saved, watched = binding.executable.forward(seed, binding.shardings, tensors, weights)
-        self._versions = [(tensor, torch_private.version(tensor)) for tensor in watched]
+        self._versions = list(zip(watched, map(torch_private.version, watched), strict=True))
         return [result.detach() for result in results]  # a saved output would hold its own autograd node
 
     def backward(self, grads: Grads) -> list[Tensor | None]:

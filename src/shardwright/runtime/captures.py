@@ -59,6 +59,9 @@ class Known:
             return False
         return (values := capture.variables.values(call)) in self.bindings or capture.holds_at(values)
 
+    def all_bindings(self) -> list[Binding]:
+        return [*self.bindings.values(), *(self.packed.all_bindings() if self.packed else ())]
+
     def keep(self, values: tuple[Number, ...], binding: Binding) -> None:
         self.bindings[values] = binding
         if len(self.bindings) > KEPT:
@@ -88,7 +91,7 @@ class Captures:
 
     def behind(self, binding: Binding, call: Call) -> Capture | None:
         """The binding's capture, if it still is the model's for this call."""
-        bound = (known for known in self._known if known.bindings.get(known.capture.variables.values(call)) is binding)
+        bound = (known for known in self._known if binding in known.all_bindings())
         return next((known.capture for known in bound if known.serves(call)), None)
 
     def add(self, call: Call, capture: Capture, origin: int) -> Known:

@@ -85,7 +85,7 @@ class Executable:
         `weights` has what an earlier call has gathered. If it is empty, it gets what this one does.
         """
         given = dict(zip(self.sources, tensors, strict=True))
-        local = {value: local_part(tensor, shardings.get(value)).to(self.device) for value, tensor in given.items()}
+        local = {value: local_part(tensor, shardings.get(value), self.device) for value, tensor in given.items()}
         local |= {value: local[value].clone() for value in self._updated}  # backward may need the old contents
         results = self._forward(bool(weights), weights is not None and not weights)(
             [seed, *local.values(), *(weights or ()), *self._sizes]
@@ -181,8 +181,8 @@ class Executable:
         return run
 
 
-def local_part(tensor: Tensor, sharding: Sharding | None) -> Tensor:
+def local_part(tensor: Tensor, sharding: Sharding | None, device: torch.device) -> Tensor:
     if sharding is None:
-        return tensor.detach()
-    local = torch_private.local_tensor(tensor).detach()
+        return tensor.detach().to(device)
+    local = torch_private.local_tensor(tensor)
     return local if local.shape == sharding.local_shape else local.view(sharding.local_shape)

@@ -25,7 +25,8 @@ class Delivery:
         self._parameters, self._ways, self._own = parameters, ways, own
         self.stops: dict[Value, int] = dict.fromkeys((leaf for leaf in own if leaf in ways), 0)
         self.sums: dict[Value, tuple[int, Tensor]] = {}  # earlier gradients, each with its place on the way
-        if torch_private.backward_names_inputs():
+        self._may_set = not torch_private.backward_names_inputs()
+        if not self._may_set:
             return
         puts_off = accumulation if accumulation and accumulation.puts_off else None
         for leaf, parameter in parameters.items():
@@ -46,6 +47,14 @@ class Delivery:
         sharding, partial = (
             (parameter.sharding, ()) if stop == last else parameter.sharding.as_in(self._ways[leaf][stop])
         )
+        if (
+            leaf not in self.sums
+            and self._may_set
+            and parameter.grad is None
+            and not torch_private.has_any_hook(parameter)
+        ):
+            parameter.grad = sharding.wrap(local, partial)  # autograd would take far longer over it
+            return None
         if leaf not in self.sums:
             return sharding.wrap(local, partial)
         if self.sums[leaf][0] != stop:

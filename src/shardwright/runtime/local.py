@@ -45,6 +45,7 @@ class LocalCalls:
         self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
         self.has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
+        self._listed_at = -1
         self._versions = _versions(self._buffers())
 
     def __call__(self, entry: Entry, call: Call) -> Any:
@@ -62,16 +63,23 @@ class LocalCalls:
         if call.grad_enabled and entry.module.training:
             alone.rejoin(self._tensors())
         elif not (owes := bool(not entry.path and self._owed_buffers())) and needs_nobody:
-            return plain.run(call)
+            return self._evaluate(entry, call)
         elif self.is_alone(entry.activity, call.grad_enabled, owes):
             return self.run_alone(call)
         if not entry.path:
             self.share_buffers(entry.activity)
         if needs_nobody:
-            return plain.run(call)
+            return self._evaluate(entry, call)
         if is_new := call.grad_enabled and not torch_private.is_in_backward():
             self._gatherer.announce(accumulation.is_on)
         return self._run(entry, call, is_new)
+
+    def _evaluate(self, entry: Entry, call: Call) -> Any:
+        """On weights that are whole on every rank, where a program without gradients needs no other."""
+        binding = entry.binding_for(call) if self._team.size == 1 and not call.obstacle() else None
+        if not binding or not binding.fits:
+            return self._sharded.plain.run(call)
+        return self._in_turns(entry, [call], [binding], None)
 
     def is_alone(self, *subject: object) -> bool:
         """For an evaluation, which the others need not make."""
@@ -176,7 +184,12 @@ class LocalCalls:
         return runs[team.rank].result(outputs, calls[team.rank].tensors)
 
     def _buffers(self) -> list[Tensor]:
-        return [x for x in self._sharded.model.buffers() if not isinstance(x, ShardedTensor)]
+        """A new module needs a new capture, or plain Python, so only then are the modules listed again."""
+        if self._has_run_plain or self._listed_at != self._sharded.origin:
+            self._tables = [torch_private.own_tensors(module)[1] for module in self._sharded.model.modules()]
+            self._listed_at = self._sharded.origin
+        held = {id(x): x for table in self._tables if table for x in table.values() if x is not None}
+        return [x for x in held.values() if not isinstance(x, ShardedTensor)]
 
     def _owed_buffers(self) -> list[Tensor]:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""

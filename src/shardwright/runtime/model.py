@@ -48,7 +48,7 @@ class ShardedModel:
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
         self.programs = Programs(self.team, world.rank, summary, self.groups, fuser, budget)
         self.is_compiled, self.told = compile, set[str]()  # what the user needs no more warning of
-        self._origin = 0
+        self.origin = 0  # of the latest entry point or capture
 
     def for_copy(self, model: nn.Module) -> "ShardedModel":
         """With all ranks, which have just met. The model has copies of the shards."""
@@ -73,8 +73,8 @@ class ShardedModel:
             yield
 
     def next_origin(self) -> int:
-        self._origin += 1
-        return self._origin
+        self.origin += 1
+        return self.origin
 
     def is_given_weights(self, path: str) -> bool:
         """By torch.func.functional_call, in place of its own."""

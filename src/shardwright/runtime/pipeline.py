@@ -89,7 +89,7 @@ class Pipeline(Stage):
         self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor], weights: object = None
     ) -> tuple[Any, ...]:
         graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
-        given = {value: local_part(x, shardings.get(value)).to(self.device) for value, x in callers.items()}
+        given = {value: local_part(x, shardings.get(value), self.device) for value, x in callers.items()}
         # A second run reads inputs and buffers again, which their owners may change meanwhile.
         given |= {value: torch_private.snapshot(given[value]) for value in graph.buffers.values()}
         given |= {value: given[value].clone() for value in graph.inputs.values()}

@@ -68,7 +68,7 @@ class Replay:
             raise ShardwrightError(f"{NO_SECOND} it returns an object from before the call. Return tensors.")
         reached = [(y, grad) for y, grad in zip(outputs, grads, strict=False) if grad is not None and y.requires_grad]
         needed = {id(x): value for value, x in binding.parameters.items() if torch_private.is_needed(x)}
-        wanted: list[Any] = [pair for pair in zip(graph.inputs.values(), inputs, strict=True) if pair[1].requires_grad]
+        wanted: list[Any] = [pair for pair in zip(graph.inputs.values(), inputs, strict=False) if pair[1].requires_grad]
         wanted += [(needed[id(x)], edge) for x, edge in gathered if id(x) in needed]
         found: dict[Value, Tensor] = {}
         if reached and wanted:

@@ -116,7 +116,7 @@ class ShardedTensor(Exported):
     def has_hooks(self) -> bool:
         """Of the script's own."""
         averaging = self.sharding.averaging
-        return sum(torch_private.count_hooks(self)) > (
+        return torch_private.has_any_hook(self) and sum(torch_private.count_hooks(self)) > (
             2 * averaging.is_watched(self) if averaging else self._lands_gradients
         )
 

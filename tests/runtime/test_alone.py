@@ -191,7 +191,7 @@ def late(model, net, rank):
     return copy.deepcopy(gradients(net))
 
 
-def impatient(self, subject, seconds, usual=roll_call.RollCall.all_are_here):
+def impatient(self, subject, seconds=None, usual=roll_call.RollCall.all_are_here):
     return usual(self, subject, 0.01)
 
 

@@ -51,7 +51,7 @@ class RollCall:
         self._heard: tuple[int, float] | None = None  # how many beats, and since when
         self._store.compare_set(SUMMONS, "", json.dumps([0, 0, 0]))
 
-    def all_are_here(self, subject: object, seconds: float) -> bool:
+    def all_are_here(self, subject: object, seconds: float = PATIENCE_SECONDS) -> bool:
         own = digest(subject)
         while True:
             kinds, subjects, firsts = self._attend(Attendance.FREE, own, seconds)

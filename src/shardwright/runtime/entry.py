@@ -76,7 +76,7 @@ class EntryPoint:
             binding = self.binding_for(call)
         if binding:
             with sharded.seeds.of_calls(self.world, binding.executable.is_random) as seeds:
-                parts = (run := Run(binding, Replay(self, call, self.world.device))).start(seeds[0], call.tensors)
+                parts = (run := Run(binding, Replay(self, call, sharded))).start(seeds[0], call.tensors)
             return run.result(parts, call.tensors)
         if sharded.plain.is_running:
             return sharded.plain.run(call)

@@ -15,7 +15,6 @@ from shardwright.capture import Call
 from shardwright.capture.gradients import TAKES_GRADIENTS
 from shardwright.comm import collectives
 from shardwright.ranks.agreement import BACKWARD
-from shardwright.ranks.roll_call import all_are_here
 from shardwright.ranks.world import World
 from shardwright.runtime.autograd import Run
 from shardwright.runtime.binding import Binding
@@ -75,9 +74,9 @@ class LocalCalls:
 
     def is_alone(self, *subject: object) -> bool:
         """For an evaluation, which the others need not make."""
-        if torch_private.is_in_backward():
+        if torch_private.is_in_backward() or not (roll_call := self._world.control.roll_call):
             return False
-        if are_here := all_are_here(self._sharded.device_mesh, (self._world.number, subject)):
+        if are_here := roll_call.all_are_here((self._world.number, subject)):
             alone.rejoin(self._tensors())
         return not are_here
 
@@ -100,7 +99,7 @@ class LocalCalls:
         return self._gatherer.are_together and is_first_run and any(True for _ in entry.module.children())
 
     def _run_plain(self, entry: Entry, call: Call) -> Any:
-        """With all ranks. Programs have no gradients of gradients, so code that may want those calls none."""
+        """With all ranks. Code that may want gradients of gradients calls no program, which would have to run twice."""
         sharded, gatherer = self._sharded, self._gatherer
         self._has_run_plain = True
         sharded.accumulation.drop_weights()  # which plain code may change, uncounted
@@ -165,7 +164,7 @@ class LocalCalls:
 
     def _in_turns(self, entry: Entry, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
         team, sharded, turns = self._team, self._sharded, []
-        own = {team.rank: Replay(entry, calls[team.rank], team.device)}
+        own = {team.rank: Replay(entry, calls[team.rank], sharded)}
         runs = [Run(binding, own.get(member), sharded.plain.is_running) for member, binding in enumerate(bindings)]
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:

@@ -13,6 +13,7 @@ from shardwright.capture.state import replaced
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Value
 from shardwright.runtime.binding import Binding
+from shardwright.runtime.model import ShardedModel
 
 NO_SECOND = "This call has no gradients of gradients, because"
 
@@ -32,13 +33,17 @@ def cannot_repeat(capture: Capture, binding: Binding) -> str:
 
 
 class Replay:
-    def __init__(self, caller: Caller, call: Call, device: torch.device) -> None:
-        self._caller, self._call, self._device = caller, call, device.type
-        self._casting = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    def __init__(self, caller: Caller, call: Call, sharded: ShardedModel) -> None:
+        self._caller, self._device = caller, sharded.world.device.type
+        self._casting = torch.get_autocast_dtype(self._device), torch.is_autocast_enabled(self._device)
         self._versions = list(map(torch_private.version, call.tensors))
+        # The limit counts what plain Python and its programs save, which their inputs need not be.
+        self._call: Any = None if sharded.plain.is_running and sharded.summary.request.memory else call
 
     def capture(self, binding: Binding, grads: Sequence[Tensor | None]) -> Capture:
         """Asks no other rank."""
+        if not self._call:
+            raise ShardwrightError(f"{NO_SECOND} plain Python makes it under a limit on memory. Drop memory=.")
         with torch.autocast(self._device, *self._casting):
             capture = self._caller.capture_of(self._call, binding)
         if capture and (reason := cannot_repeat(capture, binding)):

@@ -6,6 +6,7 @@ its results are plain. A write then goes to the rank's whole copy, and reaches i
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -35,15 +36,18 @@ lines_of_writes: set[tuple[tuple[str, int], ...]] = set()
 _homes: Any = WeakIdKeyDictionary()  # of the parameters whose data has been replaced since all ranks last used them
 
 
-def optional(operands: Iterable[Tensor]) -> list[Any]:
+def optional(operands: Iterable[Any]) -> list[Any]:
     """The split operands, if a rank may use them alone. If it may not, they are made ready for all."""
-    if step.is_running or torch_private.is_in_backward():
+    if step.is_running or not fetching.named or torch_private.is_in_backward():
         return []
-    split: list[Any] = [x for x in operands if getattr(x, "writes", None) is not None and not x.is_whole]  # type: ignore[attr-defined]
-    if all(x.writes.name and x.sharding.averaging for x in split):
-        return split
-    rejoin(split)
-    return []
+    split = []
+    for x in operands:
+        if hasattr(x, "writes") and not x.is_whole:
+            split.append(x)
+            if not (x.writes.name and x.sharding.averaging):
+                rejoin(itertools.chain(split, operands))
+                return []
+    return split
 
 
 def is_alone(split: Sequence[Any], action: object, writes: bool = False, seconds: float = PATIENCE_SECONDS) -> bool:

@@ -36,6 +36,7 @@ ATTENTIVE_SECONDS = 1.0  # for which a rank whose script has ended stays after a
 KEPT_SHARE = 1 / 16  # of the host's memory, for what a rank has fetched
 
 _fetchers: "weakref.WeakKeyDictionary[Any, Fetcher]" = weakref.WeakKeyDictionary()  # by default group
+named: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()
 held: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()  # those with a `whole`
 
 
@@ -96,7 +97,6 @@ class Fetcher:
         self._rank = dist.get_rank()
         job = store.add(f"shardwright/fetching/jobs/{self._rank}", 1)  # the store may hold an earlier one's keys
         self._store = dist.PrefixStore(f"shardwright/fetching/{job}", store)
-        self._named: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
         self.roll_calls: list[RollCall] = []
         self._links: dict[str, Any] = {}
         self._link_names: dict[int, str] = {}
@@ -115,7 +115,7 @@ class Fetcher:
             contents.name, contents.fetcher = (label, digest(key)), self
             contents.local, contents.sharding = torch_private.local_tensor(x), x.sharding
             note_write([contents], x.device)
-            self._named[contents.name[1]] = contents
+            named[contents.name[1]] = contents
 
     def fetch(self, x: Any, purpose: object = None) -> Tensor:
         """The whole tensor, on the host. It may be kept for later reads, so it is not to be changed."""
@@ -196,7 +196,7 @@ class Fetcher:
     def _copy(self, number: int, count: int, size: int) -> Tensor | str:
         """The shard's bytes, or why not."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while (contents := self._named.get(number)) is None or contents[0] < count:
+        while (contents := named.get(number)) is None or contents[0] < count:
             is_stuck = self._script_has_ended.is_set() or any(each.control.is_meeting for each in self.roll_calls)
             if (is_stuck and time.monotonic() > deadline - PATIENCE_SECONDS + 1) or time.monotonic() > deadline:
                 return "has dropped it" if contents is None else "has not made the same changes to it"

@@ -9,6 +9,7 @@ NAMES = (
     "overlap",
     "long_memory",
     "loading",
+    "saving",
     "varying",
     "grid",
     "race",
@@ -18,7 +19,7 @@ NAMES = (
     "shares",
     "startup",
     "whole_script",
-    "sft",
+    "jobs",
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -21,8 +21,9 @@ from shardwright.graph.ir import DEVICE
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.program import Program
 from shardwright.ops import fused, kernels
-from shardwright.ops.bands import Band
+from shardwright.ops.bands import Band, Documents
 from shardwright.ops.rms_norm import rms_norm_backward
+from shardwright.ranks.control import Control
 from tests.ops.timeline import Calls, aten
 from tests.support.compare import solution_for
 
@@ -70,10 +71,15 @@ def test_ragged_shards_take_one_collective_each_and_stay_on_the_device(group, ca
     assert [args[0].dtype for op, args in calls if "c10d" in str(op)] == [torch.int32, torch.uint8]
 
 
+def test_an_all_to_all_is_one_collective(group, calls):
+    result = collectives.all_to_all(group, torch.empty(2, 5, device=GPU), 1, [2, 2, 1, 0], 0, [2, 2, 2, 2]).wait()
+    assert (result.shape, result.device, sent(calls)) == ((8, 2), GPU, ["alltoall_base_"])
+
+
 def test_an_exchange_is_one_batch_without_empty_messages(group, calls):
-    x = torch.empty(2, 5, device=GPU)
+    x, nothing = torch.empty(2, 5, device=GPU), torch.empty(0, device=GPU)
     with mock.patch.object(dist, "batch_isend_irecv", return_value=[]) as batch:
-        collectives.all_to_all(group, x, 1, [2, 2, 1, 0], 0, [2, 2, 2, 2]).wait()
+        group.exchange({0: x, 2: x, 3: nothing}, {0: x, 2: x, 3: x})
     [[operations], _] = batch.call_args
     expected = [("irecv", 0), ("irecv", 2), ("irecv", 3), ("isend", 0), ("isend", 2)]
     assert batch.call_count == 1 and [(one.op.__name__, one.peer) for one in operations] == expected
@@ -98,26 +104,36 @@ def test_buffers_live_until_the_wait_which_does_not_block_the_host(group, kind):
     assert waits == [((), True)] and buffers[1]() is None
 
 
+def test_nccls_groups_are_aborted_in_one_group_call(group):
+    control, record = Control([0, 1, 2, 3], None, 1.0), mock.Mock()
+    groups = [mock.Mock(abort=record.abort, _get_backend=lambda device: record) for _ in range(2)]
+    control.groups.update(dict.fromkeys(groups, GPU))
+    control._hang_up()
+    assert [name for name, *_ in record.method_calls] == ["_group_start", "abort", "abort", "_group_end"]
+
+
 KERNELS = {
     SDPBackend.CUDNN_ATTENTION: aten._scaled_dot_product_cudnn_attention,
     SDPBackend.FLASH_ATTENTION: aten._flash_attention_forward,
     SDPBackend.MATH: aten._scaled_dot_product_efficient_attention,
     "band": aten._flash_attention_forward,
+    "mask": aten._scaled_dot_product_efficient_attention,
 }
 
 
 @pytest.mark.parametrize("choice", KERNELS, ids=str)
-def test_a_tile_goes_to_the_kernel_that_pytorch_picks(calls, monkeypatch, choice):
-    monkeypatch.setattr(torch_private, "attention_backend", lambda *args: choice)
+def test_a_tile_goes_to_the_kernel_that_pytorch_picks_but_no_mask_to_cudnn(calls, monkeypatch, choice):
+    picked = SDPBackend.CUDNN_ATTENTION if isinstance(choice, str) else choice
+    monkeypatch.setattr(torch_private, "attention_backend", lambda *args: picked)
     q, k = (torch.empty(2, 7, heads, 8, dtype=torch.bfloat16, device="meta").transpose(1, 2) for heads in (4, 2))
-    bias = None if KERNELS[choice] is aten._flash_attention_forward else q.new_zeros(2, 1, 1, 7)
-    band = Band(q.new_empty(4, dtype=torch.int32), 5, 2, 0) if choice == "band" else None
+    bias, edges = q.new_zeros(2, 1, 1, 7) if choice == "mask" else None, q.new_empty(4, dtype=torch.int32)
+    band = Band([Documents(edges, edges, 5, True, 2, 0)], False) if choice == "band" else None
     call = fused.choose_call(q, k, k, bias, band, fused.Options(True, 1.0, 0.1))
     out, lse = call.forward(q, k, k, bias)
     shapes = [x.shape for x in (out, lse, *call.backward(out, q, k, k, out, lse, bias))]
     assert shapes == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
     [operands] = [args for op, args in calls if op is KERNELS[choice]]
-    assert operands[1].numel() == (q if choice == SDPBackend.MATH else k).numel()
+    assert operands[1].numel() == (q if choice in (SDPBackend.MATH, "mask") else k).numel()
     assert [x for x in operands if isinstance(x, float)] == [0.1]
 
 

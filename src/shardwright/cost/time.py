@@ -56,6 +56,9 @@ class Prices:
         latency = (cluster.network.latency + (neighbours - 1) * cluster.link.latency) / neighbours
         return Link(min(cluster.link.bandwidth, ports * cluster.network.bandwidth), latency, cluster.network.overlap)
 
+    def is_within_host(self, axes: tuple[int, ...]) -> bool:
+        return self.link(axes) is self.cluster.link
+
     def _latency(self, kind: str, axes: tuple[int, ...]) -> float:
         ranks = math.prod(self.mesh.shape[axis] for axis in axes)
         hops = 1 if kind in ("permute", "send") else min(ranks - 1, 4 * math.log2(ranks))  # large groups use trees
@@ -121,7 +124,8 @@ class Prices:
         if rule.looks_up:
             return Work(self.passes(2 * results), gradients * self.passes(2 * results + operands[0]), 0.0)
         sweeps = 2 if rule.eager and not rule.flops else 1  # a loss or a norm reads its input again
-        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / (self.device.flops * rule.rate)
+        narrowest = min((v.dtype.itemsize for v in node.operands if v.dtype.is_floating_point), default=4)
+        arithmetic = rule.flops * share.strategy.work_share(self.mesh) / (self.device.rate(narrowest) * rule.rate)
         forward = max(self.device.launch + arithmetic, self.passes(sweeps * (sum(operands) + results)))
         phases = forward, forward * min(gradients, 2.5)
         exchanging = (

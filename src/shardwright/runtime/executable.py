@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.backend.codegen import to_function
+from shardwright.backend.flattening import with_flat_tokens, without_dead_views
 from shardwright.backend.inductor import Fuser
 from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
@@ -19,6 +20,7 @@ from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NONE, Sum, Taps, accumulating
 from shardwright.lowering.biases import with_fused_biases
+from shardwright.lowering.casts import with_fewer_casts
 from shardwright.lowering.instructions import Seed, Seeded
 from shardwright.lowering.packed import with_packed_rows
 from shardwright.lowering.program import BackwardPhase, Outputs, Program
@@ -44,12 +46,21 @@ class Executable:
         self.differentiable = program.differentiable
         self.sources, self._updated = self.graph.sources(), self.graph.updated()
         routine, backward = program.forward(program.differentiable), program.backward(program.differentiable)
-        self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved) if fuser else {}
-        self.saved = [value for value in backward.saved if value not in self._recipes]
+        if fuser:
+            self._recipes = remakeable(routine.nodes, backward.routine.nodes, backward.saved)
+            self.saved = [value for value in backward.saved if value not in self._recipes]
+        else:
+            routine, self._recipes = with_flat_tokens(routine)
+            self.saved = list(
+                dict.fromkeys(self._recipes[v].args[0] if v in self._recipes else v for v in backward.saved)
+            )
         ends = routine.outputs[: len(routine.outputs) - len(backward.saved)]
         routine = routine._replace(outputs=[*ends, *self.saved])
         self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
-        self._routine, self._forwards = routine, {(False, False): self._function(routine, program.differentiable)}
+        self._routine, self._forwards = (
+            routine,
+            {(False, False): self._function(routine, program.differentiable, self.saved)},
+        )
         self._backwards: dict[Hashable, Function] = {}
         self._ways: dict[Outputs, dict[Value, list[Layout]]] = {}
         self.gathered = list(program.gathered)
@@ -95,7 +106,7 @@ class Executable:
             nodes = [node for node in nodes if not (takes and node in self.program.gathering)]
             with self._symbols.reasoning():
                 routine = Routine(inputs + weights * takes, nodes, outputs + weights * gives)
-                self._forwards[takes, gives] = self._function(routine, self.differentiable)
+                self._forwards[takes, gives] = self._function(routine, self.differentiable, self.saved)
         return self._forwards[takes, gives]
 
     def phase(self, outputs: Outputs) -> BackwardPhase:
@@ -147,9 +158,11 @@ class Executable:
         grads.clear()
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
-    def _function(self, routine: Routine, outputs: Outputs) -> Function:
-        routine = self._lookups.general(routine) if self._symbols.variables else routine
+    def _function(self, routine: Routine, outputs: Outputs, saved: Collection[Value] = ()) -> Function:
         fuser, device = self._fuser, self.device
+        if not fuser:
+            routine = with_fewer_casts(without_dead_views(with_flat_tokens(routine)[0]), saved)
+        routine = self._lookups.general(routine) if self._symbols.variables else routine
         if fuser:
             routine = fuser.fuse(routine, self.program.light_seconds(outputs))
         else:

@@ -179,7 +179,8 @@ class LocalCalls:
 
     def _owed_buffers(self) -> list[Tensor]:
         """As under DDP, a call that follows a training call starts from the first rank's buffers."""
-        shared = self._buffers() if self._buffers_are_due else []
+        is_due = self._buffers_are_due and vars(self._sharded.model).get("broadcast_buffers", True)
+        shared = self._buffers() if is_due else []
         # Tables that never change are no reason for an evaluation to wait for the others.
         return shared if torch.is_grad_enabled() or self._has_run_plain or _versions(shared) != self._versions else []
 

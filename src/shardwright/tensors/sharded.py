@@ -315,6 +315,8 @@ class _Cut(torch.autograd.Function):
 
 
 def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
+    if tensors and not tensors[0].is_cpu:
+        torch_private.copy_snapshots_of(tensors)
     if tensors:
         fetching.note_write([x.writes for x in tensors], tensors[0].device)
 

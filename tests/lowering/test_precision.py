@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
+from shardwright.comm.pending import recording
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
 from tests.lowering.test_memory import stack
-from shardwright.comm.pending import recording
 from tests.runtime.small import assert_same, gradients, parallel
 from tests.support.compare import run_simulated, run_whole, shard_of, solution_for, tensors_in
 from tests.support.models import CASES

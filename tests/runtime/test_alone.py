@@ -17,8 +17,10 @@ import shardwright as sw
 from shardwright.comm.pending import recording
 from shardwright.ranks import roll_call
 from shardwright.tensors.fetching import Fetcher
+from tests.runtime import test_local
 from tests.runtime.small import FSDP, GRID, TENSOR, assert_same, gradients, parallel
 from tests.runtime.test_local import DATA, Net, own_rows, roomy_twins, twins, usual
+from tests.support import emulated_gpu
 from tests.support.compare import whole
 from tests.support.pool import Pool
 
@@ -113,7 +115,7 @@ def merging_and_unmerging(model, net, rank):
         net.head.weight.data += change
         torch.save(net.state_dict(), file := io.BytesIO())
         net.head.weight.data[:] -= change
-        return torch.load(io.BytesIO(file.getvalue()))
+        return torch.load(io.BytesIO(file.getvalue()), "cpu")
     return {}
 
 
@@ -132,7 +134,10 @@ def with_copies(model, net, rank):
                 old.lerp_(new, 0.5)
         torch.save(net, file := io.BytesIO())
         assert b"shardwright" not in file.getvalue()
-        figures += [gradients(first), torch.load(io.BytesIO(file.getvalue()), weights_only=False)(own_rows(5))]
+        figures += [
+            gradients(first),
+            torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)(own_rows(5).cpu()),
+        ]
         figures += [teacher(own_rows(1))]
     return figures
 
@@ -311,3 +316,20 @@ def optimizer_first(batch):
 @pytest.mark.parametrize("batch", ["global", "local"])
 def test_an_optimizer_and_a_scheduler_from_before_the_line_go_on(ranks, batch):
     ranks(2).run(optimizer_first, batch)
+
+
+def on_gpus():
+    """Where DDP can't look for unused weights."""
+    scripts = (evaluating, evaluating_unevenly, with_copies, averaging, swapping, merging_and_unmerging)
+    with (
+        mock.patch.dict(globals(), own_rows=lambda step, rows=own_rows: rows(step).cuda()),
+        mock.patch.dict(globals(), usual=lambda model, x: model(x, extra=True)[0].square().mean()),
+        mock.patch.object(test_local, "DistributedDataParallel", lambda x, **_: nn.parallel.DistributedDataParallel(x)),
+    ):
+        compare(scripts, FSDP, lambda: Net().cuda())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not emulated_gpu.IS_POSSIBLE, reason=emulated_gpu.NEEDS)
+def test_on_gpus(gpus):
+    gpus.run(on_gpus)

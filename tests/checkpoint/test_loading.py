@@ -93,7 +93,7 @@ def views_and_gaps(folder):
     sw.save(folder, one, extra="whole")
     with (
         mock.patch.object(modules, "part_of", lambda x: modules.Part(tuple(x.shape), [])),
-        pytest.raises(sw.ShardwrightError, match=r"model.square lacks the elements \[0:4, 0:4\]"),
+        pytest.raises(sw.ShardwrightError, match=r"lacks the elements .*\(2 tensors are not whole\)"),
     ):
         sw.save(folder, one)
     assert sw.load(folder, other) == "whole" and whole(other.row).equal(whole(one.up.weight)[1])

@@ -50,6 +50,7 @@ def test_views_of_a_strided_tensor_keep_their_values_and_strides():
 
 SAMPLES = {
     "Tensor": lambda: torch.rand(3, 3) + 1,
+    "Optional[Tensor]": lambda: torch.rand(3),
     "List[Tensor]": lambda: [torch.rand(3, 3), torch.rand(3, 3)],
     "List[int]": lambda: (3, 3),
     "Optional[List[int]]": lambda: (1,),
@@ -64,6 +65,8 @@ def test_a_binding_takes_its_operators_arguments(op):
         torch.manual_seed(0)
         given = {a.name: SAMPLES[str(a.type)]() for a in op._schema.arguments if str(a.type) in SAMPLES}
         given |= {aten.permute.default: {"dims": (1, 0)}, aten.cat.default: {"dim": 1}}.get(op, {})
+        given |= {"dims": (0, 1)} if op is aten.roll.default else {}
+        given = given | {"shape": (3,)} if "scale" in given else given
         given = {name: x[None] for name, x in given.items()} if op is aten.bmm.default else given
         options = {a.name: given.pop(a.name) for a in op._schema.arguments if a.kwarg_only and a.name in given}
         return function(*given.values(), **options)

@@ -16,8 +16,6 @@ from tests.runtime.small import assert_same, gradients, parallel
 from tests.support.compare import run_simulated, run_whole, shard_of, solution_for, tensors_in
 from tests.support.models import CASES
 
-ROOMY = {"pins": {"*.up.weight": ("dp", None)}}
-
 
 def operand_types(nodes, wanted):
     return {operand.dtype for node in nodes if wanted(node) for operand in node.operands}
@@ -53,9 +51,11 @@ def test_bf16_computes_and_gathers_in_bf16_and_sums_in_float32(name):
 
 def compare_autocast(calls):
     """With DDP's way: each rank's gradient is rounded to bf16, and the sum of those is not."""
-    plain, x = stack(2).float(), torch.randn(calls, 4, 12, generator=torch.Generator().manual_seed(dist.get_rank()))
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(*(torch.nn.Linear(96, 96, bias=False) for _ in range(3)))
+    x = torch.randn(calls, 4, 96, generator=torch.Generator().manual_seed(dist.get_rank()))
     with torch.autocast("cpu", torch.bfloat16):
-        model = parallel(copy.deepcopy(plain), {"input": x[0]}, batch="local", mesh=sw.Mesh(dp=2), **ROOMY)
+        model = parallel(copy.deepcopy(plain), {"input": x[0]}, batch="local")
     with recording() as sent:
         for each, number in itertools.product((model, plain), range(calls)):
             with model.no_sync() if number < calls - 1 else contextlib.nullcontext():
@@ -69,7 +69,7 @@ def compare_autocast(calls):
 
 
 def test_autocast_sends_terms_in_bf16_unless_it_has_added_some_up(ranks):
-    assert ranks(2).run(compare_autocast, 1)[0] < 0.6 * ranks(2).run(compare_autocast, 3)[0]
+    assert 0 < 2 * ranks(2).run(compare_autocast, 1)[0] == ranks(2).run(compare_autocast, 3)[0]
 
 
 def test_recomputed_blocks_cast_their_weights_again():

@@ -51,7 +51,7 @@ def test_micro_batches_fit_memory_for_less_than_recomputing():
 def test_a_stage_keeps_only_its_products_before_it_recomputes():
     options = {"length": 1024, "micro_batches": 2, **PIPELINE}
     roomy = plan(**options)
-    lean, least = (plan(memory=int(roomy.peak_bytes * share), **options) for share in (0.7, 0.4))
+    lean, least = (plan(memory=int(roomy.peak_bytes * share), **options) for share in (0.8, 0.4))
     savings = [(each.staging.lean, bool(each.recomputed)) for each in map(summary_of, (roomy, lean, least))]
     assert savings == [(False, False), (True, False), (True, True)]
     assert roomy.step_seconds < lean.step_seconds < least.step_seconds

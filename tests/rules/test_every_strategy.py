@@ -1,6 +1,7 @@
 """For every rule and strategy, the sharded results, gradients and buffers equal the whole ones."""
 
 import functools
+import random
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from shardwright.rules.registry import RULES
 from shardwright.search.forks import prepare
 from tests.rules.cases import CASES, RANDOM, flags, real
 from tests.rules.harness import Calling, prepared_for, solutions, watch_saving, without_rule
+from tests.runtime.test_tokens import Random, forest
 from tests.support.compare import assert_solution_matches, compute_bound, run_simulated, run_whole
 
 pytestmark = pytest.mark.slow
@@ -70,14 +72,21 @@ def reordering():
     return model, args, prepare(graph, make_request(model, {"cluster": compute_bound(1)}))
 
 
-def test_rows_are_dealt_and_restored_under_every_strategy():
-    model, args, prepared = reordering()
+def selecting():
+    model, args = Random([], "function"), tuple(forest(random.Random(0), 3, 8).values())
+    graph = capture(model, Call(model.forward, args, {}))
+    return model, args, prepare(graph, make_request(model, {"cluster": compute_bound(1)}))
+
+
+@pytest.mark.parametrize("case", [reordering, selecting])
+def test_rows_are_dealt_restored_and_selected_under_every_strategy(case):
+    model, args, prepared = case()
     for mesh in (sw.Mesh(x=3), sw.Mesh(x=2, y=2)):
         for solution in solutions(model, prepared, mesh):
             assert_solution_matches(solution, model, args)
 
 
 def test_every_rule_has_a_case():
-    every = [*map(captured, (*CASES, *RANDOM)), reordering()]
+    every = [*map(captured, (*CASES, *RANDOM)), reordering(), selecting()]
     met = {RULES.get(node.op) for _, _, prepared in every for node in prepared.graph.nodes}
     assert not {maker for maker in RULES.values() if maker.__module__ != custom.__name__} - met

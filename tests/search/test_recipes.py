@@ -1,3 +1,4 @@
+import dataclasses
 import weakref
 
 import pytest
@@ -173,7 +174,7 @@ class LiveBytes(TorchDispatchMode):
 def layers_alive_beside_the_shards(depth):
     model, batch = built(Stack, SMALL._replace(hidden=256, width=1024, length=1), depth=depth)
     layer = sum(p.numel() * p.element_size() for p in model.layers[0].parameters())
-    cluster = sw.Cluster(1, 4, H100.device, H100.link)
+    cluster = sw.Cluster(1, 4, dataclasses.replace(H100.device, memory=400 * layer), H100.link)  # as Llama 3 8B's has
     model = sw.parallelize(model, kwargs=batch, cluster=cluster, recipe={"fsdp": "dp"})
     with LiveBytes(p.to_local() for p in model.parameters()) as live:
         loss = model(**batch)

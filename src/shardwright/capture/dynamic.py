@@ -94,7 +94,10 @@ class DynamicRegions:
 
 def _only_mask(x: Value, readers: list[Node]) -> Any:
     """That selects all that is read of it."""
-    first, *others = (node.args[1] if node.op is aten.index.Tensor and node.args[0] is x else [] for node in readers)
+    indices: list[Any] = [
+        node.args[1] if node.op is aten.index.Tensor and node.args[0] is x else () for node in readers
+    ]
+    first, *others = indices
     is_mask = len(first) == 1 and first[0] and first[0].dtype == torch.bool
     return first[0] if is_mask and all(other == first for other in others) else None
 

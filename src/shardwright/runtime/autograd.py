@@ -37,6 +37,8 @@ class Run:
         """This rank's part of each output."""
         parts = _Node.apply(self, seed, weights, *self._binding.sources(inputs))
         self._binding.after_call()
+        if self._replay:
+            self._replay.has_drawn = bool(seed.drawn)
         if self._requests:
             self._likes = [(x.shape, x.dtype) for x in parts]
             self._requests.expect_backward(self._number, self)

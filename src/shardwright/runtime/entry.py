@@ -109,7 +109,7 @@ class EntryPoint:
         if binding and binding.misjudges_writes(call.tensors):
             self._report({self.path: "it changes an input that is strided, or shares memory with another"})
             return None
-        if known and binding and self._expects_penalty(call) and (reason := cannot_repeat(known.capture, binding)):
+        if known and binding and self._expects_penalty(call) and (reason := cannot_repeat(known.capture)):
             self._report({self.path: f"an input needs a gradient, as for a penalty, and {reason}"})
             return None
         return binding

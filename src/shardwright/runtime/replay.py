@@ -12,6 +12,7 @@ from shardwright.capture.returned import Returned
 from shardwright.capture.state import replaced
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Value
+from shardwright.rules.registry import is_random
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.model import ShardedModel
 
@@ -22,9 +23,9 @@ class Caller(Protocol):
     def capture_of(self, call: Call, binding: Binding) -> Capture | None: ...
 
 
-def cannot_repeat(capture: Capture, binding: Binding) -> str:
+def cannot_repeat(capture: Capture, has_drawn: bool = False) -> str:
     """Why a second run of the call would compute something else, or nothing."""
-    if binding.executable.is_random:
+    if has_drawn or any(map(is_random, capture.graph.nodes)):
         return "it draws random numbers"
     graph = capture.graph
     if capture.settings or (graph.updates and not graph.dependents(set(graph.updated())).isdisjoint(graph.outputs)):
@@ -36,6 +37,7 @@ class Replay:
     def __init__(self, caller: Caller, call: Call, sharded: ShardedModel) -> None:
         self._caller, self._device = caller, sharded.world.device.type
         self._casting = torch.get_autocast_dtype(self._device), torch.is_autocast_enabled(self._device)
+        self.has_drawn = False  # others' code may, though its graph doesn't show it
         self._versions = list(map(torch_private.version, call.tensors))
         # The limit counts what plain Python and its programs save, which their inputs need not be.
         self._call: Any = None if sharded.plain.is_running and sharded.summary.request.memory else call
@@ -46,7 +48,7 @@ class Replay:
             raise ShardwrightError(f"{NO_SECOND} plain Python makes it under a limit on memory. Drop memory=.")
         with torch.autocast(self._device, *self._casting):
             capture = self._caller.capture_of(self._call, binding)
-        if capture and (reason := cannot_repeat(capture, binding)):
+        if capture and (reason := cannot_repeat(capture, self.has_drawn)):
             raise ShardwrightError(
                 f"{NO_SECOND} {reason}, and so can't be run again. With batch='local', give it an input that is a leaf "
                 "and needs a gradient, as x.detach().requires_grad_() is: it then runs as plain Python."

@@ -6,6 +6,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.backend.reuse import IN_PLACE, reuse_buffers
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.prediction import collectives_of
 from shardwright.lowering.program import Program
 from tests.support.compare import (
@@ -42,7 +43,7 @@ def plan(**options):
 def test_recomputation_gives_the_same_gradients(recipe):
     inputs = (torch.randn(5, 7, 12).double(),)
     solution = assert_simulated_matches(stack(3), inputs, mesh=sw.Mesh(x=3), recipe=recipe, recompute="full")
-    assert solution.recomputed == {"0", "1", "2"}
+    assert solution.policy.recomputed == {"0", "1", "2"}
 
 
 def test_recomputation_draws_the_same_dropout_masks():
@@ -91,6 +92,6 @@ def test_a_buffer_is_reused_only_when_nothing_else_reads_it():
 def test_recomputing_gathers_no_weight_again_that_the_plan_keeps():
     model, x = stack(2, 16), torch.randn(4, 3, 16, dtype=torch.float64)
     options = {"mesh": sw.Mesh(x=2), "recipe": {"fsdp": "x"}, "recompute": "full"}
-    solution = dataclasses.replace(solution_for(model, (x,), **options), regather=False)
+    solution = dataclasses.replace(solution_for(model, (x,), **options), policy=Policy())
     assert {c.kind for c in collectives_of(Program(solution, 0)) if c.phase == "backward"} == {"reduce_scatter"}
     assert_solution_matches(solution, model, (x,))

@@ -73,5 +73,7 @@ def staged(plain, inputs=None, schedule=None, **options):
         parts, count = [name for chunk in summary.staging.chunks for name in chunk], each * summary.staging.stages
         ends = [len(parts) * n // count for n in range(count + 1)]
         schedule["chunks"] = tuple(tuple(parts[ends[n] : ends[n + 1]]) for n in range(count))
-    plan = sw.Plan(dataclasses.replace(summary, staging=dataclasses.replace(summary.staging, **schedule)))
+    policy = summary.policy._replace(selective=schedule.pop("selective", summary.policy.selective))
+    staging = dataclasses.replace(summary.staging, **schedule)
+    plan = sw.Plan(dataclasses.replace(summary, policy=policy, staging=staging))
     return sw.parallelize(copy.deepcopy(plain), kwargs=inputs, plan=plan, **rest)

@@ -44,17 +44,27 @@ def test_micro_batches_fit_memory_for_less_than_recomputing():
     options = {"rows": 64, "length": 256, "recipe": {"data": "dp"}}
     options["memory"] = plan(**options).peak_bytes // 3
     in_turns, recomputing = plan(**options), plan(micro_batches=1, **options)
-    assert len(in_turns.stages) == 1 < in_turns.micro_batches and not summary_of(in_turns).recomputed
+    assert len(in_turns.stages) == 1 < in_turns.micro_batches and not summary_of(in_turns).policy.recomputed
     assert in_turns.peak_bytes <= options["memory"] and in_turns.step_seconds < recomputing.step_seconds / 1.1
 
 
 def test_a_stage_keeps_only_its_products_before_it_recomputes():
     options = {"length": 1024, "micro_batches": 2, **PIPELINE}
     roomy = plan(**options)
-    lean, least = (plan(memory=int(roomy.peak_bytes * share), **options) for share in (0.8, 0.4))
-    savings = [(each.staging.lean, bool(each.recomputed)) for each in map(summary_of, (roomy, lean, least))]
+    selective, least = (plan(memory=int(roomy.peak_bytes * share), **options) for share in (0.8, 0.4))
+    savings = [
+        (each.policy.selective, bool(each.policy.recomputed)) for each in map(summary_of, (roomy, selective, least))
+    ]
     assert savings == [(False, False), (True, False), (True, True)]
-    assert roomy.step_seconds < lean.step_seconds < least.step_seconds
+    assert roomy.step_seconds < selective.step_seconds < least.step_seconds
+
+
+def test_so_does_a_plan_without_stages():
+    options = {"length": 1024, "micro_batches": 1, "recipe": {"data": "dp"}}
+    roomy = plan(**options)
+    selective, whole = plan(memory=int(roomy.peak_bytes * 0.8), **options), plan(recompute="full", **options)
+    assert summary_of(selective).policy == (False, True, set()) and selective.peak_bytes <= 0.8 * roomy.peak_bytes
+    assert selective.step_seconds - roomy.step_seconds < (whole.step_seconds - roomy.step_seconds) / 4
 
 
 def test_a_large_layout_fits_with_one_row_in_each_micro_batch():
@@ -79,7 +89,7 @@ def test_a_file_keeps_the_stages(tmp_path):
         ({"micro_batches": 0}, "no micro-batch"),
         ({"chunks": [["embed"]]}, "2 stages can't share 1 chunks"),
         ({"axis": "other"}, "its pipeline"),
-        ({"delays": "yes"}, "valid bool"),
+        ({"zero_bubble": "yes"}, "valid bool"),
     ],
 )
 def test_a_damaged_pipeline_is_named(tmp_path, change, fault):

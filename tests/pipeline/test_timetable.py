@@ -10,8 +10,8 @@ from shardwright.lowering.staging import Staging
 from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Message, itinerary, order, timed
 
 
-def staging(stages, micro_batches, each=1, delays=False):
-    return Staging("pp", stages, ((),) * (stages * each), {}, micro_batches, delays)
+def staging(stages, micro_batches, each=1, zero_bubble=False):
+    return Staging("pp", stages, ((),) * (stages * each), {}, micro_batches, zero_bubble)
 
 
 def runs_to_the_end(plan, passes, links):
@@ -39,14 +39,14 @@ def runs_to_the_end(plan, passes, links):
     return {item for item in done if isinstance(item, Action)}
 
 
-@pytest.mark.parametrize(("each", "delays"), list(itertools.product([1, 2, 3], [False, True])))
-def test_no_count_of_stages_and_micro_batches_deadlocks(each, delays):
+@pytest.mark.parametrize(("each", "zero_bubble"), list(itertools.product([1, 2, 3], [False, True])))
+def test_no_count_of_stages_and_micro_batches_deadlocks(each, zero_bubble):
     draw = random.Random(0)
     for stages, count in [*itertools.product(range(1, 7), range(1, 14)), (16, 5), (16, 33), (9, 64)]:
-        plan, chunks = staging(stages, count, each, delays), range(stages * each)
+        plan, chunks = staging(stages, count, each, zero_bubble), range(stages * each)
         skips = {pair for pair in itertools.combinations(chunks, 2) if draw.random() < 1 / len(chunks)}
         for passes in (BOTH, FORWARD, BACKWARD):
-            kinds = [kind for kind in passes if delays or kind != "weights"]
+            kinds = [kind for kind in passes if zero_bubble or kind != "weights"]
             expected = set(itertools.starmap(Action, itertools.product(kinds, chunks, range(count))))
             assert runs_to_the_end(plan, passes, {*itertools.pairwise(chunks), *skips}) == expected, (stages, count)
 
@@ -65,16 +65,18 @@ def test_the_check_finds_a_deadlock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("each", "delays", "bubble"), [(1, False, 3 / 16), (2, False, 3 / 32), (4, False, 3 / 64), (1, True, 1 / 16)]
+    ("each", "zero_bubble", "bubble"), [(1, False, 3 / 16), (2, False, 3 / 32), (4, False, 3 / 64), (1, True, 1 / 16)]
 )
-def test_the_bubble_is_that_of_the_theory(each, delays, bubble):
-    plan = staging(4, 16, each, delays)
-    slots = timed([order(plan, stage) for stage in range(4)], lambda a: 2 if a.kind == "backward" and not delays else 1)
+def test_the_bubble_is_that_of_the_theory(each, zero_bubble, bubble):
+    plan = staging(4, 16, each, zero_bubble)
+    slots = timed(
+        [order(plan, stage) for stage in range(4)], lambda a: 2 if a.kind == "backward" and not zero_bubble else 1
+    )
     assert max(slot.end for slot in slots.values()) / (3 * 16 * each) - 1 == pytest.approx(bubble)
 
 
 def test_a_stage_holds_no_more_micro_batches_than_there_are_stages():
-    for stage, delays in itertools.product(range(4), [False, True]):
-        changes = {"forward": 1, "weights" if delays else "backward": -1}
-        held = itertools.accumulate(changes.get(a.kind, 0) for a in order(staging(4, 32, 1, delays), stage))
-        assert max(held) == (4 if delays else 4 - stage)
+    for stage, zero_bubble in itertools.product(range(4), [False, True]):
+        changes = {"forward": 1, "weights" if zero_bubble else "backward": -1}
+        held = itertools.accumulate(changes.get(a.kind, 0) for a in order(staging(4, 32, 1, zero_bubble), stage))
+        assert max(held) == (4 if zero_bubble else 4 - stage)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardwright as sw
+from shardwright.planning.plan import summary_of
 from tests.search.networks import MLP, SMALL, Attention, Decoder, Stack, built, issued, planned, predicted
 from tests.support.compare import assert_parallel_matches, assert_solution_matches, compute_bound, solution_for
 from tests.support.models import CASES
@@ -122,8 +123,8 @@ def test_an_option_beside_a_plan_is_not_ignored(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "has version 3.*Upgrade"),
-        ('"version": 2', '"version": "1"', "damaged"),
+        ('"version": 3', '"version": 4', "has version 4.*Upgrade"),
+        ('"version": 3', '"version": "1"', "damaged"),
         ('"shardwright plan"', '"other"', "not a Shardwright plan"),
         ('"regather": true', '"regather": "yes"', "damaged"),
         ('"regather"', '"regahter"', "damaged: 'regather' is missing"),
@@ -168,6 +169,16 @@ def test_a_file_of_version_1_gives_the_plan_that_it_holds(name):
     assert predicted(plan) == predicted(loaded) != []
     assert all(plan.sharding(name) == loaded.sharding(name) for name, _ in model.named_parameters())
     assert_solution_matches(solution_for(model, kwargs=batch, plan=path), model, (), batch)
+
+
+@pytest.mark.parametrize("name", ["recomputed", "pipeline"])
+def test_a_file_of_version_2_gives_the_plan_that_it_holds(name):
+    path, (model, batch) = Path(__file__).with_name("version_2") / f"{name}.json", built(Stack, depth=2)
+    document, summary = json.loads(path.read_text()), summary_of(sw.plan(model, kwargs=batch, plan=path))
+    pipeline = document["pipeline"] or {"lean": False}
+    assert document["version"] == 2 and summary.policy.recomputes
+    assert summary.policy == (document["regather"], pipeline["lean"], set(document["recomputed"]))
+    assert (summary.staging and summary.staging.zero_bubble) == pipeline.get("delays")
 
 
 def test_a_file_cut_anywhere_is_refused(path):

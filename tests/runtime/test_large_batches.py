@@ -58,7 +58,7 @@ def recomputed(lengths, options, example=8, is_strict=False):
                 loss.backward()
         assert_same(whole(losses[0]), losses[1])
         assert_same(gradients(model), gradients(plain))
-        counts.append(len(ran.call_args.args[0]._binding.executable.solution.recomputed))
+        counts.append(len(ran.call_args.args[0]._binding.executable.solution.policy.recomputed))
     return counts
 
 

@@ -111,7 +111,7 @@ def recomputed_dropout():
         model = parallel(nn.Sequential(*blocks), inputs, recompute=recompute, **FSDP)
         model(**inputs).sum().backward()
         results.append(gradients(model))
-    assert summary_of(model.plan).recomputed
+    assert summary_of(model.plan).policy.recomputed
     assert_same(*results, 1e-6)
 
 

@@ -91,7 +91,8 @@ def test_a_folded_graph_predicts_the_whole_ones_time_and_peak(always_folding, st
     options = {"mesh": sw.Mesh(x=8), "cluster": sw.Cluster.preset("h100"), "recipe": {style: "x"}}
     (found,) = build_problems(*prepared_for(model, batch, **options))
     names = [f"layers.{index}" for index in range(16)]
-    estimate = Tradeoffs(found, names).fastest()._replace(recomputed=names[:recomputed])
+    estimate = Tradeoffs(found, names).fastest()
+    estimate = estimate._replace(policy=estimate.policy._replace(recomputed=frozenset(names[:recomputed])))
     short, whole = limit.tried(estimate), limit.exactly(estimate)
     assert short.outcome is None
     assert (short.seconds, short.peak) == pytest.approx((whole.seconds, whole.peak), rel=0.05)
@@ -104,7 +105,7 @@ def test_a_plan_fits_even_if_the_folded_graph_misjudges_its_peak(always_folding,
     monkeypatch.setattr(limit, "unfolded", lambda *args: (unfolded(*args)[0], int(0.8 * unfolded(*args)[1])))
     plan = planned(model, batch, memory=memory, **options)
     assert plan.peak_bytes <= memory
-    assert 0 < len(summary_of(plan).recomputed) < 10
+    assert 0 < len(summary_of(plan).policy.recomputed) < 10
 
 
 def test_following_a_plan_decides_what_the_search_would_and_warns_of_the_limit(always_folding, caplog):

@@ -73,10 +73,12 @@ def print_plan(summary: Summary, facts: Mapping[str, Any], written: Sequence[Pat
         console.print(f" The search was {text.gap(summary)}.")
     if summary.plain:
         console.print(f" {text.APPROXIMATE}", style="yellow")
-    if summary.regather:
+    if summary.policy.regather:
         console.print(" Weights are gathered again for backward.")
-    if summary.recomputed:
-        console.print(f" Blocks recomputed in backward: {len(summary.recomputed)}.")
+    if summary.policy.selective:
+        console.print(" Blocks keep only their products' results.")
+    if summary.policy.recomputed:
+        console.print(f" Blocks recomputed in backward: {len(summary.policy.recomputed)}.")
 
     for section in text.explain(summary).split("\n\n")[1:]:
         title, _, body = section.partition("\n")

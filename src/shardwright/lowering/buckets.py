@@ -26,7 +26,7 @@ class Buckets(Generic[Item]):
             return [item]
         size = value.bytes * max(largest_share(layout, self.solution.mesh) for layout in (first.source, first.target))
         full = self.solution.prices.bucket_bytes(first)
-        if self.solution.regather:
+        if self.solution.policy.regather:
             full = min(full, max(self.solution.layer_bytes / 2, NEGLIGIBLE * self.solution.prices.device.memory))
         if size >= full / 2:
             return [item]

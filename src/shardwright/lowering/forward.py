@@ -174,10 +174,10 @@ class Replay(Forward):
     def __init__(self, first: Forward, tasks: list[Task]) -> None:
         super().__init__(first.rank, tasks)
         self.first, self._rows = first, first._rows
-        self._leaving = first.rank.graph.leaving_blocks() if self.solution.recomputed or self.solution.lean else set()
+        self._leaving = first.rank.graph.leaving_blocks() if self.solution.policy.recomputes else set()
 
     def regathers(self, value: Value) -> bool:
-        return self.solution.regather and value in self.rank.weights
+        return self.solution.policy.regather and value in self.rank.weights
 
     def fetch(self, value: Value, layout: Layout, module: str) -> Local:
         return (self.first.fetch if self._is_kept(value, layout) else super().fetch)(value, layout, module)
@@ -185,7 +185,7 @@ class Replay(Forward):
     def _is_kept(self, value: Value, layout: Layout) -> bool:
         if value.node not in self.solution.strategies:
             return True
-        if value in self.rank.weights and not self.solution.regather:
+        if value in self.rank.weights and not self.solution.policy.regather:
             return any(step.communicates for step in forward_path(self.solution.layout(value), layout))
         return PARTIAL in self.solution.layout(value) and not self._is_dropped(value)
 

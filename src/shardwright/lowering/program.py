@@ -62,7 +62,7 @@ class Program:
         self.backwards: dict[Outputs, BackwardPhase] = {}
         self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
         self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
-        self._in_flight = solution.layer_bytes / 2 if solution.regather else math.inf
+        self._in_flight = solution.layer_bytes / 2 if solution.policy.regather else math.inf
         self.tasks = schedule(self._forward.tasks, self._in_flight, graph.is_local)
 
     def forward(self, outputs: Outputs) -> Routine:

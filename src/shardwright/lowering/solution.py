@@ -9,6 +9,7 @@ from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import Graph, block_of, fork, parameter
 from shardwright.layout.layout import PARTIAL, Layout, replicated
 from shardwright.layout.mesh import Mesh
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.staging import Staging
 from shardwright.rules.strategy import Cut, Strategy
 
@@ -29,13 +30,11 @@ class Solution:
     prices: Prices
     # Nodes without a strategy depend on no parameter. Each rank makes them in whatever layout a user wants.
     strategies: dict[Node, Strategy]
-    regather: bool = False  # drop gathered weights after forward, and gather them again for backward
-    recomputed: frozenset[str] = frozenset()  # blocks that run again in backward
+    policy: Policy = Policy()  # noqa: RUF009
     # The strategies of a staged solution are the whole batch's. `rows` has the cuts that micro-batches add to them.
     staging: Staging | None = None
     rows: dict[Node, Cut] = field(default_factory=dict)
     positions: dict[Node, int] | None = None  # for a piece of one, each node's place in the whole graph
-    lean: bool = False  # blocks keep only their products' results, and backward makes what lies between them again
     accumulates: bool = False  # its memory is forecast for a call that starts with an earlier one's gradients
 
     @property
@@ -54,13 +53,13 @@ class Solution:
     def recomputes(self, node: Node) -> bool:
         if not self.replays(node):
             return False
-        return block_of(node.module) in self.recomputed or self.strategies[node].rule.is_cheap
+        return block_of(node.module) in self.policy.recomputed or self.strategies[node].rule.is_cheap
 
     def replays(self, node: Node) -> bool:
         """Whether its operands are fetched again for backward."""
-        if not (self.recomputed or self.lean) or node.op is parameter or node not in self.strategies:
+        if not self.policy.recomputes or node.op is parameter or node not in self.strategies:
             return False
-        return (block := block_of(node.module)) in self.recomputed or (self.lean and bool(block))
+        return (block := block_of(node.module)) in self.policy.recomputed or (self.policy.selective and bool(block))
 
     @functools.cached_property
     def layer_bytes(self) -> int:

@@ -13,16 +13,15 @@ class Staging:
     chunks: tuple[tuple[str, ...], ...]  # the modules of each, in order. They are dealt to the stages in turn
     homes: dict[str, int]  # the stage that stores each parameter. All store one that has no rows to leave out
     micro_batches: int
-    delays: bool = False  # weights' gradients wait, to fill the bubble
+    zero_bubble: bool = False  # weights' gradients wait, to fill the bubble
     keeps: bool = False  # where backward can't run in the call: all micro-batches' activations, or else none
     unsplit: str = ""  # why the rows can't be cut
-    lean: bool = False  # as a Solution may be
 
     @property
     def schedule(self) -> str:
         chunks = len(self.chunks) // self.stages
         parts = ["one forward, one backward", *[f"interleaved in {chunks} chunks a stage"] * (chunks > 1)]
-        return ", ".join([*parts, *["weight gradients delayed"] * self.delays])
+        return ", ".join([*parts, *["weight gradients delayed"] * self.zero_bubble])
 
     def modules(self, stage: int) -> list[str]:
         return [name for chunk in self.chunks[stage :: self.stages] for name in chunk]

@@ -42,7 +42,7 @@ def cost_of(
     seeded: Collection[Value],
     jobs: Jobs,
     sums: dict[Value, torch.dtype] | None = None,
-    delays: bool = False,
+    zero_bubble: bool = False,
     spends: bool = False,
 ) -> PieceCost:
     """`seeded` has the results that get gradients, which backward frees if it `spends` them.
@@ -52,7 +52,7 @@ def cost_of(
     program, is_chunk = Program(piece.solution, 0, jobs=jobs, aliases=True), sums is not None
     program.usual = tuple(i for i, value in enumerate(piece.results) if value in seeded)
     forward, phase = program.forward(program.usual), program.backward(program.usual)
-    first, second, gradients, _, delayed = split_backward(program, phase, sums or {}, delays)
+    first, second, gradients, _, delayed = split_backward(program, phase, sums or {}, zero_bubble)
     parts: dict[Kind, list[Node]] = dict(zip(BOTH, (forward.nodes, first, second), strict=True))
 
     bandwidth = piece.solution.prices.device.memory_bandwidth

@@ -50,7 +50,7 @@ class Pieces:
         self.prices, self.tail = Prices(solution.prices.cluster, self.mesh), len(self.staging.chunks)
         self.weights = dict.fromkeys(self.graph.parameters.values())
         # Ranks with batches of their own run different numbers of micro-batches, and can't meet in them.
-        self._regather = solution.regather and not self.graph.is_local
+        self._regather = solution.policy.regather and not self.graph.is_local
         self._positions = {node: position for position, node in enumerate(self.graph.nodes)}
         self._users = users(self.strategies)
         self._places = self._place()
@@ -234,6 +234,6 @@ class Pieces:
             if node in self.strategies:
                 strategies[graph.nodes[-1]] = self.strategies[node]
         graph.outputs = [through_fork(copies[v], layout, v.node.module if v.node else "") for v, layout in ends]
-        savings = self._regather, self._whole.recomputed
-        solution = Solution(graph, self.prices, strategies, *savings, positions=positions, lean=self.staging.lean)
+        policy = self._whole.policy._replace(regather=self._regather)
+        solution = Solution(graph, self.prices, strategies, policy, positions=positions)
         return Piece(solution, [wholes[value] for value in graph.sources()], [value for value, _ in ends])

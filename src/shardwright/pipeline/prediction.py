@@ -91,7 +91,7 @@ class Stages:
         key = calls, tuple((v.shape, v.requires_grad) for v in (*sources, *seeded))
         if key not in self._known:
             piece = pieces.chunk(chunk)
-            self._known[key] = cost_of(piece, seeded, self._jobs, pieces.sums(piece), self._staging.delays), chunk
+            self._known[key] = cost_of(piece, seeded, self._jobs, pieces.sums(piece), self._staging.zero_bubble), chunk
         found, twin = self._known[key]
         return found.renamed(dict(zip(self._blocks(twin), self._blocks(chunk), strict=False)))
 

@@ -53,7 +53,7 @@ def order(staging: Staging, stage: int, passes: Passes = BOTH) -> list[Action]:
     waiting = deque[Action]()
     for backward in backwards:
         actions += [forwards.popleft(), backward] if forwards else [backward]
-        waiting += [backward._replace(kind="weights")] * (staging.delays and backward.turn < staging.micro_batches)
+        waiting += [backward._replace(kind="weights")] * (staging.zero_bubble and backward.turn < staging.micro_batches)
         actions += [waiting.popleft()] if len(waiting) > stage else []
     return [action for action in (*actions, *waiting) if action.kind in passes and action.turn < staging.micro_batches]
 
@@ -92,7 +92,7 @@ def itinerary(
 ) -> list[Action | Message]:
     """A stage's actions, and the messages that it starts between them. `links` join the chunks that share values."""
     orders = [order(staging, each, passes) for each in range(staging.stages)]
-    slots = timed(orders, lambda action: 1 + (action.kind == "backward" and not staging.delays))
+    slots = timed(orders, lambda action: 1 + (action.kind == "backward" and not staging.zero_bubble))
     targets: dict[tuple[Kind, int], list[int]] = {}
     for earlier, later in sorted(links):
         targets.setdefault(("forward", earlier), []).append(later)

@@ -21,11 +21,11 @@ class SplitBackward(NamedTuple):
 
 
 def split_backward(
-    program: Program, phase: BackwardPhase, types: dict[Value, torch.dtype], delays: bool
+    program: Program, phase: BackwardPhase, types: dict[Value, torch.dtype], zero_bubble: bool
 ) -> SplitBackward:
     """`types` has each weight's sum's. It goes by tasks, so that all of a stage's ranks cut at the same places."""
     delayed: set[Task] = set()
-    for task in phase.tasks if delays else ():
+    for task in phase.tasks if zero_bubble else ():
         if (task.role == "heavy" and task.for_weights) or not delayed.isdisjoint(task.needs):
             delayed.add(task)
     late = {node for task in delayed for node in task.nodes}

@@ -17,12 +17,13 @@ from shardwright.graph.model import block_of
 from shardwright.layout.layout import REPLICATED, Held, Layout, Split, canonical, holder
 from shardwright.layout.mesh import Mesh, axis_index
 from shardwright.limits import MAX_MICRO_BATCHES, check_limit
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.lowering.staging import Staging
 from shardwright.search.request import Decision, Request, checked_options
 from shardwright.search.summary import Placed, Summary
 
-FORMAT, VERSION = "shardwright plan", 2
+FORMAT, VERSION = "shardwright plan", 3
 OPTIONS = ("pins", "search", "recipe", "memory", "recompute", "precision", "micro_batches")
 Item = TypeVar("Item")
 
@@ -61,7 +62,12 @@ def read_plan(path: str | os.PathLike[str]) -> Summary:
 
 def _migrated(document: dict[str, Any]) -> dict[str, Any]:
     if type(document["version"]) is int and document["version"] == 1:
-        return {"plain": {}, "blocks": [], "gap": 0.0, "assumptions": [], "pipeline": None} | document | {"version": 2}
+        document = {"plain": {}, "blocks": [], "gap": 0.0, "assumptions": [], "pipeline": None} | document
+        document["version"] = 2
+    if type(document["version"]) is int and document["version"] == 2:
+        if pipeline := document["pipeline"]:
+            pipeline["zero_bubble"] = pipeline.pop("delays")
+        document |= {"selective": pipeline.pop("lean") if pipeline else False, "version": 3}
     return document
 
 
@@ -84,8 +90,9 @@ def to_json(summary: Summary) -> dict[str, Any]:
         "mesh": list(zip(names, summary.mesh.shape, strict=True)),
         "cluster": summary.request.cluster.to_dict(),
         "options": {name: getattr(summary.request, name) for name in OPTIONS},
-        "regather": summary.regather,
-        "recomputed": summary.recomputed,
+        "regather": summary.policy.regather,
+        "selective": summary.policy.selective,
+        "recomputed": summary.policy.blocks,
         "pipeline": summary.staging and _pipeline(summary.staging, summary.stage_figures),
         "inputs": placed(summary.inputs),
         "parameters": placed(summary.parameters),
@@ -121,8 +128,8 @@ def _staging(document: dict[str, Any], mesh: Mesh) -> Staging | None:
     _require(all(home < stages > 1 for home in homes.values()), "a parameter is on a stage that it doesn't have")
     _require(_typed(entry["micro_batches"], int) > 0, "it has no micro-batch")
     check_limit("micro_batches", entry["micro_batches"], MAX_MICRO_BATCHES)
-    flags = _typed(entry["delays"], bool), _typed(entry["keeps"], bool), _typed(entry["unsplit"], str)
-    return Staging(entry["axis"], stages, chunks, homes, entry["micro_batches"], *flags, _typed(entry["lean"], bool))
+    flags = _typed(entry["zero_bubble"], bool), _typed(entry["keeps"], bool), _typed(entry["unsplit"], str)
+    return Staging(entry["axis"], stages, chunks, homes, entry["micro_batches"], *flags)
 
 
 def from_json(document: dict[str, Any]) -> Summary:
@@ -180,8 +187,9 @@ def from_json(document: dict[str, Any]) -> Summary:
             )
             for label, entry in document["operators"].items()
         },
-        _typed(document["regather"], bool),
-        tuple(document["recomputed"]),
+        Policy(
+            _typed(document["regather"], bool), _typed(document["selective"], bool), frozenset(document["recomputed"])
+        ),
         Figures(
             {kind: _typed(seconds, float) for kind, seconds in document["predicted_seconds"].items()},
             {kind: _typed(count, int) for kind, count in document["predicted_bytes"].items()},

@@ -77,8 +77,8 @@ def block_graph(program: Program, block: str) -> Markup:
         "Shapes are whole, and a name after a size is the axis that splits it. Views are left out. "
         "Neighbouring weights' collectives travel together."
     )
-    caption += " Backward runs this block's forward again." * (block in solution.recomputed)
-    caption += " Backward gathers the weights again." * solution.regather
+    caption += " Backward runs this block's forward again." * (block in solution.policy.recomputed)
+    caption += " Backward gathers the weights again." * solution.policy.regather
     caption += f" The first {MAX_STEPS} of {len(vertices)} steps are drawn." * (len(vertices) > MAX_STEPS)
     return join([table(header, rows, "graph"), note(caption)])
 

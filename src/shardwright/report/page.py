@@ -119,7 +119,7 @@ def _headline(summary: Summary) -> Markup:
 
 
 def _comparison(summary: Summary, outcome: Outcome) -> Markup:
-    chosen = Entry(summary.mesh, summary.figures, len(summary.recomputed))
+    chosen = Entry(summary.mesh, summary.figures, len(summary.policy.recomputed))
     entries = {"This plan": chosen, **rivals(summary, outcome)}
     figures = [entry.figures for entry in entries.values() if isinstance(entry, Entry)]
     slowest, largest = max(sum(f.seconds.values()) for f in figures), max(sum(f.memory.values()) for f in figures)

@@ -27,7 +27,7 @@ def rivals(summary: Summary, outcome: Outcome) -> dict[str, Entry | str]:
             found = search(prepared, replace(request, mesh=mesh, recipe=recipe))
         except ShardwrightError as error:
             return str(error)
-        return Entry(found.problem.mesh, found.figures, len(found.program.solution.recomputed))
+        return Entry(found.problem.mesh, found.figures, len(found.program.solution.policy.recomputed))
 
     entries, mixed = {"FSDP": attempt(Mesh(dp=ranks), fsdp=("dp",))}, "FSDP with tensor parallel"
     widths = [width for width in range(2, ranks) if ranks % width == 0]

@@ -22,9 +22,9 @@ def headline(summary: Summary) -> list[str]:
     figures = summary.figures
     seconds, memory, collectives = figures.seconds, figures.memory, figures.collectives
     reserve = summary.request.cluster.device.memory - summary.request.limit
-    savings = ["weights are gathered again for backward"] * summary.regather
-    savings += ["keeps only the products' results"] * bool(summary.staging and summary.staging.lean)
-    savings += [f"recomputes {counted(len(summary.recomputed), 'block')}"] * bool(summary.recomputed)
+    savings = ["weights are gathered again for backward"] * summary.policy.regather
+    savings += ["keeps only the products' results"] * summary.policy.selective
+    savings += [f"recomputes {counted(len(summary.policy.recomputed), 'block')}"] * bool(summary.policy.recomputed)
     return [
         f"Plan for {summary.mesh}. Predicted for the busiest rank:",
         *_wrapped(
@@ -110,7 +110,11 @@ def _stages(summary: Summary) -> list[str]:
 
 
 def _blocks(summary: Summary) -> list[str]:
-    every, recomputed, rows = [name for block in summary.blocks for name in block.names], set(summary.recomputed), []
+    every, recomputed, rows = (
+        [name for block in summary.blocks for name in block.names],
+        set(summary.policy.recomputed),
+        [],
+    )
     for names, operators in sorted(summary.blocks, key=lambda block: -len(block.names) * block.operators)[:MAX_BLOCKS]:
         again = len(recomputed.intersection(names))
         shown = elided(", ".join(condensed(names, every)), WIDTH // 2)

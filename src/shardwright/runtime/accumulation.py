@@ -60,7 +60,7 @@ class Accumulation:
             summary, request = self._summary, self._summary.request
             whole = sum(p.nbytes * (1 + p.requires_grad) for p in set(self._parameters.values()))
             spare = SPARE_SHARE * (request.limit - sum(summary.figures.memory.values()))
-            self._has_room = whole <= spare and not summary.regather and request.recompute != "frugal"
+            self._has_room = whole <= spare and not summary.policy.regather and request.recompute != "frugal"
         return self._has_room
 
     def give_up_room(self) -> None:

@@ -23,11 +23,11 @@ class Backward(NamedTuple):
 
 class Chunk(Executable):
     sums: dict[Value, torch.dtype]  # for each weight among its sources
-    delays: bool
+    zero_bubble: bool
 
-    def __init__(self, *args: Any, sums: dict[Value, torch.dtype], delays: bool) -> None:
+    def __init__(self, *args: Any, sums: dict[Value, torch.dtype], zero_bubble: bool) -> None:
         super().__init__(*args)
-        self.sums, self.delays, self._parts = sums, delays, dict[Outputs, Backward]()
+        self.sums, self.zero_bubble, self._parts = sums, zero_bubble, dict[Outputs, Backward]()
 
     def begin_backward(
         self, saved: dict[Value, Any], grads: Sequence[Tensor | None], total: Callable[[Value], Sum]
@@ -46,7 +46,7 @@ class Chunk(Executable):
     def _split(self, outputs: Outputs) -> Backward:
         phase = self.phase(outputs)
         with self._symbols.reasoning():
-            first, second, gradients, sums, _ = split_backward(self.program, phase, self.sums, self.delays)
+            first, second, gradients, sums, _ = split_backward(self.program, phase, self.sums, self.zero_bubble)
             first, second = (with_remade(half, self._recipes) for half in (first, second))
             given, held = [*self.saved, *phase.routine.inputs[len(phase.saved) :], *sums.values()], _reads(second)
             begin = self._function(Routine(given, first, [*gradients.values(), *held]), outputs)

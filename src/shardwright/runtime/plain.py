@@ -115,7 +115,7 @@ class Plain:
 
     def _regathers(self) -> bool:
         """Or else a weight is kept until the outermost call returns, and for backward."""
-        return self._summary.regather or self._all_bytes > self._room()
+        return self._summary.policy.regather or self._all_bytes > self._room()
 
     @functools.cached_property
     def _all_bytes(self) -> int:

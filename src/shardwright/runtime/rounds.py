@@ -171,5 +171,5 @@ class Rounds:
         for value in gradients.keys() & self._given.keys():
             rows = pipeline.rows(value, self._pieces.layout(value), self.total(value), turn)
             rows.add_(gradients[value].reshape(rows.shape))
-        if self._pieces.staging.delays:
+        if self._pieces.staging.zero_bubble:
             self._delayed[chunk, turn] = rest

@@ -7,6 +7,7 @@ from shardwright.graph.ir import op_name
 from shardwright.graph.model import Graph
 from shardwright.layout.layout import Layout
 from shardwright.layout.mesh import Mesh
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging
 from shardwright.planning.cache import solve_or_recall
@@ -25,8 +26,7 @@ class Sent(NamedTuple):
 
     mesh: Mesh
     strategies: list[tuple[str, tuple[Choice, ...], tuple[Layout, ...], tuple[Layout, ...]]]
-    regather: bool
-    recomputed: frozenset[str]
+    policy: Policy
     staging: Staging | None
     rows: list[Cut | None]
 
@@ -72,7 +72,7 @@ def _prepare_together(world: World, graph: Graph, request: Request) -> Prepared:
 def _sent(solution: Solution) -> Sent:
     strategies = [(s.rule.name, s.choices, s.operands, s.results) for s in solution.strategies.values()]
     rows = list(map(solution.rows.get, solution.strategies))
-    return Sent(solution.mesh, strategies, solution.regather, solution.recomputed, solution.staging, rows)
+    return Sent(solution.mesh, strategies, solution.policy, solution.staging, rows)
 
 
 def _received(sent: Sent, prepared: Prepared, request: Request) -> Solution:
@@ -82,4 +82,4 @@ def _received(sent: Sent, prepared: Prepared, request: Request) -> Solution:
     }
     rows = {node: cut for node, cut in zip(prepared.planned, sent.rows, strict=True) if cut}
     prices = Prices(request.cluster, sent.mesh)
-    return Solution(prepared.graph, prices, strategies, sent.regather, sent.recomputed, sent.staging, rows)
+    return Solution(prepared.graph, prices, strategies, sent.policy, sent.staging, rows)

@@ -65,7 +65,9 @@ class Stage:
             return Program(piece.solution, turn * mesh.size + rank, within, jobs[turn], aliases)
 
         def chunk(piece: Piece, turn: int) -> Chunk:
-            return Chunk(lowered(piece, turn), device, fuser, symbols, sums=pieces.sums(piece), delays=staging.delays)
+            return Chunk(
+                lowered(piece, turn), device, fuser, symbols, sums=pieces.sums(piece), zero_bubble=staging.zero_bubble
+            )
 
         self.chunks = {index: pieces.chunk(index) for index in range(self.stage, pieces.tail, staging.stages)}
         self._prologue, self._tail = pieces.prologue(self.stage), pieces.tail_piece()

@@ -54,10 +54,10 @@ class Trial(NamedTuple):
 
 
 def solution_of(estimate: Estimate) -> Solution:
-    problem, recomputed = estimate.problem, frozenset(estimate.recomputed)
+    problem = estimate.problem
     strategies = problem.strategies(estimate.chosen)
     staged = (estimate.staging, problem.propagation.row_cuts(strategies)) if estimate.staging else ()
-    solution = Solution(problem.graph, problem.prices, strategies, estimate.regather, recomputed, *staged)
+    solution = Solution(problem.graph, problem.prices, strategies, estimate.policy, *staged)
     return replace(solution, accumulates=bool(problem.request.memory))  # the user's limit must hold for any loop
 
 
@@ -81,10 +81,10 @@ def tried(estimate: Estimate) -> Trial:
     if estimate.staging or not problem.folding.runs:
         return exactly(estimate)
     stage(f"Scheduling a plan's blocks on {problem.mesh}")
-    (graph, copies), recomputed, repeated = problem.folding.graph, set(estimate.recomputed), []
+    (graph, copies), recomputed, repeated = problem.folding.graph, set(estimate.policy.recomputed), []
     for first, periods, last in problem.folding.runs:
         # Early blocks are recomputed first. So one period stands for those, and the other for the rest.
-        states = [[name in estimate.recomputed for name in period.names] for period in periods]
+        states = [[name in estimate.policy.recomputed for name in period.names] for period in periods]
         early = states.count(states[0]) if states[0] != states[-1] else 1
         one, other = periods[:KEPT]
         recomputed -= set(other.names)
@@ -97,7 +97,8 @@ def tried(estimate: Estimate) -> Trial:
             repeated.append(Repeated(before, period.names, after, parameters, count - 1))
     strategies = {copies[node]: s for node, s in problem.strategies(estimate.chosen).items() if node in copies}
     whole = solution_of(estimate)
-    program = Program(replace(whole, graph=graph, strategies=strategies, recomputed=frozenset(recomputed)), 0)
+    policy = whole.policy._replace(recomputed=frozenset(recomputed))
+    program = Program(replace(whole, graph=graph, strategies=strategies, policy=policy), 0)
     seconds, peak = unfolded(program, repeated)
     if problem.graph.plain:
         peak = sum(plain_memory(problem, whole).values())

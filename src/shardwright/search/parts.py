@@ -17,7 +17,7 @@ from shardwright.search.problem import Cost, Problem
 from shardwright.search.propagation import Propagation
 
 SLOWEST = 8  # cuts minimise the sum of the chunks' costs to this power: nearly the largest, with ties to the evenest
-WITH_THE_WORK = (Cost.EXPOSED, Cost.REPLAY, Cost.LEAN_REPLAY)
+WITH_THE_WORK = (Cost.EXPOSED, Cost.REPLAY, Cost.SELECTIVE_REPLAY)
 
 
 class Priced(NamedTuple):
@@ -63,7 +63,7 @@ class Parts:
             outputs[self._numbers[node]] += value.bytes * largest_share(layout, problem.mesh)
         for kind in Cost:  # what the edges add goes with the weights, or the work, or the blocks
             by = costs[:, Cost.COMPUTE if kind in WITH_THE_WORK else Cost.STATE_BYTES]
-            by = costs[:, Cost.BLOCK_BYTES] if kind == Cost.LEAN_BYTES else by
+            by = costs[:, Cost.BLOCK_BYTES] if kind == Cost.SELECTIVE_BYTES else by
             costs[:, kind] += max(0.0, totals[kind] - costs[:, kind].sum()) * by / max(by.sum(), 1e-30)
         kinds = problem.folding.kinds
         replicas = (propagation.replicas(kinds[v], strategies[node], problem.mesh) for v, node in examples.items())

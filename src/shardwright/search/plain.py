@@ -76,7 +76,7 @@ def _activations(problem: Problem, solution: Solution, entries: dict[Node, str])
         if node not in entries:  # which makes the logits that a program wouldn't
             values += [node.results[index] for index in strategy.rule.deferred]
         count = round(np.dot(kept.bytes, shares) if node in entries else sum(kept.bytes))
-        if (block in solution.recomputed) if node in entries else (block and checkpoints):
+        if (block in solution.policy.recomputed) if node in entries else (block and checkpoints):
             replayed[block] += count
             held += round(kept.leaving_bytes * (shares[-1] if node in entries else 1))
         elif node in entries:  # a program's part of an input holds all of it

@@ -41,8 +41,8 @@ class Cost(enum.IntEnum):
     BLOCK_BYTES = 8  # activations that recomputation drops
     BOUNDARY_BYTES = 9  # those that it keeps in their place
     OTHER_BYTES = 10
-    LEAN_REPLAY = 11  # running again only what lies between the blocks' products
-    LEAN_BYTES = 12  # what is kept then
+    SELECTIVE_REPLAY = 11  # running again only what lies between the blocks' products
+    SELECTIVE_BYTES = 12  # what is kept then
     CROWDING = 13  # compute, times the square of the ranks that it has for each of the batch's rows
 
 
@@ -106,9 +106,9 @@ class Problem:
                 column[Cost.REPLAY] = work.forward + work.exchanging / 2
                 column[Cost.BOUNDARY_BYTES] = saved.leaving_bytes * shares[-1]
                 if strategy.rule.is_cheap:
-                    column[Cost.LEAN_REPLAY] = column[Cost.REPLAY]
+                    column[Cost.SELECTIVE_REPLAY] = column[Cost.REPLAY]
                 elif strategy.rule.eager:
-                    column[Cost.LEAN_BYTES] = column[Cost.BLOCK_BYTES]
+                    column[Cost.SELECTIVE_BYTES] = column[Cost.BLOCK_BYTES]
             if node.op is parameter:
                 value = node.result
                 column[Cost.STATE_BYTES] = state_bytes(value) * shares[0]
@@ -146,10 +146,10 @@ class Problem:
             table[Cost.REPLAY] = exposed[0]
             rule = self.propagation.rules[source.shape][0]
             if rule.is_cheap:
-                table[Cost.LEAN_REPLAY] = exposed[0]
+                table[Cost.SELECTIVE_REPLAY] = exposed[0]
             elif not rule.eager:  # a product's result is kept as it is made, or once it is summed
                 shares = [[largest_share(b if PARTIAL in a else a, self.mesh) for b in afters] for a in befores]
-                table[Cost.LEAN_BYTES] = value.bytes * np.array(shares)
+                table[Cost.SELECTIVE_BYTES] = value.bytes * np.array(shares)
         if source.role == "parameter" and not source.pin:
             table[Cost.EXPOSED] += FORBIDDEN * barred
         return table

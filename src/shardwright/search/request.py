@@ -11,6 +11,7 @@ from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
 from shardwright.limits import MAX_MICRO_BATCHES, check_limit
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.staging import Staging
 
 STYLES = ("data", "fsdp", "tensor", "ulysses", "ring", "2.5d", "expert", "pipeline")
@@ -36,8 +37,7 @@ class Precedent:
 
     storage: dict[str, Layout]
     decisions: dict[str, Decision]
-    regather: bool
-    recomputed: tuple[str, ...]
+    policy: Policy
     gap: float = 0.0
     staging: Staging | None = None
     inputs: dict[str, Shape] | None = None  # that it was made for, if it came from the user and so needs checking

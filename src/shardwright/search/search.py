@@ -117,12 +117,13 @@ def follow(prepared: Prepared, request: Request, planned: Figures) -> tuple[Solu
     """What `search` would decide under a precedent, without the exact figures, which take most of its time."""
     blocks = _blocks(prepared, request)
     if request.precedent and request.recompute == "full":
-        request = replace(request, precedent=replace(request.precedent, recomputed=tuple(blocks)))
+        policy = request.precedent.policy._replace(recomputed=frozenset(blocks))
+        request = replace(request, precedent=replace(request.precedent, policy=policy))
     (problem,) = build_problems(prepared, request)
     space = _space(problem, blocks)
     estimate = space.fastest()
     solution, growing = solution_of(estimate), GROWTH * space.activation_bytes(estimate)
-    may_save = request.recompute in ("auto", "frugal") and not set(blocks) <= set(estimate.recomputed) and growing > 0
+    may_save = request.recompute in ("auto", "frugal") and not set(blocks) <= estimate.policy.recomputed and growing > 0
     aim = min(request.limit, space.allowance) if may_save else request.limit
     is_roomy = not request.memory and estimate.bytes * FAR_BELOW <= aim
     peak = round(estimate.bytes) if is_roomy else tried(estimate).peak
@@ -143,8 +144,8 @@ def _thriftier(solution: Solution, request: Request) -> Staging | None:
     """A delayed gradient holds what recomputing would drop. Failing that, micro-batches can be smaller."""
     if not (staging := solution.staging):
         return None
-    if staging.delays:
-        return replace(staging, delays=False)
+    if staging.zero_bubble:
+        return replace(staging, zero_bubble=False)
     count = possible_count(solution.graph.rows(), 2 * staging.micro_batches)
     may_cut = not request.micro_batches and not staging.unsplit and count > staging.micro_batches
     return replace(staging, micro_batches=count) if may_cut else None
@@ -177,7 +178,7 @@ def _space(problem: Problem, blocks: list[str]) -> Tradeoffs:
 
 
 def _is_short_of_memory(best: Trial, request: Request) -> bool:
-    return best.peak > request.limit or (bool(best.estimate.recomputed) and request.recompute == "auto")
+    return best.peak > request.limit or (best.estimate.policy.recomputes and request.recompute == "auto")
 
 
 def _staging_might_pay(best: Trial, request: Request) -> bool:

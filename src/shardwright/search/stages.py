@@ -8,7 +8,6 @@ estimate, the best is then lowered for its true figures.
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from shardwright.cost.update import STATE_COPIES
 from shardwright.errors import ShardwrightError
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging, possible_count
 from shardwright.pipeline.timetable import head_start
@@ -38,7 +38,7 @@ Chunks = tuple[tuple[str, ...], ...]
 class Savings(NamedTuple):
     """Ways to hold less, from the fastest to the smallest."""
 
-    lean: Mask
+    selective: Mask
     recomputed: Mask  # for each, by part
 
 
@@ -81,16 +81,16 @@ class Staged(Tradeoffs):
             if share <= 1 or self.best(limit).bytes > limit:
                 self._corner(self.regathers[0], self.recomputed[0], share * seconds / max(memory, 1.0))
 
-    def time_weights(self, regather: bool, recomputed: int, exposure: float) -> Table:
+    def time_weights(self, regather: bool, recomputed: int, exposure: float, selective: bool = False) -> Table:
         """Rows that go to ranks can't go to micro-batches, so another cut that is nearly as good is better."""
-        weights = super().time_weights(regather, recomputed, exposure)
+        weights = super().time_weights(regather, recomputed, exposure, selective)
         weights[Cost.CROWDING] = CROWDED * self._turns**2
         return weights
 
-    def _memory_weights(self, regather: bool, recomputed: int) -> Table:
+    def _memory_weights(self, regather: bool, recomputed: int, selective: bool = False) -> Table:
         weights = super()._memory_weights(regather, recomputed) / self._stages
         weights[[Cost.BLOCK_BYTES, Cost.BOUNDARY_BYTES, Cost.OTHER_BYTES]] *= self._in_flight / self._turns
-        weights[Cost.LEAN_BYTES] = 4 * weights[Cost.BLOCK_BYTES]  # where memory is short, these are what is kept
+        weights[Cost.SELECTIVE_BYTES] = 4 * weights[Cost.BLOCK_BYTES]  # where memory is short, these are what is kept
         return weights
 
     def _hidden(self, estimate: Estimate) -> float:
@@ -103,10 +103,10 @@ class Staged(Tradeoffs):
             return excess[level], scores[level], level, offer
 
         *_, level, offer = min(map(best_of, self._offers(chosen, regather)), key=lambda found: found[:2])
-        staging = replace(offer.staging, lean=bool(offer.savings.lean[level]))
-        recomputed = list(itertools.compress(self._parts.names, offer.savings.recomputed[level]))
+        recomputed = frozenset(itertools.compress(self._parts.names, offer.savings.recomputed[level]))
+        policy = Policy(regather, bool(offer.savings.selective[level]), recomputed)
         figures = float(offer.seconds[level]), float(offer.bytes[level])
-        return Estimate(*figures, self.problem, list(chosen), regather, recomputed, self._gaps[chosen], staging)
+        return Estimate(*figures, self.problem, list(chosen), policy, self._gaps[chosen], offer.staging)
 
     @functools.cached_property
     def _tail(self) -> tuple[str, bool]:
@@ -142,9 +142,9 @@ class Staged(Tradeoffs):
     def _schedules(self, replicas: int) -> Iterator[tuple[int, bool, bool]]:
         earlier, (_, is_ahead) = self._earlier, self._tail
         for count in self._counts(replicas):
-            delays = [earlier.delays] if earlier else [False, True][: 1 + (self._stages > 1)]
+            zero_bubble = [earlier.zero_bubble] if earlier else [False, True][: 1 + (self._stages > 1)]
             keeps = [earlier.keeps] if earlier else [True] if count == 1 else [False] if is_ahead else [True, False]
-            yield from itertools.product([count], delays, keeps)
+            yield from itertools.product([count], zero_bubble, keeps)
 
     def _cut(self) -> list[Chunks]:
         """Even in time, with one or more chunks a stage, and even in memory. The fastest strategies stand for all."""
@@ -162,8 +162,8 @@ class Staged(Tradeoffs):
         """Each stage recomputes its first blocks, whose activations it would hold the longest."""
         request, are_blocks = self.problem.request, self._parts.are_blocks
         if self._earlier and request.precedent:
-            recomputed = np.array([[name in request.precedent.recomputed for name in self._parts.names]])
-            return Savings(np.array([self._earlier.lean]), recomputed)
+            recomputed = np.array([[name in request.precedent.policy.recomputed for name in self._parts.names]])
+            return Savings(np.array([request.precedent.policy.selective]), recomputed)
         places = (np.cumsum(members * are_blocks, 1) * members).sum(0)
         most = int(places.max())
         counts = {"none": [0, 0], "auto": [0, *range(most + 1)]}.get(request.recompute, [most])
@@ -180,9 +180,9 @@ class Staged(Tradeoffs):
             members = np.arange(stages)[:, None] == chunk_of % stages
             homes = self._earlier.homes if self._earlier else self._parts.homes(chunk_of % stages) if link else {}
             savings, own = self._savings(members), cost @ members.T
-            again, lean = savings.recomputed, savings.lean[:, None] & are_blocks & ~savings.recomputed
+            again, selective = savings.recomputed, savings.selective[:, None] & are_blocks & ~savings.recomputed
 
-            replays = (again * cost[Cost.REPLAY] + lean * cost[Cost.LEAN_REPLAY]) @ members.T
+            replays = (again * cost[Cost.REPLAY] + selective * cost[Cost.SELECTIVE_REPLAY]) @ members.T
             work = own[Cost.COMPUTE] + own[Cost.EXPOSED] + replays
             adding = own[Cost.STATE_BYTES] / STATE_COPIES / device.memory_bandwidth  # to the gradients' sums
             each_turn = 2 * device.launch * (members @ priced.operators) + adding
@@ -193,27 +193,31 @@ class Staged(Tradeoffs):
             gathered = own[Cost.GATHERED_BYTES] * (np.minimum(1, 2 / blocks) if regather else 3)
             resting = own[Cost.STATE_BYTES] + members @ priced.outputs + gathered
             kept = np.where(again, cost[Cost.BOUNDARY_BYTES], cost[Cost.BLOCK_BYTES])
-            kept = np.where(lean, cost[Cost.LEAN_BYTES], kept) + cost[Cost.OTHER_BYTES]
-            replaying = own[Cost.BLOCK_BYTES] / blocks * (again | lean).any(1, keepdims=True)
+            kept = np.where(selective, cost[Cost.SELECTIVE_BYTES], kept) + cost[Cost.OTHER_BYTES]
+            replaying = own[Cost.BLOCK_BYTES] / blocks * (again | selective).any(1, keepdims=True)
             started = _started(stages, len(chunks))[chunk_of]
 
-            for count, delays, keeps in self._schedules(priced.replicas):
+            for count, zero_bubble, keeps in self._schedules(priced.replicas):
                 rows = -(-self._rows // count)
                 ragged = count * -(-rows // priced.replicas) / -(-self._rows // priced.replicas)
                 busy = ragged * work * (1 if is_ahead or keeps else 4 / 3) + count * each_turn
                 busy += np.maximum(0.0, count * weights_travel - COVER * busy) if regather else weights_travel
-                idle = (stages - 1) / (each * count) * (DELAYED_BUBBLE if delays and is_ahead else 1 - delays / 3)
+                idle = (
+                    (stages - 1)
+                    / (each * count)
+                    * (DELAYED_BUBBLE if zero_bubble and is_ahead else 1 - zero_bubble / 3)
+                )
                 seconds = busy.max(1) * (1 + idle + (-count % stages) / count * (each > 1))
                 if link:
                     hop = link.latency + crossing / count / link.bandwidth
                     seconds = np.maximum(seconds, each * count * hop) + 2 * (len(chunks) - 1) * hop
                     seconds += 2 * each * count * hop * (1 - link.overlap)
-                waiting = DELAYED_BYTES * delays * (chunk_of % stages) / each
+                waiting = DELAYED_BYTES * zero_bubble * (chunk_of % stages) / each
                 in_flight = count if keeps else np.minimum(count, started + waiting)
                 # A delayed weight gradient holds its product's input and its result's gradient, however lean the rest.
                 held = kept * in_flight + (cost[Cost.BLOCK_BYTES] - kept).clip(0) * np.minimum(count, waiting)
                 sizes = (resting + (held @ members.T + replaying) * rows / self._rows).max(1)
-                staging = Staging(self._axis, stages, chunks, homes, count, delays, keeps, unsplit)
+                staging = Staging(self._axis, stages, chunks, homes, count, zero_bubble, keeps, unsplit)
                 yield Offer(staging, savings, seconds, sizes)
 
 

@@ -8,6 +8,7 @@ from shardwright.graph.ir import Node, Value, op_name
 from shardwright.graph.model import parameter
 from shardwright.layout.layout import Held, Layout, Shape, unheld
 from shardwright.layout.mesh import Mesh
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.prediction import Figures
 from shardwright.lowering.staging import Staging
 from shardwright.passes.tokens import Region, may_gain
@@ -30,8 +31,7 @@ class Summary:
     parameters: dict[str, Placed]
     inputs: dict[str, Placed]
     decisions: dict[str, Decision]
-    regather: bool
-    recomputed: tuple[str, ...]
+    policy: Policy
     figures: Figures
     replicated: dict[str, str]  # the operators that every rank repeats, and why
     plain: dict[str, str]  # the modules that run as plain Python, and why; a run adds those that it meets
@@ -45,7 +45,7 @@ class Summary:
         """The request that gives this plan again, or its like for another batch or mode."""
         storage = {name: unheld(placed.layout) for name, placed in self.parameters.items()}
         inputs = {name: placed.shape for name, placed in self.inputs.items()} if checked else None
-        precedent = Precedent(storage, self.decisions, self.regather, self.recomputed, self.gap, self.staging, inputs)
+        precedent = Precedent(storage, self.decisions, self.policy, self.gap, self.staging, inputs)
         return replace(self.request, mesh=self.mesh, precedent=precedent)
 
 
@@ -74,8 +74,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
             for node, strategy in strategies.items()
             if node.op is not parameter
         },
-        solution.regather,
-        tuple(sorted(solution.recomputed, key=lambda block: (len(block), block))),
+        solution.policy,
         outcome.figures,
         {propagation.labels[node]: reason for node, reason in reasons.items() if reason and is_divided},
         dict(graph.plain),

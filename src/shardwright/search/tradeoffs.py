@@ -1,7 +1,7 @@
 """The fastest choices on one mesh whose estimated memory fits.
 
 Minimising `time + price * bytes` finds the corners of the trade-off between the two. What a corner still lacks is made
-up by recomputing some of the blocks.
+up by recomputing: what lies between the blocks' products, or some whole blocks, or both.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.lowering.policy import Policy
 from shardwright.lowering.staging import Staging
 from shardwright.search.elimination import Table
 from shardwright.search.problem import Cost, Problem, state_bytes
@@ -17,6 +18,7 @@ from shardwright.search.problem import Cost, Problem, state_bytes
 COVER = 0.8  # the share of computation that transfers can run under
 SLACK = 1.05
 CORNERS = 5  # solves on the way to the memory limit
+ACTIVATIONS = (Cost.BLOCK_BYTES, Cost.SELECTIVE_BYTES, Cost.BOUNDARY_BYTES, Cost.OTHER_BYTES)
 
 
 class Estimate(NamedTuple):
@@ -24,8 +26,7 @@ class Estimate(NamedTuple):
     bytes: float
     problem: Problem
     chosen: list[int]
-    regather: bool
-    recomputed: list[str]
+    policy: Policy
     gap: float  # the share of the cost that the solver minimised by which it may exceed the least
     staging: Staging | None = None
 
@@ -38,10 +39,13 @@ class Tradeoffs:
         self.allowance = self._frugal_bytes() if request.recompute == "frugal" else math.inf
         all_are = request.recompute == "full" or not self.allowance
         self.recomputed = range(self.blocks * all_are, self.blocks * (request.recompute != "none") + 1)
+        may_select = 0 in self.recomputed[:-1] and not problem.graph.plain
+        self._selectives: tuple[bool, ...] = (False, True)[: 1 + may_select]
         if precedent := request.precedent:
-            count = len(set(blocks) & set(precedent.recomputed))
-            self.order = sorted(blocks, key=lambda block: block not in precedent.recomputed)
-            self.regathers, self.recomputed = (precedent.regather,), range(count, count + 1)
+            self._selectives = (precedent.policy.selective,)
+            count = len(set(blocks) & set(precedent.policy.recomputed))
+            self.order = sorted(blocks, key=lambda block: block not in precedent.policy.recomputed)
+            self.regathers, self.recomputed = (precedent.policy.regather,), range(count, count + 1)
         self._found: dict[tuple[int, ...], Table] = {}
         self._gaps: dict[tuple[int, ...], float] = {}
         self._corner = functools.cache(self._solve_corner)
@@ -76,16 +80,15 @@ class Tradeoffs:
         return self.best(roomy).bytes <= roomy and self._hidden(self.best(roomy)) < seconds
 
     def _hidden(self, estimate: Estimate) -> float:
-        totals = self._found[tuple(estimate.chosen)]
-        replay = totals[Cost.REPLAY] * len(estimate.recomputed) / max(self.blocks, 1)
-        return float(
-            totals[Cost.COMPUTE] + replay + totals[Cost.EXPOSED] * (1 - self.problem.request.cluster.link.overlap)
-        )
+        totals, (_, selective, recomputed) = self._found[tuple(estimate.chosen)], estimate.policy
+        weights = self.time_weights(False, len(recomputed), 0.0, selective)
+        weights[[Cost.EXPOSED, Cost.CROWDING]] = 1 - self.problem.request.cluster.link.overlap, 0.0
+        return float(weights @ totals)
 
     def activation_bytes(self, estimate: Estimate) -> float:
         """The part of its memory that grows with the batch."""
-        kinds = [Cost.BLOCK_BYTES, Cost.BOUNDARY_BYTES, Cost.OTHER_BYTES]
-        weights = self._memory_weights(estimate.regather, len(estimate.recomputed))
+        kinds, (regather, selective, recomputed) = [*ACTIVATIONS], estimate.policy
+        weights = self._memory_weights(regather, len(recomputed), selective)
         return float(weights[kinds] @ self._found[tuple(estimate.chosen)][kinds])
 
     def explore(self, limit: float) -> None:
@@ -112,33 +115,37 @@ class Tradeoffs:
             self._gaps[chosen] = excess and min(1.0, excess / float(weights @ self._found[chosen]))
         return float(seconds @ self._found[chosen]), float(memory @ self._found[chosen])
 
-    def time_weights(self, regather: bool, recomputed: int, exposure: float) -> Table:
+    def time_weights(self, regather: bool, recomputed: int, exposure: float, selective: bool = False) -> Table:
         weights = np.zeros(len(Cost))
         weights[[Cost.COMPUTE, Cost.EXPOSED]], weights[Cost.HIDEABLE] = 1.0, exposure
         weights[Cost.REGATHER_EXPOSED], weights[Cost.REGATHER_HIDEABLE] = regather, regather * exposure
         weights[Cost.REPLAY] = recomputed / max(self.blocks, 1)
+        weights[Cost.SELECTIVE_REPLAY] = selective * (1 - weights[Cost.REPLAY])
         return weights
 
-    def _memory_weights(self, regather: bool, recomputed: int) -> Table:
+    def _memory_weights(self, regather: bool, recomputed: int, selective: bool = False) -> Table:
         weights, blocks = np.zeros(len(Cost)), max(self.blocks, 1)
         weights[[Cost.STATE_BYTES, Cost.OTHER_BYTES]] = 1.0
         weights[Cost.GATHERED_BYTES] = min(1.0, 2 / blocks) if regather else 1.0
-        weights[Cost.BLOCK_BYTES] = min(1.0, (blocks - recomputed + 1) / blocks)
-        weights[Cost.BOUNDARY_BYTES] = recomputed / blocks
+        weights[Cost.BLOCK_BYTES] = min(1.0, ((blocks - recomputed) * (not selective) + 1) / blocks)
+        weights[Cost.SELECTIVE_BYTES] = selective * (blocks - recomputed) / blocks
+        weights[Cost.BOUNDARY_BYTES] = 1.0 if selective else recomputed / blocks
         return weights
 
     def _fit(self, chosen: tuple[int, ...], regather: bool, limit: float) -> Estimate:
-        """Recompute as few blocks as the limit allows."""
-        totals = self._found[chosen]
-        sizes = {}
+        """Recompute as little as the limit allows."""
+        aim = min(limit, self.allowance)
+        options = (self._fewest_blocks(chosen, regather, selective, aim) for selective in self._selectives)
+        return min(options, key=lambda option: (max(option.bytes, aim), option.seconds))
+
+    def _fewest_blocks(self, chosen: tuple[int, ...], regather: bool, selective: bool, aim: float) -> Estimate:
+        totals, sizes = self._found[chosen], {}
         for count in self.recomputed:
-            sizes[count] = float(self._memory_weights(regather, count) @ totals)
-            if sizes[count] <= min(limit, self.allowance):
+            sizes[count] = float(self._memory_weights(regather, count, selective) @ totals)
+            if sizes[count] <= aim:
                 break
         count = min(sizes, key=sizes.__getitem__)
-        hidden, exposed = (float(self.time_weights(regather, count, exposure) @ totals) for exposure in (0.0, 1.0))
-        hideable = exposed - hidden
-        seconds = exposed - min(0.9 * hideable, COVER * totals[Cost.COMPUTE])
-        return Estimate(
-            seconds, sizes[count], self.problem, list(chosen), regather, self.order[:count], self._gaps[chosen]
-        )
+        hidden, exposed = (float(self.time_weights(regather, count, share, selective) @ totals) for share in (0.0, 1.0))
+        seconds = exposed - min(0.9 * (exposed - hidden), COVER * totals[Cost.COMPUTE])
+        policy = Policy(regather, selective, frozenset(self.order[:count]))
+        return Estimate(seconds, sizes[count], self.problem, list(chosen), policy, self._gaps[chosen])

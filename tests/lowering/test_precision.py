@@ -52,7 +52,7 @@ def test_bf16_computes_and_gathers_in_bf16_and_sums_in_float32(name):
 def compare_autocast(calls):
     """With DDP's way: each rank's gradient is rounded to bf16, and the sum of those is not."""
     torch.manual_seed(0)
-    plain = torch.nn.Sequential(*(torch.nn.Linear(96, 96, bias=False) for _ in range(3)))
+    plain = torch.nn.Sequential(*(torch.nn.Linear(96, 96) for _ in range(3)))
     x = torch.randn(calls, 4, 96, generator=torch.Generator().manual_seed(dist.get_rank()))
     with torch.autocast("cpu", torch.bfloat16):
         model = parallel(copy.deepcopy(plain), {"input": x[0]}, batch="local")

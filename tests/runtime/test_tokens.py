@@ -88,6 +88,8 @@ ENDS = {
     "weighted": lambda model, x, labels: [(model.head(x).log_softmax(-1)[..., 0] * (labels >= 0)).sum(1)],
     "function": by_function,
     "selection": by_selection,
+    "a count": lambda model, x, labels: [labels.masked_fill(x[..., 0] > 0, 0).sum(1) * x[:, -1, 0]],
+    "a choice": lambda model, x, labels: [torch.where(x[..., 0] > 0, (labels >= 0).double(), -1).sum(1) * x[:, -1, 0]],
     "last": lambda model, x, labels: [model.head(x[:, -1])],
     "logits": lambda model, x, labels: [model.head(x)],
     "both": lambda model, x, labels: [F.cross_entropy((y := model.head(x)).flatten(0, 1), labels.flatten()), y],
@@ -163,7 +165,7 @@ def compare_random(seed):
         step_flops(model, plain, forest(draw, 5, 24))
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", range(27))
 def test_random_graphs_masks_and_trees(ranks, seed):
     ranks(1).run(compare_random, seed)
 
@@ -210,6 +212,18 @@ def share_in_evaluation():
 
 def test_an_evaluation_on_whole_weights_gains_too(ranks):
     assert max(ranks(2).run(share_in_evaluation)) < 0.6
+
+
+def compare_beside_nan():
+    plain, inputs = Random([("nothing", "causal")], "weighted"), pairs(shared=0)
+    inputs["ids"].clamp_(min=1)[0, 0], inputs["labels"][2], plain.embed.weight.data[0] = 0, -100, torch.nan
+    (found,) = parallel(copy.deepcopy(plain), inputs, batch="local")(**inputs)
+    assert found[0].isnan()
+    assert_same(found[1:], plain(**inputs)[0][1:])
+
+
+def test_a_nan_stays_out_of_a_row_that_nothing_reads(ranks):
+    ranks(1).run(compare_beside_nan)
 
 
 def explained(end, step):

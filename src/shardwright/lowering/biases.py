@@ -1,4 +1,4 @@
-"""Put a bias back into its product, where no reduction has come between them. A GPU then adds it at no cost."""
+"""Put a bias back into its product, where no reduction has come between them. It then rounds once, as in the model."""
 
 import torch
 
@@ -10,14 +10,13 @@ aten = torch.ops.aten
 
 def with_fused_biases(routine: Routine) -> Routine:
     makers = {result: node for node in routine.nodes for result in node.results}
-    places = {node: place for place, node in enumerate(routine.nodes)}
     readers, outputs = users(routine.nodes), set(routine.outputs)
 
     def sole_source(value: Value, *ops: object) -> Node | None:
         node = makers.get(value)
         return node if node and node.op in ops and len(readers[value]) == 1 and value not in outputs else None
 
-    nodes = dict(zip(routine.nodes, routine.nodes, strict=True))
+    nodes = {node: [node] for node in routine.nodes}
     for node in routine.nodes:
         if node.op is not aten.add.Tensor or len(node.operands) != 2 or node.kwargs.get("alpha", 1) != 1:
             continue
@@ -27,7 +26,8 @@ def with_fused_biases(routine: Routine) -> Routine:
         is_bias = bias.ndim == 1 and bias.dtype == rows.dtype
         if not product or not is_bias or not bias.shape == rows.shape[-1:] == product.result.shape[1:]:
             continue
-        if bias not in makers or places[makers[bias]] < places[product]:  # it may still be on its way
-            nodes[product] = product.calling(aten.addmm.default, (bias, *product.args), {})
-            nodes[node] = node.calling(aten.alias.default, (rows,), {})
-    return routine._replace(nodes=list(nodes.values()))
+        # The product waits for the bias, which may be cast or arrive only after its own place.
+        fused = [product.calling(aten.addmm.default, (bias, *product.args), {}), *([shaping] if shaping else [])]
+        nodes |= {each: [] for each in (product, shaping) if each}
+        nodes[node] = [*fused, node.calling(aten.alias.default, (rows,), {})]
+    return routine._replace(nodes=[each for some in nodes.values() for each in some])

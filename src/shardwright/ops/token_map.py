@@ -24,6 +24,8 @@ def token_map(read: np.ndarray, shown: np.ndarray, causal: bool, contents: np.nd
     (rows, length), column = read.shape, np.arange(read.shape[1])
     precedes_a_reader = np.logical_or.accumulate(read[:, ::-1], 1)[:, ::-1]
     live = read | (shown & (precedes_a_reader if causal else precedes_a_reader[:, :1]))
+    # A row that nothing reads still gets a stand-in of its own, as another row's might be NaN.
+    live[np.arange(rows), shown.argmax(1)] |= ~live.any(1)
     order, shared = np.arange(rows), np.zeros(rows, int)
     if contents is not None:
         order = np.array(sorted(order, key=lambda row: contents[row].tobytes()))

@@ -20,6 +20,14 @@ from shardwright.symbols import as_key, simplified
 aten = torch.ops.aten
 # A value is of no account where none of these flags is set. They broadcast to it, and don't vary with its features.
 Need = frozenset[Value] | None  # or all of it is needed
+# For an operator and one of its operands: which other is its mask, and how that compares with 0 where the first counts.
+MASKED = {
+    (aten.mul.Tensor, 0): (1, aten.ne.Scalar),
+    (aten.mul.Tensor, 1): (0, aten.ne.Scalar),
+    (aten.masked_fill.Scalar, 0): (1, aten.eq.Scalar),
+    (aten.where.self, 1): (0, aten.ne.Scalar),
+    (aten.where.self, 2): (0, aten.eq.Scalar),
+}
 
 
 def unknown_in_advance(graph: Graph) -> set[Value]:
@@ -78,8 +86,7 @@ class Needs:
             keys = self.keys_of(node)
             return frozenset([self._flags.reshaped(keys, (keys.shape[0], 1, keys.shape[1], 1))]) if keys else None
         if not need:
-            is_known = all(other not in self._unknown for i, other in enumerate(node.operands) if i != index)
-            chosen = self._weighted(node, index) or self._picked(node, index) if is_known else None
+            chosen = self._weighted(node, index) or self._picked(node, index)
             return self._leading(chosen, operand) if chosen else None
         moved = [self._through(node, index, result, flags) for flags in need]
         return frozenset(filter(None, moved)) if all(moved) else None
@@ -112,19 +119,24 @@ class Needs:
     def _weighted(self, node: Node, index: int) -> Value | None:
         """The tokens that a mask lets through, or gives a weight."""
         x, flags = node.operands[index], self._flags
-        if node.op not in (aten.mul.Tensor, aten.masked_fill.Scalar, aten.where.self) or len(node.operands) < 2:
+        if (node.op, index) not in MASKED or len(node.operands) < 2:
             return None
-        mask = node.operands[0 if index else 1]
-        if x.ndim not in (2, 3) or mask.ndim != x.ndim or as_key(mask.shape[:2]) != as_key(x.shape[:2]):
+        place, test = MASKED[node.op, index]
+        mask = node.operands[place]
+        if (
+            mask in self._unknown
+            or x.ndim not in (2, 3)
+            or mask.ndim != x.ndim
+            or as_key(mask.shape[:2]) != as_key(x.shape[:2])
+        ):
             return None
-        is_negated = node.op is aten.masked_fill.Scalar or (node.op is aten.where.self and index == 2)
-        counts = flags.by(aten.eq.Scalar if is_negated else aten.ne.Scalar, mask.shape, mask, 0)
+        counts = flags.by(test, mask.shape, mask, 0)
         return flags.by(aten.any.dim, mask.shape[:2], counts, 2) if x.ndim == 3 else counts
 
     def _picked(self, node: Node, index: int) -> Value | None:
         """Those that an index or a slice takes."""
         x, flags = node.operands[index], self._flags
-        if index or x.ndim != 3:
+        if index or x.ndim != 3 or any(other in self._unknown for other in node.operands[1:]):
             return None
         if node.op is aten.slice.Tensor and node["dim"] < 2 and node["step"] == 1 and 2 * node.result.bytes <= x.bytes:
             return self._among_others(flags.filled(node.result.shape[:2], True), node)

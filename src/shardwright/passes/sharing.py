@@ -16,6 +16,7 @@ def share_tables(graph: Graph) -> None:
             first = firsts.setdefault((as_key(signature(node)), *(same.get(x, x) for x in node.operands)), node)
             if first is not node:
                 same.update(zip(node.results, first.results, strict=True))
-                first.module *= first.module == node.module  # so that the first layer stays like the others
+                if first.module != node.module:
+                    first.module = ""  # so that the first layer stays like the others
     graph.replace(same)
     graph.nodes = list(dict.fromkeys([*needed(graph.nodes, same.values()), *graph.nodes]))

@@ -42,6 +42,14 @@ def _self_attention(graph: Graph) -> Iterator[Node]:
     )
 
 
+class _UpToLastRead(Needs):
+    """Attention without a mask shows every token. The map itself then drops those after the last that is read."""
+
+    def keys_of(self, node: Node) -> Value | None:
+        is_partly_needed = self.found.get(node.result, True)
+        return super().keys_of(node) or (self._flags.filled(node["k"].shape[::2], True) if is_partly_needed else None)
+
+
 class Region:
     """It leaves out padding if most of it can. Or else it is the part before any tokens mix, and shares prefixes."""
 
@@ -70,8 +78,12 @@ class Region:
 
     def __str__(self) -> str:
         gains = " and ".join(["padding"] * bool(self.read) + ["repeated prefixes"] * bool(self.contents))
-        gain = f", though calls leave {gains} out of {self.share:.0%} of the arithmetic" * bool(self.share)
-        return f"every token is computed{gain}" + f". Padding stays, as {self.obstacle}" * bool(self.obstacle)
+        facts = ["full rows"]
+        if self.share:
+            facts.append(f"calls leave {gains} out of {self.share:.0%} of the arithmetic")
+        if self.obstacle:
+            facts.append(f"padding stays, as {self.obstacle}")
+        return "; ".join(facts)
 
     def entries(self) -> list[tuple[Value, Dims]]:
         """The values with tokens that it reads from the rest of the graph."""
@@ -144,7 +156,9 @@ class Region:
         def takes_stand_ins(node: Node, index: int) -> bool:
             return (node in alike and not has_own_stand_ins) or is_total(node, index)
 
-        needs = Needs([*self.graph.outputs, *self.graph.updates.values()], self._unknown, self.flags, takes_stand_ins)
+        needs = _UpToLastRead(
+            [*self.graph.outputs, *self.graph.updates.values()], self._unknown, self.flags, takes_stand_ins
+        )
         for node in reversed(self.graph.nodes):
             needs.follow(node)
         return {node: own for node, own in alike.items() if all(needs.found.get(x, True) for x in node.results)}, needs

@@ -16,6 +16,7 @@ from shardwright.backend.profiling import with_module_names
 from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.backend.views import with_fewer_views
+from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.ir import Routine, Value
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NONE, Sum, Taps, accumulating
@@ -158,6 +159,7 @@ class Executable:
         grads.clear()
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
+    @no_garbage_collection()
     def _function(self, routine: Routine, outputs: Outputs, saved: Collection[Value] = ()) -> Function:
         fuser, device = self._fuser, self.device
         if not fuser:
@@ -166,11 +168,11 @@ class Executable:
         if fuser:
             routine = fuser.fuse(routine, self.program.light_seconds(outputs))
         else:
-            routine = with_fused_biases(routine) if device.type == "cuda" else routine
-            routine = reuse_buffers(with_shortcuts(with_packed_rows(routine)))
+            routine = reuse_buffers(with_shortcuts(with_packed_rows(with_fused_biases(routine))))
         routine = with_fewer_views(routine)
 
         @functools.cache
+        @no_garbage_collection()
         def generated(is_profiled: bool) -> Function:
             return to_function(with_module_names(routine) if is_profiled else routine, device)
 

@@ -9,7 +9,7 @@ import shardwright as sw
 from shardwright.cli.main import main
 from shardwright.integrations import configs
 from shardwright.limits import MAX_RANKS
-from shardwright.lowering.staging import with_turns
+from shardwright.lowering.staging import with_micro_batches
 
 H100 = sw.Cluster.preset("h100")
 DEEP = 100_000
@@ -34,7 +34,7 @@ def test_too_many_ranks(make, message):
 
 def test_the_limit_itself_is_allowed():
     assert sw.Cluster.preset("h100", hosts=MAX_RANKS // 8).size == sw.Mesh(dp=MAX_RANKS).size
-    assert with_turns(sw.Mesh(dp=MAX_RANKS), 2).size == 2 * MAX_RANKS
+    assert with_micro_batches(sw.Mesh(dp=MAX_RANKS), 2).size == 2 * MAX_RANKS
 
 
 CLUSTER_FILES = {

@@ -9,7 +9,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.lowering.balance import balanced
-from shardwright.rules.dealing import even_order
+from shardwright.rules.balancing import even_order
 from tests.lowering.test_head import Shapes
 from tests.lowering.test_padding import Layer, Padded
 from tests.runtime.small import FSDP, GRID, assert_same, gradients, parallel

@@ -43,9 +43,11 @@ def test_the_head_counts_when_stages_are_balanced():
 def test_micro_batches_fit_memory_for_less_than_recomputing():
     options = {"rows": 64, "length": 256, "recipe": {"data": "dp"}}
     options["memory"] = plan(**options).peak_bytes // 3
-    in_turns, recomputing = plan(**options), plan(micro_batches=1, **options)
-    assert len(in_turns.stages) == 1 < in_turns.micro_batches and not summary_of(in_turns).policy.recomputed
-    assert in_turns.peak_bytes <= options["memory"] and in_turns.step_seconds < recomputing.step_seconds / 1.1
+    micro_batched, recomputing = plan(**options), plan(micro_batches=1, **options)
+    assert (
+        len(micro_batched.stages) == 1 < micro_batched.micro_batches and not summary_of(micro_batched).policy.recomputed
+    )
+    assert micro_batched.peak_bytes <= options["memory"] and micro_batched.step_seconds < recomputing.step_seconds / 1.1
 
 
 def test_a_stage_keeps_only_its_products_before_it_recomputes():

@@ -11,7 +11,7 @@ from shardwright.capture import Call, capture
 from shardwright.graph.ir import Node, Value
 from shardwright.planning.planner import make_request
 from shardwright.rules import custom
-from shardwright.rules.dealing import dealt, even_order, restored
+from shardwright.rules.balancing import even_order, reordered, restored
 from shardwright.rules.registry import RULES
 from shardwright.search.forks import prepare
 from tests.rules.cases import CASES, RANDOM, flags, real
@@ -61,13 +61,13 @@ def reordering():
 
     def both(x, keys):
         order = even_order(keys, 2)
-        return dealt(x, order, 1, 2, 4), restored(x, order, 1, 2, 4)
+        return reordered(x, order, 1, 2, 4), restored(x, order, 1, 2, 4)
 
     model, args = Calling(both), (real(5, 24, 7), flags(4, 9))
     graph = capture(model, Call(model.forward, args, {}))
     x, keys = graph.inputs.values()
     order = Node(even_order, (keys, 2), {}, [Value((4,), torch.int64)])
-    moves = [Node(op, (x, order.result, 1, 2, 4), {}, [Value.like(x)]) for op in (dealt, restored)]
+    moves = [Node(op, (x, order.result, 1, 2, 4), {}, [Value.like(x)]) for op in (reordered, restored)]
     graph.nodes, graph.outputs = [order, *moves], [move.result for move in moves]
     return model, args, prepare(graph, make_request(model, {"cluster": compute_bound(1)}))
 

@@ -107,7 +107,9 @@ def parallelize(
     with torch.enable_grad():
         entry = equip(sharded, Plan(summary, details))
         # The first capture took a view of a weight for a tensor of its own.
-        if (solution or sharded.team.size == 1) and not any(world.gather(bool(aliases) or isinstance(args, Call))):
+        if (solution or sharded.model_group.size == 1) and not any(
+            world.gather(bool(aliases) or isinstance(args, Call))
+        ):
             entry.adopt(call, capture, solution)
     if world.rank == 0:
         log.info("%s", model.plan)

@@ -8,7 +8,7 @@ from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.limits import MAX_MESH_AXES, MAX_RANKS, check_limit
 
 Coordinates = tuple[int, ...]
-TURNS = "micro-batches in turn"  # an axis whose ranks are one device at different times
+MICRO_BATCHES = "micro-batches in turn"  # an axis whose ranks are one device at different times
 
 
 class Mesh:
@@ -17,7 +17,7 @@ class Mesh:
     def __init__(self, /, **axes: int) -> None:
         if not axes:
             raise ShardwrightError("A mesh needs at least one axis, as in Mesh(dp=4).")
-        check_limit("The number of a mesh's axes", len(axes.keys() - {TURNS}), MAX_MESH_AXES)
+        check_limit("The number of a mesh's axes", len(axes.keys() - {MICRO_BATCHES}), MAX_MESH_AXES)
         for name, size in axes.items():
             if type(size) is not int or size < 1:
                 raise ShardwrightError(f"Mesh axis {name!r} has size {size!r}. Give it a whole number of at least 1.")
@@ -25,7 +25,7 @@ class Mesh:
         self.names = tuple(axes)
         self.shape = tuple(axes.values())
         self.size = math.prod(self.shape)
-        check_limit(f"The number of ranks in {self}", self.size // axes.get(TURNS, 1), MAX_RANKS)
+        check_limit(f"The number of ranks in {self}", self.size // axes.get(MICRO_BATCHES, 1), MAX_RANKS)
 
     def __repr__(self) -> str:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in zip(self.names, self.shape, strict=True))})"

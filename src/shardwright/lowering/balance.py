@@ -1,6 +1,6 @@
-"""Deal a padded batch's rows so that ranks get as many real tokens each, since products leave the others out.
+"""Reorder a padded batch's rows so that ranks get as many real tokens each, since products leave the others out.
 
-Operators that treat the rows one by one take them in the dealt order, and any other has the caller's order restored.
+Operators that treat the rows one by one take them in the new order, and any other has the caller's order restored.
 """
 
 import math
@@ -16,7 +16,7 @@ from shardwright.layout.layout import REPLICATED, Layout, Placement, Split
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.solution import Solution
 from shardwright.rules.attention import attention
-from shardwright.rules.dealing import dealt, even_order, restored
+from shardwright.rules.balancing import even_order, reordered, restored
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Choice, Strategy, cut_for, make_strategy
 from shardwright.symbols import as_key, example
@@ -26,7 +26,7 @@ Rows = dict[int, Split]  # where they lie in some of a node's operands and resul
 
 
 def balanced(solution: Solution) -> Solution:
-    """With the same sources and layouts of outputs. It is the solution itself where dealing wouldn't pay."""
+    """With the same sources and layouts of outputs. It is the solution itself where balancing wouldn't pay."""
     planned, mesh = solution.strategies, solution.mesh
     padded = [node for node in planned if node.op is attention and node["keys"] and node["keys"].node not in planned]
     has_micro_batches = solution.staging or solution.positions  # as a whole, or in a piece
@@ -36,20 +36,20 @@ def balanced(solution: Solution) -> Solution:
     ranks = math.prod(mesh.shape[axis] for axis in planned[padded[0]].axes("batch"))
     if not 1 < ranks < example(keys.shape[0]) or keys.shape[0] % ranks:
         return solution
-    dealer = _Dealer(solution, keys, ranks)
-    moved = sum(node.result.bytes for node in dealer.strategies if node.op is restored)
-    if moved > MOST_RESTORED * queries.bytes or not all(node.result in dealer.rows for node in padded):
+    balancer = _Balancer(solution, keys, ranks)
+    moved = sum(node.result.bytes for node in balancer.strategies if node.op is restored)
+    if moved > MOST_RESTORED * queries.bytes or not all(node.result in balancer.rows for node in padded):
         return solution
-    return replace(solution, graph=dealer.graph(), strategies=dealer.strategies)
+    return replace(solution, graph=balancer.graph(), strategies=balancer.strategies)
 
 
-class _Dealer:
+class _Balancer:
     """Copies the nodes that change, as the search and the reports go on reading the graph."""
 
     def __init__(self, solution: Solution, keys: Value, ranks: int) -> None:
         graph, self._solution, self._leading = solution.graph, solution, Split(0, 1, keys.shape[0])
         self.strategies: dict[Node, Strategy] = {}
-        self.rows: dict[Value, Split] = {}  # of the values whose copies are dealt
+        self.rows: dict[Value, Split] = {}  # of the values whose copies are reordered
         self._copies: dict[Value, Value] = {}
         self._ends = {*graph.outputs, *graph.updates.values()}  # each is a fork's only result
         self._nodes = [Node(even_order, (keys, ranks), {}, [Value(keys.shape[:1], torch.int64)])]
@@ -81,22 +81,22 @@ class _Dealer:
         return copy
 
     def _rows_of(self, node: Node, strategy: Strategy) -> Rows:
-        """Nothing if it must have the caller's order. Dealing begins where the batch first meets a parameter."""
+        """Nothing if it must have the caller's order. The new one begins where the batch first meets a parameter."""
         operands, planned = list(enumerate(node.operands)), self._solution.strategies
-        already_dealt = {index: self.rows[x] for index, x in operands if x in self.rows}
-        leads = already_dealt or {index: self._leading for index, x in operands if self._is_batch(x)}
+        already_reordered = {index: self.rows[x] for index, x in operands if x in self.rows}
+        leads = already_reordered or {index: self._leading for index, x in operands if self._is_batch(x)}
         if not leads or strategy.rule.deferred or node.result in self._ends:
             return {}
         rows = _one_by_one(node, *next(iter(leads.items())))
-        must_be_dealt = {index: rows[index] for index, x in operands if index in rows and x.node in planned}
-        return rows if as_key(tuple(must_be_dealt.items())) == as_key(tuple(already_dealt.items())) else {}
+        must_be_reordered = {index: rows[index] for index, x in operands if index in rows and x.node in planned}
+        return rows if as_key(tuple(must_be_reordered.items())) == as_key(tuple(already_reordered.items())) else {}
 
     def _is_batch(self, value: Value) -> bool:
         return value.node not in self._solution.strategies and as_key(value.shape[:1]) == as_key((self._leading.size,))
 
     def _operand(self, value: Value, rows: Split | None, layout: Layout, module: str) -> Value:
         if value.node not in self._solution.strategies:
-            return self._dealt(value, rows) if rows else value
+            return self._reordered(value, rows) if rows else value
         if rows or value not in self.rows:
             return self._copies.get(value, value)
         if (key := (value, as_key(layout))) not in self._made:
@@ -105,15 +105,15 @@ class _Dealer:
             self.strategies[node], self._made[key] = _with_all_rows(node, layout, self._solution.mesh), node.result
         return self._made[key]
 
-    def _dealt(self, value: Value, split: Split) -> Value:
-        """A value that needs no parameter. Dealing what it is made from lets each rank make its own rows alone."""
+    def _reordered(self, value: Value, split: Split) -> Value:
+        """A value that needs no parameter. Reordering its sources lets each rank make its own rows alone."""
         if (key := (value, as_key(split))) in self._made:
             return self._made[key]
         node = value.node
         if node and (rows := _one_by_one(node, len(node.operands) + (index := node.results.index(value)), split)):
-            copy = _copy(node, [self._dealt(x, rows[i]) if i in rows else x for i, x in enumerate(node.operands)])
+            copy = _copy(node, [self._reordered(x, rows[i]) if i in rows else x for i, x in enumerate(node.operands)])
         else:
-            copy, index = Node(dealt, (value, self._order, *split), {}, [Value.like(value)]), 0
+            copy, index = Node(reordered, (value, self._order, *split), {}, [Value.like(value)]), 0
         self._nodes.append(copy)
         return self._made.setdefault(key, copy.results[index])
 

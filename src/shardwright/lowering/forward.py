@@ -52,7 +52,7 @@ class Forward:
         if use not in self._parts:
             if value.node and value.node not in self.solution.strategies and value not in self.rank.given:
                 self._parts[use] = self._make(value.node, value, use[1], module)
-            elif self._is_turns(layout) and not value.node:
+            elif self._cuts_micro_batches(layout) and not value.node:
                 self._parts[use] = self._cut(*use, module)
             else:
                 uses = self.rank.gathered_with.get(use, [use])
@@ -74,7 +74,7 @@ class Forward:
         of_losses = padding.uses()
         of_outputs = Padding(self.solution, [*graph.outputs, *graph.updates.values()], made, by_value=True).uses()
         # A wait in each micro-batch's backward would stall a pipeline.
-        real = {} if self.rank.has_turns else padding.real_tokens()
+        real = {} if self.rank.has_micro_batches else padding.real_tokens()
         wholes = {tokens: (value, replicated(self.solution.mesh)) for tokens, value in real.items()}
         flags = {use: self.fetch(*use, "") for use in (*of_outputs.values(), *of_losses.values(), *wholes.values())}
         read = ((node.operands[i], s.operands[i]) for node, s in planned.items() for i in s.rule.read_on_host)
@@ -136,21 +136,21 @@ class Forward:
             for placement in layout
         ]
         strategy = make_strategy(node, rule, tuple(choices), mesh)
-        needs_turn = self._is_turns(layout) and getattr(choices[0], "name", None) in rule.contiguous
-        if strategy and strategy.results[index] == layout and not needs_turn:
+        needs_place = self._cuts_micro_batches(layout) and getattr(choices[0], "name", None) in rule.contiguous
+        if strategy and strategy.results[index] == layout and not needs_place:
             return _result(self.run(node, strategy), node, value)
         return self._cut(value, layout, module)
 
-    def _is_turns(self, layout: Layout) -> bool:
-        return self.rank.has_turns and isinstance(layout[0], Split)
+    def _cuts_micro_batches(self, layout: Layout) -> bool:
+        return self.rank.has_micro_batches and isinstance(layout[0], Split)
 
     def _cut(self, value: Value, layout: Layout, module: str) -> Local:
         """From the whole value. One program serves many micro-batches, so it finds each one's rows as it runs."""
         transfers, source = self.rank.transfers, replicated(self.solution.mesh)
         part = self.fetch(value, source, module)
-        if self._is_turns(layout):
+        if self._cuts_micro_batches(layout):
             source = layout[0], *source[1:]
-            part = transfers.turns_rows(value, part, source, self.rank.seed, module, self.tasks)
+            part = transfers.micro_batch_rows(value, part, source, self.rank.seed, module, self.tasks)
         return transfers.emit([value], [part], [forward_path(source, layout)], module, self.tasks)[0]
 
     def _seed(self, nodes: list[Node], source: Node, strategy: Strategy) -> None:
@@ -159,8 +159,8 @@ class Forward:
         ]
         for number, node in enumerate(nodes):
             if isinstance(node.op, Eager) or torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()):
-                by_turn = self.rank.has_turns and isinstance(strategy.choices[0], Cut)
-                node.op = Seeded(node.op, hash((self.rank.positions[source], number, *shard)), by_turn)
+                by_micro_batch = self.rank.has_micro_batches and isinstance(strategy.choices[0], Cut)
+                node.op = Seeded(node.op, hash((self.rank.positions[source], number, *shard)), by_micro_batch)
                 node.set_arguments((self.rank.seed, *node.args), node.kwargs)
 
 

@@ -78,7 +78,7 @@ class Seed(NamedTuple):
     number: int
     generator: torch.Generator  # the device's default one
     drawn: list[int]  # gets a key once any numbers have been drawn
-    turn: int = 0  # the micro-batch that is being run
+    micro_batch: int = 0  # that is being run
 
     @contextlib.contextmanager
     def stream(self, key: int) -> Iterator[None]:
@@ -97,20 +97,20 @@ class Seed(NamedTuple):
 class Seeded(Sized):
     """A random operator. Ranks with equal keys draw the same numbers, and so does a recomputation."""
 
-    def __init__(self, op: Op, key: int, by_turn: bool = False) -> None:
-        self.op, self.key, self.by_turn, self.__name__ = op, key, by_turn, op_name(op)
+    def __init__(self, op: Op, key: int, by_micro_batch: bool = False) -> None:
+        self.op, self.key, self.by_micro_batch, self.__name__ = op, key, by_micro_batch, op_name(op)
         self.has_symbols = isinstance(op, Sized) and op.has_symbols
 
     def at(self, sizes: Any) -> "Seeded":
-        return Seeded(sizes.instruction(self.op), self.key, self.by_turn)
+        return Seeded(sizes.instruction(self.op), self.key, self.by_micro_batch)
 
     def __call__(self, seed: Seed, *args: Any, **kwargs: Any) -> Any:
-        with seed.stream(self.key + seed.turn * self.by_turn):
+        with seed.stream(self.key + seed.micro_batch * self.by_micro_batch):
             return self.op(*args, **kwargs)
 
 
-def rows_of_turn(seed: Seed, x: Tensor, dim: int, step: int, length: int) -> Tensor:
-    return x.narrow(dim, seed.turn * step, length)
+def rows_of_micro_batch(seed: Seed, x: Tensor, dim: int, step: int, length: int) -> Tensor:
+    return x.narrow(dim, seed.micro_batch * step, length)
 
 
 class Tape(NamedTuple):

@@ -14,7 +14,7 @@ from shardwright.passes.domains import is_total
 from shardwright.passes.flags import Flags, unshaped
 from shardwright.passes.needs import Need, Needs
 from shardwright.rules.attention import attention
-from shardwright.rules.dealing import dealt, restored
+from shardwright.rules.balancing import reordered, restored
 from shardwright.rules.strategy import Strategy
 from shardwright.symbols import as_key
 
@@ -111,7 +111,7 @@ class Padding(Needs):
             return super()._of_operand(node, index, result)
         _, order, dim, *rows = node.args
         return frozenset(
-            x if as_key(x.shape[dim]) == 1 else self._flags.by(dealt, x.shape, x, order, dim, *rows) for x in need
+            x if as_key(x.shape[dim]) == 1 else self._flags.by(reordered, x.shape, x, order, dim, *rows) for x in need
         )
 
 

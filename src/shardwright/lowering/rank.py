@@ -10,7 +10,7 @@ from shardwright.cost.time import Work
 from shardwright.graph.ir import Node, Value, signature
 from shardwright.graph.model import as_stored, parameter
 from shardwright.layout.layout import Layout, data_layout, local_shape
-from shardwright.layout.mesh import TURNS, coordinates
+from shardwright.layout.mesh import MICRO_BATCHES, coordinates
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.buckets import Buckets
 from shardwright.lowering.instructions import at_example
@@ -47,8 +47,8 @@ class Rank:
         self._keys: dict[Hashable, Hashable] = {}
         self.transfers = Transfers(solution.prices, self.here, self._groups)
         self.weights = self.graph.weights()
-        self.has_turns = self.mesh.names[0] == TURNS
-        self.callers = self.mesh.size // self.mesh.shape[0] ** self.has_turns if self.graph.is_local else 1
+        self.has_micro_batches = self.mesh.names[0] == MICRO_BATCHES
+        self.callers = self.mesh.size // self.mesh.shape[0] ** self.has_micro_batches if self.graph.is_local else 1
         self.positions = solution.positions or {node: position for position, node in enumerate(self.graph.nodes)}
         self.seed = Value((0,), torch.uint8, name="seed")
         self.given = {

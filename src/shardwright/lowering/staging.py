@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardwright.graph.model import block_of
-from shardwright.layout.mesh import TURNS, Mesh
+from shardwright.layout.mesh import MICRO_BATCHES, Mesh
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Staging:
         return [name for chunk in self.chunks[stage :: self.stages] for name in chunk]
 
 
-def with_turns(mesh: Mesh, micro_batches: int) -> Mesh:
-    return Mesh(**{TURNS: micro_batches}, **dict(zip(mesh.names, mesh.shape, strict=True)))
+def with_micro_batches(mesh: Mesh, micro_batches: int) -> Mesh:
+    return Mesh(**{MICRO_BATCHES: micro_batches}, **dict(zip(mesh.names, mesh.shape, strict=True)))
 
 
 def part_of(module: str) -> str:

@@ -49,7 +49,7 @@ def in_stages(task: Task, departures: Collection[Op], exchanging: float) -> list
     return [sending, working, collecting][: len(ends) + 1]
 
 
-def transfers_of_weights(tasks: Iterable[Task], team: set[str]) -> list[tuple[str, tuple[str, ...], int]]:
-    """In order, those that leave the axes of a team."""
-    starts = (task for task in tasks if task.role == "start" and not team.issuperset(task.traffic[0].group.axes))
+def transfers_of_weights(tasks: Iterable[Task], model_group: set[str]) -> list[tuple[str, tuple[str, ...], int]]:
+    """In order, those that leave the axes of a model-parallel group."""
+    starts = (task for task in tasks if task.role == "start" and not model_group.issuperset(task.traffic[0].group.axes))
     return [(task.traffic[0].kind, task.traffic[0].group.axes, round(task.buffer_bytes)) for task in starts]

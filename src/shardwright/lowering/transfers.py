@@ -14,7 +14,7 @@ from shardwright.graph.ir import Node, Op, Value, wait
 from shardwright.layout.layout import REPLICATED, Layout, Shape, factored, held, largest_share, local_shape, splits
 from shardwright.layout.mesh import Coordinates, peers
 from shardwright.layout.reshard import Step
-from shardwright.lowering.instructions import Start, rows_of_turn
+from shardwright.lowering.instructions import Start, rows_of_micro_batch
 from shardwright.lowering.local import zeros
 from shardwright.lowering.tasks import Local, Task, after
 from shardwright.rules.strategy import Groups
@@ -72,7 +72,7 @@ class Transfers:
         tasks.append(Task("light", [node], after(part), module, for_weights=True))
         return Local(node.result, tasks[-1])
 
-    def turns_rows(
+    def micro_batch_rows(
         self, whole: Value, part: Local, layout: Layout, seed: Value, module: str, tasks: list[Task]
     ) -> Local:
         """The layout splits only by micro-batches."""
@@ -86,7 +86,7 @@ class Transfers:
         seen, own = Value(view, whole.dtype), Value((*view[:dim], rows, *view[dim + 1 :]), whole.dtype)
         nodes = [
             Node(aten.reshape.default, (part.value, view), {}, [seen], module),
-            Node(rows_of_turn, (seed, seen, dim, (split.size + count - 1) // count, rows), {}, [own], module),
+            Node(rows_of_micro_batch, (seed, seen, dim, (split.size + count - 1) // count, rows), {}, [own], module),
             Node(aten.reshape.default, (own, shape), {}, [Value(shape, whole.dtype)], module),
         ]
         tasks.append(Task("light", nodes, after(part), module))

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwright.graph.ir import Node, Value, is_view, op_name
 
-KEEP_SIGN = {"fork", "_to_copy", "clone", "sum", "mean", "amax", "sqrt", "rsqrt", "dealt", "restored"}
+KEEP_SIGN = {"fork", "_to_copy", "clone", "sum", "mean", "amax", "sqrt", "rsqrt", "reordered", "restored"}
 NEVER_NEGATIVE = {"abs", "relu", "sigmoid", "softplus", "softmax", "linalg_vector_norm", "var", "std"}
 TOTAL = {
     *(KEEP_SIGN - {"sqrt", "rsqrt"}),

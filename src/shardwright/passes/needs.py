@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Value
+from shardwright.graph.ir import Node, Op, Value
 from shardwright.graph.model import Graph
 from shardwright.layout.layout import Shape
 from shardwright.passes.flags import Flags
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 # A value is of no account where none of these flags is set. They broadcast to it, and don't vary with its features.
 Need = frozenset[Value] | None  # or all of it is needed
 # For an operator and one of its operands: which other is its mask, and how that compares with 0 where the first counts.
-MASKED = {
+MASKED: dict[tuple[Op, int], tuple[int, Op]] = {
     (aten.mul.Tensor, 0): (1, aten.ne.Scalar),
     (aten.mul.Tensor, 1): (0, aten.ne.Scalar),
     (aten.masked_fill.Scalar, 0): (1, aten.eq.Scalar),

@@ -20,7 +20,7 @@ from shardwright.lowering.rank import Jobs, Rank
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import part_of
 from shardwright.ops.statistics import precise
-from shardwright.pipeline.turns import Turns
+from shardwright.pipeline.micro_batches import MicroBatches
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Groups, Strategy, choices_of
 
@@ -45,8 +45,8 @@ class Pieces:
     def __init__(self, solution: Solution) -> None:
         assert solution.staging
         self.staging, self.graph, self._whole = solution.staging, solution.graph, solution
-        self.turns = Turns(solution, self.staging.micro_batches)
-        self.mesh, self.strategies = self.turns.mesh, self.turns.strategies
+        self.batching = MicroBatches(solution, self.staging.micro_batches)
+        self.mesh, self.strategies = self.batching.mesh, self.batching.strategies
         self.prices, self.tail = Prices(solution.prices.cluster, self.mesh), len(self.staging.chunks)
         self.weights = dict.fromkeys(self.graph.parameters.values())
         # Ranks with batches of their own run different numbers of micro-batches, and can't meet in them.
@@ -81,23 +81,24 @@ class Pieces:
 
     def layout(self, value: Value) -> Layout:
         """In which a chunk is given a value."""
-        own = self.turns.layout(value)
+        own = self.batching.layout(value)
         if not value.node or value.node.op is not parameter or value not in self._users:
             return own
         (user,) = self._users[value]
         used = self.strategies[user].operands[user.operands.index(value)]
-        turn: Placement = PARTIAL_GRAD if value.requires_grad and self.mesh.shape[0] > 1 else REPLICATED
+        micro_batch: Placement = PARTIAL_GRAD if value.requires_grad and self.mesh.shape[0] > 1 else REPLICATED
         if value not in self.weights:
-            return used[0] if isinstance(used[0], Split) else turn, *own[1:]
+            return used[0] if isinstance(used[0], Split) else micro_batch, *own[1:]
         if self._regather:  # only the sum over replicas waits for the end of the step
             used = tuple(b if (a, b) == (REPLICATED, PARTIAL_GRAD) else a for a, b in zip(own, used, strict=True))
-        return turn, *used[1:]
+        return micro_batch, *used[1:]
 
     def joining(self, value: Value) -> Layout:
         """In which a chunk leaves a value for the tail. Ragged shares of ragged micro-batches would add up to none."""
-        turn, *inner = self.layout(value)
-        return turn, *(
-            REPLICATED if isinstance(turn, Split) and placement == turn else placement for placement in inner
+        micro_batch, *inner = self.layout(value)
+        return micro_batch, *(
+            REPLICATED if isinstance(micro_batch, Split) and placement == micro_batch else placement
+            for placement in inner
         )
 
     def as_used(self, value: Value) -> Value:
@@ -121,10 +122,10 @@ class Pieces:
         results = {
             value: layout
             for value, layout in moved.items()
-            if (layout, self.as_used(value).dtype) != (self.turns.layout(value), as_stored(value).dtype)
+            if (layout, self.as_used(value).dtype) != (self.batching.layout(value), as_stored(value).dtype)
         }
         return self._piece(
-            [], list(results), results.items(), lambda v: (self.turns.layout(v), self.as_used(v), as_stored(v))
+            [], list(results), results.items(), lambda v: (self.batching.layout(v), self.as_used(v), as_stored(v))
         )
 
     def chunk(self, index: int) -> Piece:
@@ -141,8 +142,8 @@ class Pieces:
 
     def tail_piece(self) -> Piece:
         results = [v for v in (*self.graph.outputs, *self.graph.updates.values()) if v not in self.joined]
-        nodes, sources = self._walk(results, lambda node: node in self.turns.tail or node not in self.strategies)
-        ends = [(value, self.turns.layout(value) if value.node in self.strategies else None) for value in results]
+        nodes, sources = self._walk(results, lambda node: node in self.batching.tail or node not in self.strategies)
+        ends = [(value, self.batching.layout(value) if value.node in self.strategies else None) for value in results]
         return self._piece(nodes, sources, ends, lambda v: ((REPLICATED, *self.joining(v)[1:]), v, v))
 
     def gradient_masks(self, jobs: Jobs, rank: int, groups: Groups | None = None) -> dict[Node, list[bool]]:
@@ -169,7 +170,7 @@ class Pieces:
         chunk_of = {name: index for index, names in enumerate(self.staging.chunks) for name in names}
         weights, places = self.graph.weights(), dict[Node, int]()
         for node in self.strategies:
-            if node in self.turns.tail:
+            if node in self.batching.tail:
                 places[node] = self.tail
             elif node.op is not parameter and node.result not in weights:
                 before = (places[operand.node] for operand in node.operands if operand.node in places)

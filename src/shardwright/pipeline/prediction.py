@@ -39,7 +39,7 @@ class Stages:
         self.solution, self.pieces = solution, Pieces(solution)
         pieces, outputs = self.pieces, solution.graph.outputs
         self._staging, self._here, self._jobs = pieces.staging, coordinates(pieces.mesh, 0), Jobs()
-        loss, staging = pieces.turns.linear_loss(), self._staging
+        loss, staging = pieces.batching.linear_loss(), self._staging
         differentiable = tuple(i for i, output in enumerate(outputs) if output.requires_grad)
         usual = tuple(i for i in differentiable if is_loss(outputs[i]))[:1] or differentiable
         self._reached = pieces.reached(usual, pieces.gradient_masks(self._jobs, 0))
@@ -186,13 +186,13 @@ class Stages:
 
     def _update(self, stage: int) -> float:
         return sum(
-            self.pieces.prices.update(value, self._bytes(value, self.pieces.turns.layout(value)))
+            self.pieces.prices.update(value, self._bytes(value, self.pieces.batching.layout(value)))
             for value in self._stored(stage)
         )
 
     def _memory(self, stage: int) -> dict[str, int]:
         pieces, graph, stages = self.pieces, self.solution.graph, self._staging.stages
-        shards = {v: self._bytes(v, pieces.turns.layout(v), as_stored(v)) for v in self._stored(stage)}
+        shards = {v: self._bytes(v, pieces.batching.layout(v), as_stored(v)) for v in self._stored(stage)}
         trained = [count for value, count in shards.items() if self._is_trained(value)]
         leaving = [value for value, home, _ in pieces.visits() if home == stage]
         used = [value for value in dict.fromkeys((*pieces.leaves(stage), *leaving)) if value in pieces.weights]
@@ -207,12 +207,12 @@ class Stages:
         for number, passes in enumerate(self.rounds):
             outputs = self._tail.leaves["forward"] * number  # which the caller holds through a later round
             sent = deque[int](maxlen=UNCONFIRMED)
-            for kind, chunk, turn in order(self._staging, stage, passes):
-                held.pop((chunk, turn), None)
+            for kind, chunk, micro_batch in order(self._staging, stage, passes):
+                held.pop((chunk, micro_batch), None)
                 peak = max(peak, sum(held.values()) + self._chunks[chunk].peaks[kind] + outputs + sum(sent))
                 sent += (collective.bytes for collective in self._sends[kind, chunk])
                 if kind != "weights" and (passes != FORWARD or BACKWARD in self.rounds):
-                    held[chunk, turn] = self._chunks[chunk].leaves[kind]
+                    held[chunk, micro_batch] = self._chunks[chunk].leaves[kind]
             peak = max(peak, sum(held.values()) + max(self._tail.peaks.values()))
         copies = sum(value.bytes for value in graph.inputs.values())  # for a second run
         memory = {

@@ -22,7 +22,7 @@ UNCONFIRMED = 4  # sends, beyond which the oldest is waited for, so that its ten
 class Action(NamedTuple):
     kind: Kind
     chunk: int
-    turn: int  # the micro-batch
+    micro_batch: int
 
 
 class Message(NamedTuple):
@@ -47,15 +47,25 @@ def order(staging: Staging, stage: int, passes: Passes = BOTH) -> list[Action]:
     """Micro-batches go through a stage's chunks in groups. A short last group leaves its places empty."""
     stages, own = staging.stages, range(stage, len(staging.chunks), staging.stages)
     groups = [range(first, first + stages) for first in range(0, staging.micro_batches, stages)]
-    forwards = deque(Action("forward", chunk, turn) for group in groups for chunk in own for turn in group)
-    backwards = [Action("backward", chunk, turn) for group in groups for chunk in own[::-1] for turn in group]
+    forwards = deque(
+        Action("forward", chunk, micro_batch) for group in groups for chunk in own for micro_batch in group
+    )
+    backwards = [
+        Action("backward", chunk, micro_batch) for group in groups for chunk in own[::-1] for micro_batch in group
+    ]
     actions = [forwards.popleft() for _ in range(min(len(forwards), head_start(stages, len(staging.chunks), stage)))]
     waiting = deque[Action]()
     for backward in backwards:
         actions += [forwards.popleft(), backward] if forwards else [backward]
-        waiting += [backward._replace(kind="weights")] * (staging.zero_bubble and backward.turn < staging.micro_batches)
+        waiting += [backward._replace(kind="weights")] * (
+            staging.zero_bubble and backward.micro_batch < staging.micro_batches
+        )
         actions += [waiting.popleft()] if len(waiting) > stage else []
-    return [action for action in (*actions, *waiting) if action.kind in passes and action.turn < staging.micro_batches]
+    return [
+        action
+        for action in (*actions, *waiting)
+        if action.kind in passes and action.micro_batch < staging.micro_batches
+    ]
 
 
 def timed(
@@ -81,9 +91,11 @@ def timed(
 
 
 def _need(action: Action) -> Action:
-    kind, chunk, turn = action
+    kind, chunk, micro_batch = action
     return (
-        Action(kind, chunk - 1, turn) if kind == "forward" else Action("backward", chunk + (kind == "backward"), turn)
+        Action(kind, chunk - 1, micro_batch)
+        if kind == "forward"
+        else Action("backward", chunk + (kind == "backward"), micro_batch)
     )
 
 

@@ -2,8 +2,8 @@
 
 from shardwright.rules import (  # noqa: F401
     attention,
+    balancing,
     convolution,
-    dealing,
     elementwise,
     experts,
     indexing,

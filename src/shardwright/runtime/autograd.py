@@ -162,7 +162,7 @@ class Run:
             found: dict[Value, Any] = executable.backward(saved, list(grads), delivery.stops, delivery.sums)
             for leaf in (leaf for leaf in binding.parameters if leaf in found):
                 if leaf in own:
-                    whole = delivery.of_one_call(leaf, found[leaf], sharded.team.everyone.axes)
+                    whole = delivery.of_one_call(leaf, found[leaf], sharded.model_group.everyone.axes)
                     found[leaf] = whole if is_mine else None
                 else:
                     found[leaf] = delivery.for_autograd(leaf, found[leaf])

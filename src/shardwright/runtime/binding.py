@@ -61,7 +61,7 @@ class Binding:
 
     def order(self, outputs: Outputs | None) -> int:
         if outputs not in self._orders:
-            leaves, transfers = self.executable.order_of_weights(set(self.sharded.team.everyone.axes), outputs)
+            leaves, transfers = self.executable.order_of_weights(set(self.sharded.model_group.everyone.axes), outputs)
             self._orders[outputs] = digest(([self.names[v] for v in leaves if v in self.shardings], transfers))
         return self._orders[outputs]
 

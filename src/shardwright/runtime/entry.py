@@ -41,7 +41,7 @@ NOT_COMPILED = "torch.compile doesn't reach into a parallelized model. Give Shar
 class EntryPoint:
     def __init__(self, sharded: ShardedModel, path: str, module: nn.Module, local: LocalCalls | None) -> None:
         self.local, self.number = local, sharded.next_origin()
-        self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.team
+        self.sharded, self.path, self.module, self.world = sharded, path, module, sharded.model_group
         target = Target(sharded.model, path, sharded.summary.request.precision, self.world.device, bool(local))
         self._target = target._replace(serves_others=target.is_local and self.world.size > 1)
         self.activity = f"call {path or 'the model'}"

@@ -124,12 +124,12 @@ class Executable:
     def output_layout(self, value: Value) -> Layout:
         return self.program.solution.layout(value)
 
-    def order_of_weights(self, team: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
-        """The weights that get gradients from these outputs, and the transfers that leave the team. Or a step's."""
+    def order_of_weights(self, model_group: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
+        """The weights that get gradients from these outputs, and the transfers that leave the group. Or a step's."""
         if outputs is None:
-            leaves, backward = self.order_of_weights(team, self.program.usual)
-            return leaves, (transfers_of_weights(self.program.tasks, team), backward)
-        return self.phase(outputs).leaves, transfers_of_weights(self.phase(outputs).tasks, team)
+            leaves, backward = self.order_of_weights(model_group, self.program.usual)
+            return leaves, (transfers_of_weights(self.program.tasks, model_group), backward)
+        return self.phase(outputs).leaves, transfers_of_weights(self.phase(outputs).tasks, model_group)
 
     def ways(self, outputs: Outputs) -> dict[Value, list[Layout]]:
         """The layouts that each leaf's gradient takes, on the way to its storage."""

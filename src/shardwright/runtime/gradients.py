@@ -61,11 +61,11 @@ class Delivery:
             parameter.grad.become(local, sharding, partial)
         return None
 
-    def of_one_call(self, leaf: Value, local: Tensor, team: Collection[str]) -> Tensor:
-        """Whole, from the shares of the mean that the ranks of the call's team hold."""
+    def of_one_call(self, leaf: Value, local: Tensor, model_group: Collection[str]) -> Tensor:
+        """Whole, from the shares of the mean held by the ranks that divide the call."""
         parameter = self._parameters[leaf]
         sharding, partial = parameter.sharding.as_in(self._ways[leaf][0])
-        terms = sharding.wrap(local, tuple(axis for axis in partial if sharding.mesh.names[axis] in team))
+        terms = sharding.wrap(local, tuple(axis for axis in partial if sharding.mesh.names[axis] in model_group))
         return as_whole(terms, meet=False).to(parameter.dtype) * sharding.mesh.size
 
 

@@ -1,7 +1,7 @@
 """`batch="local"`: each rank's call is its own, and a parameter's gradient is the mean over the ranks.
 
-A team is the ranks that divide a call between them. They serve their members' calls in turn, and only weights and their
-gradients pass between teams. If the teams' programs wouldn't pass those in one order, all run plain Python instead.
+The ranks of a model-parallel group divide a call between them, and serve their members' calls in turn. Only weights and
+their gradients pass between groups. If the groups' programs wouldn't pass those in one order, all run plain Python.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,7 +41,12 @@ class Entry(Caller, Protocol):
 
 class LocalCalls:
     def __init__(self, sharded: ShardedModel, gatherer: OnRequest) -> None:
-        self._sharded, self._gatherer, self._world, self._team = sharded, gatherer, sharded.world, sharded.team
+        self._sharded, self._gatherer, self._world, self._model_group = (
+            sharded,
+            gatherer,
+            sharded.world,
+            sharded.model_group,
+        )
         self.has_whole_weights = not any(sharding.split_axes for sharding in sharded.shardings.values())
         self._buffers_are_due = self._has_run_plain = False  # which may change a buffer through .data, uncounted
         self._listed_at = -1
@@ -75,7 +80,7 @@ class LocalCalls:
 
     def _evaluate(self, entry: Entry, call: Call) -> Any:
         """On weights that are whole on every rank, where a program without gradients needs no other."""
-        binding = entry.binding_for(call) if self._team.size == 1 and not call.obstacle() else None
+        binding = entry.binding_for(call) if self._model_group.size == 1 and not call.obstacle() else None
         if not binding or not binding.fits:
             return self._sharded.plain.run(call)
         return self._in_turns(entry, [call], [binding], None)
@@ -122,7 +127,7 @@ class LocalCalls:
             step.is_uneven = step.puts_off = True
         if call.grad_enabled:
             gatherer.averaging.before_call(is_plain=True)
-        gatherer.are_together = self._team.size == 1 and not (any(differentiating) or step.is_uneven)
+        gatherer.are_together = self._model_group.size == 1 and not (any(differentiating) or step.is_uneven)
         try:
             with sharded.running(entry.activity):
                 return sharded.plain.run(call, together=not step.is_uneven)
@@ -132,13 +137,13 @@ class LocalCalls:
     def _run(self, entry: Entry, call: Call, is_new: bool = False) -> Any:
         sharded = self._sharded
         with self._world.control.preparing(entry.activity):
-            calls = self._calls_of_team(entry, call)
+            calls = self._calls_of_group(entry, call)
             bindings = [entry.binding_for(each) for each in calls]
         found = [binding for binding in bindings if binding]
-        is_captured, puts_off = len(found) == self._team.size, is_new and sharded.accumulation.puts_off
+        is_captured, puts_off = len(found) == self._model_group.size, is_new and sharded.accumulation.puts_off
         order = hash((puts_off, *(binding.order_of_weights for binding in found))) % TOO_LARGE if is_captured else 0
         order = order if all(binding.fits for binding in found) else TOO_LARGE
-        keys = found[0].gathered if is_captured and self._team.size == 1 else []
+        keys = found[0].gathered if is_captured and self._model_group.size == 1 else []
         has_weights, facts = sharded.accumulation.has_weights(keys), {"the model that they call": self._world.number}
         least, most = self._world.control.meet(entry.activity, facts, SAME_CALLS, number=2 * order + has_weights)
         if most // 2 == TOO_LARGE:  # all must recompute alike, or they would pass weights in different orders
@@ -152,35 +157,37 @@ class LocalCalls:
         with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
             return self._in_turns(entry, calls, found, weights)
 
-    def _calls_of_team(self, entry: Entry, call: Call) -> list[Call]:
+    def _calls_of_group(self, entry: Entry, call: Call) -> list[Call]:
         """Or none, if some can't be captured."""
-        team, is_possible = self._team, entry.accepts(call)
-        if team.size == 1:
+        model_group, is_possible = self._model_group, entry.accepts(call)
+        if model_group.size == 1:
             return [call] * is_possible
         outline = call.with_tensors([torch.empty_like(x, device="meta") for x in call.tensors]) if is_possible else None
         needs = [x.requires_grad for x in call.tensors]
-        everyones = team.gather((outline.arguments, needs, call.grad_enabled) if outline else None, entry.activity)
+        everyones = model_group.gather(
+            (outline.arguments, needs, call.grad_enabled) if outline else None, entry.activity
+        )
         if not all(theirs and theirs[2] == call.grad_enabled for theirs in everyones):
             return []
         calls = []
         for member, (arguments, needs, _) in enumerate(filter(None, everyones)):
-            theirs = call if member == team.rank else Call(call.forward, *arguments)
-            arrived = [_from(team, member, x.detach(), x.shape, x.dtype) for x in theirs.tensors]
+            theirs = call if member == model_group.rank else Call(call.forward, *arguments)
+            arrived = [_from(model_group, member, x.detach(), x.shape, x.dtype) for x in theirs.tensors]
             given = [x.detach().requires_grad_(need) for x, need in zip(arrived, needs, strict=True)]
-            calls.append(call if member == team.rank else theirs.with_tensors(given))
+            calls.append(call if member == model_group.rank else theirs.with_tensors(given))
         return calls
 
     def _in_turns(self, entry: Entry, calls: list[Call], bindings: list[Binding], weights: list[Tensor] | None) -> Any:
-        team, sharded, turns = self._team, self._sharded, []
-        own = {team.rank: Replay(entry, calls[team.rank], sharded)}
+        model_group, sharded, turns = self._model_group, self._sharded, []
+        own = {model_group.rank: Replay(entry, calls[model_group.rank], sharded)}
         runs = [Run(binding, own.get(member), sharded.plain.is_running) for member, binding in enumerate(bindings)]
         is_random = any(binding.executable.is_random for binding in bindings)
-        with sharded.seeds.of_calls(team, is_random, own=team.rank) as seeds:
+        with sharded.seeds.of_calls(model_group, is_random, own=model_group.rank) as seeds:
             for call, run, seed in zip(calls, runs, seeds, strict=True):
                 inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
                 turns.append(run.start(seed, inputs, weights))
-        outputs = _Own.apply(team, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
-        return runs[team.rank].result(outputs, calls[team.rank].tensors)
+        outputs = _Own.apply(model_group, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
+        return runs[model_group.rank].result(outputs, calls[model_group.rank].tensors)
 
     def _buffers(self) -> list[Tensor]:
         """A new module needs a new capture, or plain Python, so only then are the modules listed again."""
@@ -219,38 +226,44 @@ def _versions(buffers: Iterable[Tensor]) -> list[tuple[int, int]]:
     return [(id(buffer), torch_private.version(buffer)) for buffer in buffers]
 
 
-def _from(team: World, member: int, x: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    own = x if x is not None and member == team.rank else torch.empty(0, dtype=dtype, device=team.device)
-    return collectives.broadcast(team.everyone, own, shape, member).wait() if team.size > 1 else own
+def _from(model_group: World, member: int, x: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    own = x if x is not None and member == model_group.rank else torch.empty(0, dtype=dtype, device=model_group.device)
+    return collectives.broadcast(model_group.everyone, own, shape, member).wait() if model_group.size > 1 else own
 
 
 class _Own(torch.autograd.Function):
     """Of all turns' outputs, this rank's. Backward gives each turn its owner's gradients, as a share of the mean."""
 
     @staticmethod
-    def forward(ctx: Any, team: World, ranks: int, counts: list[int], *outputs: Tensor) -> Any:
+    def forward(ctx: Any, model_group: World, ranks: int, counts: list[int], *outputs: Tensor) -> Any:
         owners = [member for member, count in enumerate(counts) for _ in range(count)]
-        ctx.team, ctx.ranks, ctx.outputs = (
-            team,
+        ctx.model_group, ctx.ranks, ctx.outputs = (
+            model_group,
             ranks,
             [(m, x.shape, x.dtype) for m, x in zip(owners, outputs, strict=True)],
         )
-        own = [(x.detach(), x.requires_grad) for member, x in zip(owners, outputs, strict=True) if member == team.rank]
+        own = [
+            (x.detach(), x.requires_grad)
+            for member, x in zip(owners, outputs, strict=True)
+            if member == model_group.rank
+        ]
         ctx.mark_non_differentiable(*(x for x, is_differentiable in own if not is_differentiable))
         ctx.set_materialize_grads(False)
         return tuple(x for x, _ in own)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        team, own = ctx.team, iter(grads)
+        model_group, own = ctx.model_group, iter(grads)
         if torch.is_grad_enabled():  # each rank then makes its own call again
-            mine = (next(own) if member == team.rank else None for member, *_ in ctx.outputs)
+            mine = (next(own) if member == model_group.rank else None for member, *_ in ctx.outputs)
             return None, None, None, *(None if grad is None else grad / ctx.ranks for grad in mine)
-        reached = [flag for flags in team.gather([grad is not None for grad in grads], BACKWARD) for flag in flags]
+        reached = [
+            flag for flags in model_group.gather([grad is not None for grad in grads], BACKWARD) for flag in flags
+        ]
         shares: list[Tensor | None] = []
         for (member, shape, dtype), is_reached in zip(ctx.outputs, reached, strict=True):
-            grad = next(own) if member == team.rank else None
-            shares.append(_from(team, member, grad, shape, dtype) / ctx.ranks if is_reached else None)
+            grad = next(own) if member == model_group.rank else None
+            shares.append(_from(model_group, member, grad, shape, dtype) / ctx.ranks if is_reached else None)
         return None, None, None, *shares
 
 

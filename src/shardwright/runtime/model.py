@@ -36,9 +36,11 @@ class ShardedModel:
         self.seeds = Seeds(world.device)
         self.accumulation = Accumulation(model, self.parameters, summary, is_local)
         # The ranks that run one call together.
-        self.team = world.within(self.mesh, summary.as_precedent().team_axes(self.mesh)) if is_local else world
+        self.model_group = (
+            world.within(self.mesh, summary.as_precedent().model_parallel_axes(self.mesh)) if is_local else world
+        )
         gatherer = (
-            OnRequest(world, self.parameters, self.shardings, self.accumulation, self.team.size == 1)
+            OnRequest(world, self.parameters, self.shardings, self.accumulation, self.model_group.size == 1)
             if is_local
             else Gatherer(world, self.parameters, self.shardings)
         )
@@ -46,7 +48,7 @@ class ShardedModel:
         self.plain = Plain(gatherer, summary, budget)
         self.requests = gatherer if isinstance(gatherer, OnRequest) else None  # under batch="local"
         fuser = Fuser(world.device, world.from_first(lambda: orders_for_onednn(world.device))) if compile else None
-        self.programs = Programs(self.team, world.rank, summary, self.groups, fuser, budget)
+        self.programs = Programs(self.model_group, world.rank, summary, self.groups, fuser, budget)
         self.is_compiled, self.told = compile, set[str]()  # what the user needs no more warning of
         self.origin = 0  # of the latest entry point or capture
 

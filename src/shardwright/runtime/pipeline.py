@@ -49,7 +49,7 @@ class Progress:
 class Pipeline(Stage):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        pieces, masks, loss = self.pieces, self._masks, self.pieces.turns.linear_loss()
+        pieces, masks, loss = self.pieces, self._masks, self.pieces.batching.linear_loss()
         self._loss = None if loss is None else (loss,)
         self._runs_ahead = [self._loss]  # which the copies for other sizes share
         self._reached = functools.cache(lambda outputs: pieces.reached(outputs, masks))
@@ -59,7 +59,7 @@ class Pipeline(Stage):
     def output_layout(self, value: Value) -> Layout:
         if value not in self.pieces.joined:
             return (
-                self.pieces.turns.layout(value)[1:]
+                self.pieces.batching.layout(value)[1:]
                 if value.node in self.pieces.strategies
                 else self.solution.layout(value)
             )
@@ -69,7 +69,7 @@ class Pipeline(Stage):
     def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
         return tuple(index for index in self.differentiable if grads[index] is not None)
 
-    def order_of_weights(self, team: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
+    def order_of_weights(self, model_group: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
         """The weights that move, and the layouts from which each stage's transfers follow."""
         reached = None if outputs is None else self._reached(outputs)
         moved = [value for value in self.pieces.weights if reached is None or value in reached]
@@ -80,7 +80,7 @@ class Pipeline(Stage):
         return {value: self._way(value) for value in self.pieces.weights if value in reached}
 
     def _find_way(self, value: Value) -> list[Layout]:
-        stored, home = self.pieces.turns.layout(value)[1:], self.pieces.home(value)
+        stored, home = self.pieces.batching.layout(value)[1:], self.pieces.home(value)
         way = [*(step.source for step in backward_path(stored, self.pieces.layout(value)[1:])), stored]
         held_by = {} if home is None else {self._axis: Held(home)}
         return [tuple(held_by.get(axis, x) for axis, x in enumerate(layout)) for layout in way]

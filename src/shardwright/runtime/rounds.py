@@ -26,7 +26,7 @@ class Rounds:
         self._pipeline, self._pieces, self._seed, self._given = pipeline, pipeline.pieces, seed, given
         self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
         self.sums: dict[Value, Sum] = {}  # of the weights' and the inputs' gradients
-        self._terms: dict[Value, list[Tensor]] = {}  # a running sum, or the deferred rows of each turn
+        self._terms: dict[Value, list[Tensor]] = {}  # a running sum, or the deferred rows of each micro-batch
         self._saved: dict[tuple[int, int], dict[Value, Any]] = {}
         self._delayed: dict[tuple[int, int], Callable[[], object]] = {}
         self._mail: dict[Message, list[Tensor | Arriving]] = {}
@@ -83,7 +83,7 @@ class Rounds:
         if message.chunk % stages != pipeline.stage:
             tensors: list[Any] = self._mail.pop(message)
             return [collectives.send(pipeline.line, x, message.chunk % stages) for x in tensors]
-        buffers = (pipeline.new(value, message.source.turn) for value in self._contents(message))
+        buffers = (pipeline.new(value, message.source.micro_batch) for value in self._contents(message))
         self._mail[message] = [collectives.receive(pipeline.line, x, message.source.chunk % stages) for x in buffers]
         return []
 
@@ -102,37 +102,43 @@ class Rounds:
             self._mail[Message(action, other)] = [tensors[value] for value in self._contents(Message(action, other))]
 
     def _forward(self, action: Action, keep: bool, join: bool) -> None:
-        pipeline, (_, chunk, turn) = self._pipeline, action
-        piece, program, arrived = pipeline.chunks[chunk], pipeline.program(chunk, turn), dict(self._collect(action))
-        given = [arrived[v] if v in arrived else self._source(v, turn) for v in piece.sources]
-        results, saved, _ = program.forward(self._seed._replace(turn=turn), {}, given)
+        pipeline, (_, chunk, micro_batch) = self._pipeline, action
+        piece, program, arrived = (
+            pipeline.chunks[chunk],
+            pipeline.program(chunk, micro_batch),
+            dict(self._collect(action)),
+        )
+        given = [arrived[v] if v in arrived else self._source(v, micro_batch) for v in piece.sources]
+        results, saved, _ = program.forward(self._seed._replace(micro_batch=micro_batch), {}, given)
         if keep:
-            self._saved[chunk, turn] = saved
+            self._saved[chunk, micro_batch] = saved
         count = len(piece.results) - len(self._pieces.links.get((chunk, self._pieces.tail), ()))
         self._hand_on(action, dict(zip(piece.results[:count], results, strict=False)))
         for value, x in zip(piece.results[count:], results[count:], strict=True) if join else ():
-            self._join(value, x, turn)
+            self._join(value, x, micro_batch)
 
-    def _source(self, value: Value, turn: int) -> Tensor:
+    def _source(self, value: Value, micro_batch: int) -> Tensor:
         """An input that needs a gradient is cut here. A chunk cuts the others by itself."""
         pipeline, whole = self._pipeline, self._given[value]
         if not value.node or not isinstance((layout := self._pieces.layout(value))[0], Split):
             return whole
-        return pipeline.rows(value, layout, whole.contiguous(), turn).reshape(pipeline.shape(value, layout, turn))
+        return pipeline.rows(value, layout, whole.contiguous(), micro_batch).reshape(
+            pipeline.shape(value, layout, micro_batch)
+        )
 
-    def _join(self, value: Value, x: Tensor, turn: int) -> None:
+    def _join(self, value: Value, x: Tensor, micro_batch: int) -> None:
         layout = self._pieces.joining(value)
-        if layout[0] == PARTIAL and turn:
+        if layout[0] == PARTIAL and micro_batch:
             self._terms[value][0].add_(x)
         elif layout[0] == PARTIAL:
             self._terms[value] = [x.to(precise(x.dtype), memory_format=torch.contiguous_format, copy=True)]
         elif isinstance(x, Deferred) and isinstance(layout[0], Split):
             self._terms.setdefault(value, []).append(x)
         elif isinstance(layout[0], Split):
-            if not turn:
+            if not micro_batch:
                 self.joined[value] = self._pipeline.new(value, None, layout=layout)
-            self._pipeline.put(value, self.joined[value], x, turn)
-        elif not turn:  # a chunk's result may show a source's memory
+            self._pipeline.put(value, self.joined[value], x, micro_batch)
+        elif not micro_batch:  # a chunk's result may show a source's memory
             self.joined[value] = x if isinstance(x, Deferred) else x.clone(memory_format=torch.contiguous_format)
 
     def _together(self, value: Value, terms: list[Tensor]) -> Tensor:
@@ -142,34 +148,40 @@ class Rounds:
 
         def make() -> Tensor:
             whole = pipeline.new(value, None, layout=layout)
-            for turn, x in enumerate(terms):
-                pipeline.put(value, whole, x, turn)
+            for micro_batch, x in enumerate(terms):
+                pipeline.put(value, whole, x, micro_batch)
             return whole
 
         return Deferred(pipeline.shape(value, layout, None), value.dtype, pipeline.device, make)
 
-    def _seed_of(self, value: Value, turn: int) -> Tensor | None:
+    def _seed_of(self, value: Value, micro_batch: int) -> Tensor | None:
         if (grad := self._seeds.get(value)) is None:
             return None
         pipeline, layout = self._pipeline, self._pieces.joining(value)
         if isinstance(layout[0], Split):
-            return pipeline.rows(value, layout, grad.contiguous(), turn).reshape(pipeline.shape(value, layout, turn))
-        return grad if layout[0] == PARTIAL or not turn else torch.zeros_like(grad)  # the first turn's was the one used
+            return pipeline.rows(value, layout, grad.contiguous(), micro_batch).reshape(
+                pipeline.shape(value, layout, micro_batch)
+            )
+        return (
+            grad if layout[0] == PARTIAL or not micro_batch else torch.zeros_like(grad)
+        )  # the first turn's was the one used
 
     def _backward(self, action: Action) -> None:
-        pipeline, (_, chunk, turn) = self._pipeline, action
-        piece, program, terms = pipeline.chunks[chunk], pipeline.program(chunk, turn), dict[Value, Tensor]()
+        pipeline, (_, chunk, micro_batch) = self._pipeline, action
+        piece, program, terms = pipeline.chunks[chunk], pipeline.program(chunk, micro_batch), dict[Value, Tensor]()
         for value, x in self._collect(action):
             terms[value] = terms[value] + x if value in terms else x
         joined = list(self._pieces.links.get((chunk, self._pieces.tail), ()))
         grads = [terms.pop(value, None) for value in piece.results[: len(piece.results) - len(joined)]]
-        grads += [self._seed_of(value, turn) for value in joined]
+        grads += [self._seed_of(value, micro_batch) for value in joined]
         wholes = dict(zip(program.sources, piece.sources, strict=True))
-        found, rest = program.begin_backward(self._saved.pop((chunk, turn)), grads, lambda v: self._sum(wholes[v]))
+        found, rest = program.begin_backward(
+            self._saved.pop((chunk, micro_batch)), grads, lambda v: self._sum(wholes[v])
+        )
         gradients = {wholes[value]: grad for value, grad in found.items()}
         self._hand_on(action, gradients)
         for value in gradients.keys() & self._given.keys():
-            rows = pipeline.rows(value, self._pieces.layout(value), self.total(value), turn)
+            rows = pipeline.rows(value, self._pieces.layout(value), self.total(value), micro_batch)
             rows.add_(gradients[value].reshape(rows.shape))
         if self._pieces.staging.zero_bubble:
-            self._delayed[chunk, turn] = rest
+            self._delayed[chunk, micro_batch] = rest

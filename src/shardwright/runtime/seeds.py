@@ -22,17 +22,19 @@ class Seeds:
         return torch.cuda.default_generators[self._device.index] if is_gpu else torch.default_generator
 
     @contextlib.contextmanager
-    def of_calls(self, team: World, is_random: bool, own: int | None = None) -> Iterator[list[Seed]]:
-        """For the ranks' one call, the first rank's. If each has its `own` among the team's calls, one for each."""
+    def of_calls(self, model_group: World, is_random: bool, own: int | None = None) -> Iterator[list[Seed]]:
+        """For the ranks' one call, the first rank's. If each has its `own` among the group's calls, one for each."""
         if not is_random:
-            yield [Seed(0, self.generator, [])] * team.size
+            yield [Seed(0, self.generator, [])] * model_group.size
             return
         number = _number(self.generator.get_state())
-        numbers = [int(_most(team, 0 if team.rank else number))] if own is None else team.gather(number)
+        numbers = (
+            [int(_most(model_group, 0 if model_group.rank else number))] if own is None else model_group.gather(number)
+        )
         seeds = [Seed(each, self.generator, []) for each in numbers]
         yield seeds
         # Others' code may draw or not, and a stage or an empty shard may have no part in it.
-        if [_most(team, bool(seed.drawn)) for seed in seeds][own or 0]:
+        if [_most(model_group, bool(seed.drawn)) for seed in seeds][own or 0]:
             self.have_drawn = True
             torch.rand((), device=self._device)
 

@@ -55,23 +55,30 @@ class Stage:
         count, rows = staging.micro_batches, graph.rows()
         assert count == 1 or (count - 1) * ((rows + count - 1) // count) < rows, "no micro-batch is empty"
         self._like = [0] * (count - 1) + [0 if count == 1 or rows % count == 0 else count - 1]
-        jobs = {turn: Jobs() for turn in self._like}
+        jobs = {micro_batch: Jobs() for micro_batch in self._like}
 
         def within(axes: tuple[int, ...]) -> Any:
             assert 0 not in axes, "micro-batches don't talk to each other"
             return groups(tuple(axis - 1 for axis in axes))
 
-        def lowered(piece: Piece, turn: int = 0, aliases: bool = True) -> Program:
-            return Program(piece.solution, turn * mesh.size + rank, within, jobs[turn], aliases)
+        def lowered(piece: Piece, micro_batch: int = 0, aliases: bool = True) -> Program:
+            return Program(piece.solution, micro_batch * mesh.size + rank, within, jobs[micro_batch], aliases)
 
-        def chunk(piece: Piece, turn: int) -> Chunk:
+        def chunk(piece: Piece, micro_batch: int) -> Chunk:
             return Chunk(
-                lowered(piece, turn), device, fuser, symbols, sums=pieces.sums(piece), zero_bubble=staging.zero_bubble
+                lowered(piece, micro_batch),
+                device,
+                fuser,
+                symbols,
+                sums=pieces.sums(piece),
+                zero_bubble=staging.zero_bubble,
             )
 
         self.chunks = {index: pieces.chunk(index) for index in range(self.stage, pieces.tail, staging.stages)}
         self._prologue, self._tail = pieces.prologue(self.stage), pieces.tail_piece()
-        self._programs: dict[Any, Any] = {(i, turn): chunk(p, turn) for i, p in self.chunks.items() for turn in jobs}
+        self._programs: dict[Any, Any] = {
+            (i, micro_batch): chunk(p, micro_batch) for i, p in self.chunks.items() for micro_batch in jobs
+        }
         self._programs["prologue"] = Executable(lowered(self._prologue), device, None, symbols)
         self._programs["tail"] = Executable(lowered(self._tail, aliases=False), device, None, symbols)
         self.numbers = self._programs["tail"].numbers
@@ -91,32 +98,38 @@ class Stage:
     def neighbours(self, chunk: int, later: bool) -> list[int]:
         return [link[later] for link in self._links if link[not later] == chunk]
 
-    def program(self, chunk: int, turn: int) -> Chunk:
-        return self._programs[chunk, self._like[turn]]
+    def program(self, chunk: int, micro_batch: int) -> Chunk:
+        return self._programs[chunk, self._like[micro_batch]]
 
-    def shape(self, value: Value, layout: Layout, turn: int | None) -> Shape:
-        """Of this rank's part in one micro-batch, or with no `turn`, in all together."""
+    def shape(self, value: Value, layout: Layout, micro_batch: int | None) -> Shape:
+        """Of this rank's part in one micro-batch, or with no `micro_batch`, in all together."""
         shape, layout = with_numbers((value.shape, layout), self.numbers)
         return local_shape(
-            shape, (REPLICATED, *layout[1:]) if turn is None else layout, self.pieces.mesh, (turn or 0, *self._here)
+            shape,
+            (REPLICATED, *layout[1:]) if micro_batch is None else layout,
+            self.pieces.mesh,
+            (micro_batch or 0, *self._here),
         )
 
     def new(
-        self, value: Value, turn: int | None, dtype: torch.dtype | None = None, layout: Layout | None = None
+        self, value: Value, micro_batch: int | None, dtype: torch.dtype | None = None, layout: Layout | None = None
     ) -> Tensor:
-        shape = self.shape(value, layout or self.pieces.layout(value), turn)
+        shape = self.shape(value, layout or self.pieces.layout(value), micro_batch)
         return torch.empty(shape, dtype=dtype or value.dtype, device=self.device)
 
-    def rows(self, value: Value, layout: Layout, together: Tensor, turn: int) -> Tensor:
+    def rows(self, value: Value, layout: Layout, together: Tensor, micro_batch: int) -> Tensor:
         """A view of one micro-batch's share, if the layout gives it one."""
         shape, layout = with_numbers((value.shape, layout), self.numbers)
         if not isinstance(layout[0], Split):
             return together
-        (view, positions), mine = factored(shape, splits(layout)), held(layout, self.pieces.mesh, (turn, *self._here))
+        (view, positions), mine = (
+            factored(shape, splits(layout)),
+            held(layout, self.pieces.mesh, (micro_batch, *self._here)),
+        )
         lengths = {positions[split]: len(indices) for split, indices in mine.items() if split != layout[0]}
         own, dim = mine[layout[0]], positions[layout[0]]
         return together.view([lengths.get(d, size) for d, size in enumerate(view)]).narrow(dim, own.start, len(own))
 
-    def put(self, value: Value, together: Tensor, x: Tensor, turn: int) -> None:
-        rows = self.rows(value, self.pieces.joining(value), together, turn)
+    def put(self, value: Value, together: Tensor, x: Tensor, micro_batch: int) -> None:
+        rows = self.rows(value, self.pieces.joining(value), together, micro_batch)
         rows.copy_(x.reshape(rows.shape))

@@ -24,8 +24,10 @@ class Candidates:
         self.uses = recipes.axis_uses(request, mesh)
         self.honoured: set[int] = set()  # the axes whose style the model can use
         self._wanted = wanted_splits(propagation) if any(use.style is recipes.tensor for use in self.uses) else {}
-        team = request.team_axes(mesh)
-        self._apart = {axis for axis in range(len(mesh.shape)) if propagation.graph.is_local and axis not in team}
+        model_group = request.model_parallel_axes(mesh)
+        self._apart = {
+            axis for axis in range(len(mesh.shape)) if propagation.graph.is_local and axis not in model_group
+        }
         # In another mode labels shift, and only those of products can be trusted.
         labels = {propagation.labels[node] for node in propagation.prepared.planned if node.op is not parameter}
         self._is_same_graph = request.precedent is not None and request.precedent.decisions.keys() == labels

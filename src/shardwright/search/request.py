@@ -71,7 +71,7 @@ class Request:
             return self.precedent.staging.axis if self.precedent.staging else None
         return self.recipe.get("pipeline", (None,))[0]
 
-    def team_axes(self, mesh: Mesh) -> tuple[int, ...]:
+    def model_parallel_axes(self, mesh: Mesh) -> tuple[int, ...]:
         """Under batch="local", the axes on which ranks divide one call. On the others each has its own."""
         dividing = {axis for style, axes in self.recipe.items() if style not in STYLES[:2] for axis in axes}
         dividing |= set(self.named_axes()) - {axis for style in STYLES[:2] for axis in self.recipe.get(style, ())}

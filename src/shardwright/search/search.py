@@ -95,9 +95,9 @@ def search(prepared: Prepared, request: Request) -> Outcome:
     best = ranked((trial for trial, _ in contenders), request.limit)[0]
     if not prepared.graph.plain and _staging_might_pay(best, request):
         if not request.is_staged and _is_short_of_memory(best, request):
-            in_turns = (Staged(trial.estimate.problem, blocks) for trial, _ in contenders)
+            micro_batched = (Staged(trial.estimate.problem, blocks) for trial, _ in contenders)
             contenders = _challenged(
-                contenders, [space for space in in_turns if space.has_rows_to_cut()], request.limit
+                contenders, [space for space in micro_batched if space.has_rows_to_cut()], request.limit
             )
         if is_open and not request.mesh:
             pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].propagation.has_experts)

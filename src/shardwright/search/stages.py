@@ -18,8 +18,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.lowering.policy import Policy
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging, possible_count
+from shardwright.pipeline.micro_batches import MicroBatches
 from shardwright.pipeline.timetable import head_start
-from shardwright.pipeline.turns import Turns
 from shardwright.search.elimination import Table
 from shardwright.search.parts import Parts, Priced
 from shardwright.search.problem import Cost, Problem
@@ -64,7 +64,7 @@ class Staged(Tradeoffs):
         self._offers = functools.cache(lambda chosen, regather: list(self._offer(self._priced(chosen), regather)))
         self._cuttings = functools.cache(self._cut)
         self._in_flight = min(self._stages, request.micro_batches or self._rows)
-        self._turns = request.micro_batches or min(self._rows, 4 * self._stages)  # as the solver is to assume
+        self._micro_batches = request.micro_batches or min(self._rows, 4 * self._stages)  # as the solver is to assume
         super().__init__(problem, blocks)
 
     def _regathers(self) -> tuple[bool, ...]:
@@ -84,12 +84,12 @@ class Staged(Tradeoffs):
     def time_weights(self, regather: bool, recomputed: int, exposure: float, selective: bool = False) -> Table:
         """Rows that go to ranks can't go to micro-batches, so another cut that is nearly as good is better."""
         weights = super().time_weights(regather, recomputed, exposure, selective)
-        weights[Cost.CROWDING] = CROWDED * self._turns**2
+        weights[Cost.CROWDING] = CROWDED * self._micro_batches**2
         return weights
 
     def _memory_weights(self, regather: bool, recomputed: int, selective: bool = False) -> Table:
         weights = super()._memory_weights(regather, recomputed) / self._stages
-        weights[[Cost.BLOCK_BYTES, Cost.BOUNDARY_BYTES, Cost.OTHER_BYTES]] *= self._in_flight / self._turns
+        weights[[Cost.BLOCK_BYTES, Cost.BOUNDARY_BYTES, Cost.OTHER_BYTES]] *= self._in_flight / self._micro_batches
         weights[Cost.SELECTIVE_BYTES] = 4 * weights[Cost.BLOCK_BYTES]  # where memory is short, these are what is kept
         return weights
 
@@ -117,8 +117,10 @@ class Staged(Tradeoffs):
         if self._rows < 2:
             return "the batch has one row", False
         strategies = problem.strategies(next(iter(self._found)))
-        turns = Turns(Solution(graph, problem.prices, strategies, rows=problem.propagation.row_cuts(strategies)), 2)
-        return turns.why_unsplit(), turns.linear_loss() is not None
+        batching = MicroBatches(
+            Solution(graph, problem.prices, strategies, rows=problem.propagation.row_cuts(strategies)), 2
+        )
+        return batching.why_unsplit(), batching.linear_loss() is not None
 
     def _counts(self, replicas: int) -> list[int]:
         """Of micro-batches. Those that give all replicas the same rows, and a few others in case there are none."""
@@ -152,9 +154,9 @@ class Staged(Tradeoffs):
             return [self._earlier.chunks]
         (costs, _, outputs, _), stages = self._priced(next(iter(self._found))), self._stages
         seconds = costs[:, Cost.COMPUTE] + costs[:, Cost.EXPOSED]
-        activations = (costs[:, Cost.BLOCK_BYTES] + costs[:, Cost.OTHER_BYTES]) / self._turns
+        activations = (costs[:, Cost.BLOCK_BYTES] + costs[:, Cost.OTHER_BYTES]) / self._micro_batches
         resting = costs[:, Cost.STATE_BYTES] + outputs
-        sizes = [resting + min(self._turns, stages - stage) * activations for stage in range(stages)]
+        sizes = [resting + min(self._micro_batches, stages - stage) * activations for stage in range(stages)]
         each = (n for n in CHUNKS_A_STAGE if n == 1 or 1 < stages <= len(seconds) / n)
         return list(dict.fromkeys(map(self._parts.cut, (*([seconds] * (stages * n) for n in each), sizes))))
 
@@ -185,8 +187,8 @@ class Staged(Tradeoffs):
             replays = (again * cost[Cost.REPLAY] + selective * cost[Cost.SELECTIVE_REPLAY]) @ members.T
             work = own[Cost.COMPUTE] + own[Cost.EXPOSED] + replays
             adding = own[Cost.STATE_BYTES] / STATE_COPIES / device.memory_bandwidth  # to the gradients' sums
-            each_turn = 2 * device.launch * (members @ priced.operators) + adding
-            each_turn += regather * 3 * own[Cost.REGATHER_EXPOSED]
+            each_micro_batch = 2 * device.launch * (members @ priced.operators) + adding
+            each_micro_batch += regather * 3 * own[Cost.REGATHER_EXPOSED]
             weights_travel = own[Cost.HIDEABLE] + regather * own[Cost.REGATHER_HIDEABLE]
 
             blocks = np.maximum(1, members.astype(float) @ are_blocks)
@@ -200,7 +202,7 @@ class Staged(Tradeoffs):
             for count, zero_bubble, keeps in self._schedules(priced.replicas):
                 rows = -(-self._rows // count)
                 ragged = count * -(-rows // priced.replicas) / -(-self._rows // priced.replicas)
-                busy = ragged * work * (1 if is_ahead or keeps else 4 / 3) + count * each_turn
+                busy = ragged * work * (1 if is_ahead or keeps else 4 / 3) + count * each_micro_batch
                 busy += np.maximum(0.0, count * weights_travel - COVER * busy) if regather else weights_travel
                 idle = (
                     (stages - 1)

@@ -55,7 +55,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
     reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
     staging, program = solution.staging, outcome.program
     is_divided = solution.mesh.size > (staging.stages if staging else 1)
-    packs = graph.is_local and not request.team_axes(solution.mesh) and not staging and not graph.plain
+    packs = graph.is_local and not request.model_parallel_axes(solution.mesh) and not staging and not graph.plain
     tokens = [str(Region(graph))] if packs and may_gain(graph) else []
 
     def stored(name: str, value: Value) -> Layout:

@@ -15,12 +15,12 @@ def even_order(real: Tensor, ranks: int) -> Tensor:
     return torch.where(is_reversed[:, None], rounds.flip(1), rounds).t().flatten()
 
 
-def dealt(x: Tensor, order: Tensor, dim: int, outer: int, rows: int) -> Tensor:
+def reordered(x: Tensor, order: Tensor, dim: int, outer: int, rows: int) -> Tensor:
     return x.unflatten(dim, (outer, rows, -1)).index_select(dim + 1, order).flatten(dim, dim + 2)
 
 
 def restored(x: Tensor, order: Tensor, dim: int, outer: int, rows: int) -> Tensor:
-    return dealt(x, order.argsort(), dim, outer, rows)
+    return reordered(x, order.argsort(), dim, outer, rows)
 
 
 @rule(even_order)
@@ -28,10 +28,10 @@ def even_order_rule(node: Node) -> Rule:
     return from_labels(node, [[None] * node["real"].ndim], [None])
 
 
-@rule(dealt, restored)
+@rule(reordered, restored)
 def reordering(node: Node) -> Rule:
-    """A rank can deal itself its own rows alone."""
-    x, dim, picks = node["x"], node["dim"], "picks" if node.op is dealt else None
+    """A rank can take its own rows alone."""
+    x, dim, picks = node["x"], node["dim"], "picks" if node.op is reordered else None
     whole = labelled(x, dim_names(x.ndim, whole=[dim]))
     rest = x.shape[dim] // (node["outer"] * node["rows"])
     picked = named(None, node["outer"]), named(picks, node["rows"]), named(None, rest)

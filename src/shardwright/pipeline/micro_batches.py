@@ -14,14 +14,14 @@ from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, data_lay
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.lowering.local import local_code
 from shardwright.lowering.solution import Solution
-from shardwright.lowering.staging import with_turns
+from shardwright.lowering.staging import with_micro_batches
 from shardwright.rules.strategy import Choice, Cut, Share, Strategy, make_strategy, unconnected_groups
 from shardwright.symbols import as_key
 
 
-class Turns:
+class MicroBatches:
     def __init__(self, solution: Solution, count: int) -> None:
-        self.graph, self.mesh = solution.graph, with_turns(solution.mesh, count)
+        self.graph, self.mesh = solution.graph, with_micro_batches(solution.mesh, count)
         self.strategies: dict[Node, Strategy] = {}
         self.tail: dict[Node, None] = {}
         self._lifted: dict[Hashable, Strategy | None] = {}

@@ -174,6 +174,54 @@ def with_buffers():
     compare([evaluating], FSDP, lambda: Net(nn.BatchNorm1d))
 
 
+def reading_before_the_step(model, net, rank):
+    optimizer, figures = torch.optim.SGD(net.parameters(), 0.1), []
+    usual(model.train(), own_rows(2)).backward()
+    if rank == 0:
+        figures += [p.norm().item() for p in net.parameters()]
+    optimizer.step()
+    optimizer.zero_grad()
+    return figures
+
+
+def reading_in_a_closure(model, net, rank):
+    """Lightning runs its training step and most hooks there."""
+    optimizer, figures = torch.optim.SGD(net.parameters(), 0.1), []
+
+    def closure():
+        optimizer.zero_grad()
+        usual(model.train(), own_rows(2)).backward()
+        if rank == 0:
+            figures.extend(p.norm().item() for p in net.parameters())
+
+    optimizer.step(closure)
+    optimizer.step(closure=closure)
+    optimizer.zero_grad()
+    return [figures, [p.norm().item() for p in net.parameters() if rank == 0]]
+
+
+def resetting_momentum_apart(model, net, rank):
+    """Each rank does it alone, as when one is very late."""
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+    for number in range(3):
+        usual(model.train(), own_rows(number)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for turn in range(dist.get_world_size() * (number == 0)):
+            for state in optimizer.state.values() if rank == turn else ():
+                state["momentum_buffer"].zero_()
+            dist.barrier()
+    return []
+
+
+@pytest.mark.parametrize(
+    "script",
+    [reading_before_the_step, reading_in_a_closure, resetting_momentum_apart],
+)
+def test_work_on_one_rank_around_an_optimizer_gives_ddps_numbers(ranks, script):
+    ranks(2).run(compare, [script], FSDP)
+
+
 def test_an_evaluation_on_one_rank_leaves_the_buffers_to_follow_ddp(ranks):
     ranks(2).run(with_buffers)
 

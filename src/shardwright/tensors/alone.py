@@ -153,7 +153,8 @@ def _store(contents: Contents) -> None:
     part, bounds = contents.sharding.cut(whole, local.dtype, local.device), bounds_of_write(whole)
     is_changed = not (bounds[0] <= original[1] and original[0] <= bounds[1])
     if is_changed or not torch.equal(part, local.reshape(part.shape)):
-        control.roll_call.await_lone_ranks()
+        if not step.is_running:  # which has waited already
+            control.roll_call.await_lone_ranks()
         local.data.copy_(part.view(local.shape))
     if is_changed:
         note_write(control, (), [whole])

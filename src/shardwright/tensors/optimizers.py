@@ -3,18 +3,21 @@
 import functools
 import gc
 import inspect
+import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwright import torch_private
 from shardwright.cost.update import piece_bytes
 from shardwright.tensors import alone
 from shardwright.tensors.aliases import Replaced
+from shardwright.tensors.arguments import Args, Kwargs
 from shardwright.tensors.sharded import ShardedTensor
 
 # For each optimizer, the state that has been sharded, and what shows that the state which has names is still there.
@@ -38,17 +41,50 @@ def _watch_steps() -> None:
     torch_private.keep_zero_unpartitioned(lambda x: isinstance(x, ShardedTensor))
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch_private.is_in_compiled_code():  # only then, since the mark holds for the whole class
+def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if is_compiled := torch_private.is_in_compiled_code():  # only then, since the mark holds for the whole class
         _leave_uncompiled(optimizer)
     _prepare(optimizer)
+    if is_compiled or not (len(args) > 1 or kwargs.get("closure")) or not _roll_calls(optimizer):
+        return None
+    if callable(closure := kwargs.get("closure")):
+        return args, {**kwargs, "closure": functools.partial(_outside_step, optimizer, closure)}
+    if len(args) > 1 and callable(args[1]) and not isinstance(args[1], Module):
+        return (args[0], functools.partial(_outside_step, optimizer, args[1]), *args[2:]), kwargs
+    return None
+
+
+def _outside_step(optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A closure is the script's own code, in which a rank may work alone. Lightning's has the whole training step."""
+    _leave_step()
+    result = closure(*args, **kwargs)
+    _enter_step(optimizer)
+    return result
+
+
+def _roll_calls(optimizer: Optimizer) -> list[Any]:
+    """Of the ranks that may each read its parameters alone."""
+    split = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, ShardedTensor))
+    return list({p.sharding.control.roll_call: None for p in split if p.writes.name and p.sharding.averaging})
+
+
+def _enter_step(optimizer: Optimizer) -> None:
+    for roll_call in () if torch_private.is_in_backward() else _roll_calls(optimizer):
+        roll_call.await_lone_ranks()
+    alone.step.is_running = True
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    alone.rejoin(itertools.chain(parameters, _state_tensors(optimizer)))
+
+
+def _leave_step() -> None:
+    alone.step.is_running = False
+    alone.lines_of_writes.clear()
 
 
 @torch_private.behind_graph_break
 def _prepare(optimizer: Optimizer) -> None:
     _move(optimizer)  # it may have been built from a list of the old parameters
-    alone.rejoin(p for group in optimizer.param_groups for p in group["params"])
-    alone.step.is_running = True
+    _enter_step(optimizer)
     if _sharded.get(optimizer) is not optimizer.state:  # load_state_dict replaces it
         _sharded[optimizer] = optimizer.state
         _named.pop(optimizer, None)
@@ -58,8 +94,7 @@ def _prepare(optimizer: Optimizer) -> None:
 @torch_private.behind_graph_break
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """Name the state, so that one rank can fetch it. Some optimizers make theirs anew in each step."""
-    alone.step.is_running = False
-    alone.lines_of_writes.clear()
+    _leave_step()
     count, witness = _named.get(optimizer, (None, []))
     if count == len(optimizer.state) and all(each() is not None for each in witness):
         return
@@ -73,6 +108,11 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _states(optimizer: Optimizer) -> list[tuple[ShardedTensor, dict[Any, Any]]]:
     return [(p, x) for p, x in optimizer.state.items() if isinstance(p, ShardedTensor) and isinstance(x, dict)]
+
+
+def _state_tensors(optimizer: Optimizer) -> Iterator[Any]:
+    for _, state in _states(optimizer):
+        yield from state.values()
 
 
 def _move(optimizer: Optimizer) -> None:

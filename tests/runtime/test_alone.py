@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import time
 from unittest import mock
@@ -214,9 +215,26 @@ def resetting_momentum_apart(model, net, rank):
     return []
 
 
+def saving_what_the_others_have_dropped(model, net, rank):
+    """As at the end of a script's `main`."""
+    optimizer, file = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9), io.BytesIO()
+    usual(model.train(), own_rows(2)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    halves = [p.detach() / 2 for p in net.parameters()]
+    if rank:
+        del optimizer, halves
+        gc.collect()
+    dist.barrier()
+    if rank:
+        return []
+    torch.save([halves, optimizer.state_dict()["state"]], file)
+    return torch.load(io.BytesIO(file.getvalue()), "cpu")
+
+
 @pytest.mark.parametrize(
     "script",
-    [reading_before_the_step, reading_in_a_closure, resetting_momentum_apart],
+    [reading_before_the_step, reading_in_a_closure, resetting_momentum_apart, saving_what_the_others_have_dropped],
 )
 def test_work_on_one_rank_around_an_optimizer_gives_ddps_numbers(ranks, script):
     ranks(2).run(compare, [script], FSDP)
@@ -369,6 +387,7 @@ def test_an_optimizer_and_a_scheduler_from_before_the_line_go_on(ranks, batch):
 def on_gpus():
     """Where DDP can't look for unused weights."""
     scripts = (evaluating, evaluating_unevenly, with_copies, averaging, swapping, merging_and_unmerging)
+    scripts += (reading_in_a_closure, saving_what_the_others_have_dropped)
     with (
         mock.patch.dict(globals(), own_rows=lambda step, rows=own_rows: rows(step).cuda()),
         mock.patch.dict(globals(), usual=lambda model, x: model(x, extra=True)[0].square().mean()),

@@ -86,6 +86,7 @@ class Control:
         self.meetings = 0  # at which all ranks had come to stay. Both counts are equal on all
         self.exchanges = 0
         self.roll_call: Any = None  # once there are threads that attend for a rank that is away
+        self.dropped: dict[int, Any] = {}  # shards that a rank which is behind may want, until all have met
         # Those in which a rank may be left waiting for another.
         self.groups: weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device] = weakref.WeakKeyDictionary()
         self.ending: str | None = None  # why the job can't go on
@@ -129,6 +130,7 @@ class Control:
         numbers = [Attendance.BOUND, digest(what), 0, failure is not None, digest(facts), number, ready, writes]
         while (found := self._exchange(what, numbers, queue[:ready]))[0][0].most != Attendance.BOUND:
             pass
+        self.dropped.clear()
         (_, doing, _, failed, known, span, all_ready, wrote), clashes = found
         if wrote.least != wrote.most:
             self.ending = (

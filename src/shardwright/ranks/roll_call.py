@@ -57,6 +57,7 @@ class RollCall:
             kinds, subjects, firsts = self._attend(Attendance.FREE, own, seconds)
             if kinds.least == kinds.most and subjects.least == subjects.most:
                 self.control.meetings += 1
+                self.control.dropped.clear()
                 return True
             # The first rank is the likeliest to have work of its own, after which it will join the others.
             if kinds.least != kinds.most or firsts == own:

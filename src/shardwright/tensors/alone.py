@@ -7,7 +7,6 @@ its results are plain. A write then goes to the rank's whole copy, and reaches i
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,15 +21,9 @@ from shardwright.ranks.roll_call import calling_lines
 from shardwright.tensors import fetching
 from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in
 from shardwright.tensors.fetching import Contents
+from shardwright.tensors.fetching import step as step
 
 MADE_FROM = "a tensor made from "
-
-
-class _Step(threading.local):
-    is_running = False  # an optimizer's has too many operators to meet for each
-
-
-step = _Step()
 # Where all ranks have written since the last step. A loop over the weights meets for its first alone.
 lines_of_writes: set[tuple[tuple[str, int], ...]] = set()
 _homes: Any = WeakIdKeyDictionary()  # of the parameters whose data has been replaced since all ranks last used them

@@ -40,6 +40,13 @@ named: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionar
 held: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()  # those with a `whole`
 
 
+class _Step(threading.local):
+    is_running = False  # an optimizer's has too many operators to meet for each
+
+
+step = _Step()
+
+
 class Contents(list[int]):
     """Of a sharded tensor and its aliases. Its one item is a count that goes up as each write begins and as it ends."""
 
@@ -47,6 +54,7 @@ class Contents(list[int]):
     fetcher: "Fetcher"
     local: Tensor
     sharding: Any
+    dropped: dict[int, "Contents"]  # its control's
     written: Any = None  # an event. The rest of the device's queue may itself be waiting for the asking rank
     whole: Tensor | None = None  # on the host
     original: Tensor | None = None  # bounds that sum up the shards, once this rank alone has written to `whole`
@@ -54,6 +62,13 @@ class Contents(list[int]):
     def __repr__(self) -> str:
         """Equal on ranks that have the same tensor at the same moment."""
         return repr((self.name and self.name[1], self[0]))
+
+    def __del__(self, step: _Step = step) -> None:  # globals may be gone at exit
+        """A rank that is behind may still read it, as when the others have left `main` while the first saves."""
+        if self.name and self.sharding.averaging and not step.is_running:
+            rest = type(self)(self)  # which keeps no model alive
+            rest.local, rest.written = self.local, self.written
+            self.dropped[self.name[1]] = rest
 
     def keep(self, whole: Tensor) -> None:
         self.whole, held[id(self)] = whole, self
@@ -114,6 +129,7 @@ class Fetcher:
         if x.sharding.split_axes and not (contents.name or x.partial or x._view):
             contents.name, contents.fetcher = (label, digest(key)), self
             contents.local, contents.sharding = torch_private.local_tensor(x), x.sharding
+            contents.dropped = x.sharding.control.dropped
             note_write([contents], x.device)
             named[contents.name[1]] = contents
 
@@ -134,8 +150,7 @@ class Fetcher:
                         self._ask(owner, contents, part := torch.empty(block.shape, dtype=dtype, device="cpu"))
                     block.copy_(part.reshape(block.shape))
             whole = whole.view(sharding.shape)
-        room = KEPT_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if sharding.averaging and sum(x.whole.nbytes for x in held.values() if x.whole is not None) < room:
+        if sharding.averaging and sum(x.whole.nbytes for x in held.values() if x.whole is not None) < _room():
             contents.keep(whole)
         return whole
 
@@ -178,7 +193,9 @@ class Fetcher:
             for index in itertools.count(1):
                 while not self._store.check([key := f"{self._rank}/{index}"]):
                     time.sleep(self._interval())
-                    if self._script_has_ended.is_set() and not self._lingers():
+                    if not self._script_has_ended.is_set():
+                        self._free_the_device()
+                    elif not self._lingers():
                         self._store.set(f"{self._rank}/gone", "")
                         return
                 link, *request = json.loads(self._take(key))
@@ -196,13 +213,30 @@ class Fetcher:
     def _copy(self, number: int, count: int, size: int) -> Tensor | str:
         """The shard's bytes, or why not."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while (contents := named.get(number)) is None or contents[0] < count:
+        while (contents := self._find(number)) is None or contents[0] < count:
             is_stuck = self._script_has_ended.is_set() or any(each.control.is_meeting for each in self.roll_calls)
             if (is_stuck and time.monotonic() > deadline - PATIENCE_SECONDS + 1) or time.monotonic() > deadline:
                 return "has dropped it" if contents is None else "has not made the same changes to it"
             time.sleep(BUSY_SECONDS)
         data = _on_host(contents).view(-1).view(torch.uint8) if contents[0] == count else None
         return "has gone on and changed it" if data is None or len(data) != size or contents[0] != count else data
+
+    def _find(self, number: int) -> Contents | None:
+        tables = named, *(each.control.dropped for each in self.roll_calls)
+        return next((found for table in tables if (found := table.get(number)) is not None), None)
+
+    def _free_the_device(self) -> None:
+        """Of what the script has dropped, perhaps to make room. What the host has no room for is lost."""
+        for dropped in [each.control.dropped for each in self.roll_calls if each.control.dropped]:
+            total = 0
+            for number, contents in dropped.copy().items():
+                total += contents.local.nbytes
+                if contents.local.is_cpu or number not in dropped:
+                    continue
+                if total < _room():
+                    contents.local, contents.written = _on_host(contents), None
+                else:
+                    dropped.pop(number, None)
 
     def _stand_in(self) -> None:
         with contextlib.suppress(RuntimeError, ShardwrightError):  # the job has failed, as the script will find
@@ -220,6 +254,10 @@ class Fetcher:
         is_needed = [each.may_be_needed() for each in self.roll_calls]
         is_asked = time.monotonic() < self._asked_at + ATTENTIVE_SECONDS
         return (any(is_needed) or is_asked) and not hasattr(sys, "last_value")
+
+
+def _room() -> float:
+    return KEPT_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _on_host(contents: Contents) -> Tensor:

@@ -240,6 +240,21 @@ def test_work_on_one_rank_around_an_optimizer_gives_ddps_numbers(ranks, script):
     ranks(2).run(compare, [script], FSDP)
 
 
+def evaluating_checkpoints(model, net, rank):
+    """All load each, and the first evaluates it."""
+    state, figures = copy.deepcopy(sw.full_state_dict(net)), []
+    for scale in (2, 3, 1):
+        net.load_state_dict({name: scale * x for name, x in state.items()})
+        if rank == 0:
+            with torch.no_grad():
+                figures.append(net.eval()(own_rows(2)))
+    return figures
+
+
+def test_writes_on_all_ranks_wait_for_a_lone_rank_each_time_round(ranks):
+    ranks(2).run(compare, [evaluating_checkpoints], FSDP)
+
+
 def test_an_evaluation_on_one_rank_leaves_the_buffers_to_follow_ddp(ranks):
     ranks(2).run(with_buffers)
 

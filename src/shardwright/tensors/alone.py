@@ -24,8 +24,8 @@ from shardwright.tensors.fetching import Contents
 from shardwright.tensors.fetching import step as step
 
 MADE_FROM = "a tensor made from "
-# Where all ranks have written since the last step. A loop over the weights meets for its first alone.
-lines_of_writes: set[tuple[tuple[str, int], ...]] = set()
+# Where all ranks have written since the last step, and to what. Each pass over the weights meets for its first alone.
+lines_of_writes: dict[object, set[str]] = {}
 _homes: Any = WeakIdKeyDictionary()  # of the parameters whose data has been replaced since all ranks last used them
 
 
@@ -45,14 +45,17 @@ def optional(operands: Iterable[Any]) -> list[Any]:
 
 def is_alone(split: Sequence[Any], action: object, writes: bool = False, seconds: float = PATIENCE_SECONDS) -> bool:
     """With tensors that have names."""
-    lines = tuple(calling_lines())
-    if writes and lines in lines_of_writes:
+    lines, label = tuple(calling_lines()), split[0].writes.name[0]
+    if writes and (labels := lines_of_writes.get((lines, action))) and label not in labels:
+        labels.add(label)
         rejoin(split)
         return False
     stamps = [(x.shape, x.writes, x.writes.original is None) for x in split]
+    lines_of_writes.pop((lines, action), None)
     if not split[0].writes.sharding.control.roll_call.all_are_here((lines, action, stamps), seconds):
         return True
-    lines_of_writes.update([lines] * writes)
+    if writes:
+        lines_of_writes[lines, action] = {label}
     rejoin(split)
     return False
 

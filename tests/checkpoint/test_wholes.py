@@ -51,6 +51,21 @@ def test_no_rank_holds_them_in_its_memory(ranks, tmp_path):
     ranks(2).run(save_a_large_model, tmp_path)
 
 
+def save_views_alone(folder):
+    def views(weight):
+        return [weight.T, weight.chunk(3)[1], weight[:, 2:]]
+
+    weight = (model := nn.Linear(8, 12)).weight.detach().clone()
+    sw.parallelize(model, (torch.ones(2, 8),), batch="local", **FSDP)
+    if dist.get_rank() == 0:
+        assert_same(fetched(views(model.weight.detach()), folder), views(weight), 0)
+    dist.barrier()
+
+
+def test_one_rank_saves_a_view_and_not_its_base(ranks, tmp_path):
+    ranks(2).run(save_views_alone, tmp_path)
+
+
 def fill_the_disk(folder):
     model = parallel(net(), **FSDP)
     world, keep = sharded_of(model).world, dist.get_rank() == 0

@@ -135,7 +135,7 @@ class Fetcher:
 
     def fetch(self, x: Any, purpose: object = None) -> Tensor:
         """The whole tensor, on the host. It may be kept for later reads, so it is not to be changed."""
-        return self.whole(x.writes)
+        return x._view.of(self.fetch(x._view.base)) if x._view else self.whole(x.writes)
 
     def whole(self, contents: Contents) -> Tensor:
         if contents.whole is not None:

@@ -328,6 +328,21 @@ def test_a_change_that_one_rank_keeps_stops_the_next_call(how):
         pool.run(keeping_a_change, how)
 
 
+def reading_a_gradient_alone():
+    model = twins(FSDP)[1]
+    usual(model, own_rows(0)).backward()
+    with pytest.raises(sw.ShardwrightError, match="rank 0 is about to use all of a sharded tensor"):
+        if dist.get_rank() == 0:
+            model.head.weight.grad.norm().item()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model(own_rows(1))
+
+
+def test_a_gradient_read_on_one_rank_is_named_as_the_cause():
+    with contextlib.closing(Pool(2)) as pool:
+        pool.run(reading_a_gradient_alone)
+
+
 def accumulating_unevenly(model, net, rank):
     figures = []
     for calls in (1 + rank, 4 - rank, 2):

@@ -133,9 +133,13 @@ class Control:
         self.dropped.clear()
         (_, doing, _, failed, known, span, all_ready, wrote), clashes = found
         if wrote.least != wrote.most:
-            self.ending = (
-                f"The ranks differ in {WRITTEN}. {SAME_WRITES}, and start the job again from its last checkpoint."
-            )
+            ending = f"The ranks differ in {WRITTEN}. {SAME_WRITES}, and start the job again from its last checkpoint."
+            if doing.least != doing.most and not failed.most:  # the likelier cause, as when only some have stepped
+                try:
+                    self._refuse_activities(what)
+                except ShardwrightError as error:
+                    ending = f"{error} {ending}"
+            self.ending = ending
             raise ShardwrightError(self.ending) from failure
         if failed.most:
             self._share_failure(failure)

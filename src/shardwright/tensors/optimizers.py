@@ -17,7 +17,7 @@ from shardwright import torch_private
 from shardwright.cost.update import piece_bytes
 from shardwright.tensors import alone
 from shardwright.tensors.aliases import Replaced
-from shardwright.tensors.arguments import Args, Kwargs
+from shardwright.tensors.arguments import Kwargs
 from shardwright.tensors.sharded import ShardedTensor
 
 # For each optimizer, the state that has been sharded, and what shows that the state which has names is still there.
@@ -41,7 +41,7 @@ def _watch_steps() -> None:
     torch_private.keep_zero_unpartitioned(lambda x: isinstance(x, ShardedTensor))
 
 
-def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Kwargs) -> tuple[tuple[Any, ...], Kwargs] | None:
     if is_compiled := torch_private.is_in_compiled_code():  # only then, since the mark holds for the whole class
         _leave_uncompiled(optimizer)
     _prepare(optimizer)

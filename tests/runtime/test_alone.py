@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import time
 from unittest import mock
@@ -174,6 +175,86 @@ def with_buffers():
     compare([evaluating], FSDP, lambda: Net(nn.BatchNorm1d))
 
 
+def reading_before_the_step(model, net, rank):
+    optimizer, figures = torch.optim.SGD(net.parameters(), 0.1), []
+    usual(model.train(), own_rows(2)).backward()
+    if rank == 0:
+        figures += [p.norm().item() for p in net.parameters()]
+    optimizer.step()
+    optimizer.zero_grad()
+    return figures
+
+
+def reading_in_a_closure(model, net, rank):
+    """Lightning runs its training step and most hooks there."""
+    optimizer, figures = torch.optim.SGD(net.parameters(), 0.1), []
+
+    def closure():
+        optimizer.zero_grad()
+        usual(model.train(), own_rows(2)).backward()
+        if rank == 0:
+            figures.extend(p.norm().item() for p in net.parameters())
+
+    optimizer.step(closure)
+    optimizer.step(closure=closure)
+    optimizer.zero_grad()
+    return [figures, [p.norm().item() for p in net.parameters() if rank == 0]]
+
+
+def resetting_momentum_apart(model, net, rank):
+    """Each rank does it alone, as when one is very late."""
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+    for number in range(3):
+        usual(model.train(), own_rows(number)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for turn in range(dist.get_world_size() * (number == 0)):
+            for state in optimizer.state.values() if rank == turn else ():
+                state["momentum_buffer"].zero_()
+            dist.barrier()
+    return []
+
+
+def saving_what_the_others_have_dropped(model, net, rank):
+    """As at the end of a script's `main`."""
+    optimizer, file = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9), io.BytesIO()
+    usual(model.train(), own_rows(2)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    halves = [p.detach() / 2 for p in net.parameters()]
+    if rank:
+        del optimizer, halves
+        gc.collect()
+    dist.barrier()
+    if rank:
+        return []
+    torch.save([halves, optimizer.state_dict()["state"]], file)
+    return torch.load(io.BytesIO(file.getvalue()), "cpu")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [reading_before_the_step, reading_in_a_closure, resetting_momentum_apart, saving_what_the_others_have_dropped],
+)
+def test_work_on_one_rank_around_an_optimizer_gives_ddps_numbers(ranks, script):
+    ranks(2).run(compare, [script], FSDP)
+
+
+def evaluating_checkpoints(model, net, rank):
+    """All load each, and the first evaluates it."""
+    state, figures = copy.deepcopy(sw.full_state_dict(net)), []
+    for scale in (2, 3, 1):
+        net.load_state_dict({name: scale * x for name, x in state.items()})
+        if rank == 0:
+            with torch.no_grad():
+                figures.append(net.eval()(own_rows(2)))
+    return figures
+
+
+def test_writes_on_all_ranks_wait_for_a_lone_rank_each_time_round(ranks):
+    ranks(2).run(compare, [evaluating_checkpoints], FSDP)
+
+
 def test_an_evaluation_on_one_rank_leaves_the_buffers_to_follow_ddp(ranks):
     ranks(2).run(with_buffers)
 
@@ -245,6 +326,21 @@ def keeping_a_change(how):
 def test_a_change_that_one_rank_keeps_stops_the_next_call(how):
     with contextlib.closing(Pool(2)) as pool:
         pool.run(keeping_a_change, how)
+
+
+def reading_a_gradient_alone():
+    model = twins(FSDP)[1]
+    usual(model, own_rows(0)).backward()
+    with pytest.raises(sw.ShardwrightError, match="rank 0 is about to use all of a sharded tensor"):
+        if dist.get_rank() == 0:
+            model.head.weight.grad.norm().item()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model(own_rows(1))
+
+
+def test_a_gradient_read_on_one_rank_is_named_as_the_cause():
+    with contextlib.closing(Pool(2)) as pool:
+        pool.run(reading_a_gradient_alone)
 
 
 def accumulating_unevenly(model, net, rank):
@@ -321,6 +417,7 @@ def test_an_optimizer_and_a_scheduler_from_before_the_line_go_on(ranks, batch):
 def on_gpus():
     """Where DDP can't look for unused weights."""
     scripts = (evaluating, evaluating_unevenly, with_copies, averaging, swapping, merging_and_unmerging)
+    scripts += (reading_in_a_closure, saving_what_the_others_have_dropped)
     with (
         mock.patch.dict(globals(), own_rows=lambda step, rows=own_rows: rows(step).cuda()),
         mock.patch.dict(globals(), usual=lambda model, x: model(x, extra=True)[0].square().mean()),

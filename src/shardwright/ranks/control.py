@@ -86,6 +86,7 @@ class Control:
         self.meetings = 0  # at which all ranks had come to stay. Both counts are equal on all
         self.exchanges = 0
         self.roll_call: Any = None  # once there are threads that attend for a rank that is away
+        self.dropped: dict[int, Any] = {}  # shards that a rank which is behind may want, until all have met
         # Those in which a rank may be left waiting for another.
         self.groups: weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device] = weakref.WeakKeyDictionary()
         self.ending: str | None = None  # why the job can't go on
@@ -129,11 +130,16 @@ class Control:
         numbers = [Attendance.BOUND, digest(what), 0, failure is not None, digest(facts), number, ready, writes]
         while (found := self._exchange(what, numbers, queue[:ready]))[0][0].most != Attendance.BOUND:
             pass
+        self.dropped.clear()
         (_, doing, _, failed, known, span, all_ready, wrote), clashes = found
         if wrote.least != wrote.most:
-            self.ending = (
-                f"The ranks differ in {WRITTEN}. {SAME_WRITES}, and start the job again from its last checkpoint."
-            )
+            ending = f"The ranks differ in {WRITTEN}. {SAME_WRITES}, and start the job again from its last checkpoint."
+            if doing.least != doing.most and not failed.most:  # the likelier cause, as when only some have stepped
+                try:
+                    self._refuse_activities(what)
+                except ShardwrightError as error:
+                    ending = f"{error} {ending}"
+            self.ending = ending
             raise ShardwrightError(self.ending) from failure
         if failed.most:
             self._share_failure(failure)

@@ -7,7 +7,6 @@ its results are plain. A write then goes to the rank's whole copy, and reaches i
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,17 +21,11 @@ from shardwright.ranks.roll_call import calling_lines
 from shardwright.tensors import fetching
 from shardwright.tensors.arguments import Args, Kwargs, mapped, tensors_in
 from shardwright.tensors.fetching import Contents
+from shardwright.tensors.fetching import step as step
 
 MADE_FROM = "a tensor made from "
-
-
-class _Step(threading.local):
-    is_running = False  # an optimizer's has too many operators to meet for each
-
-
-step = _Step()
-# Where all ranks have written since the last step. A loop over the weights meets for its first alone.
-lines_of_writes: set[tuple[tuple[str, int], ...]] = set()
+# Where all ranks have written since the last step, and to what. Each pass over the weights meets for its first alone.
+lines_of_writes: dict[object, set[str]] = {}
 _homes: Any = WeakIdKeyDictionary()  # of the parameters whose data has been replaced since all ranks last used them
 
 
@@ -52,14 +45,17 @@ def optional(operands: Iterable[Any]) -> list[Any]:
 
 def is_alone(split: Sequence[Any], action: object, writes: bool = False, seconds: float = PATIENCE_SECONDS) -> bool:
     """With tensors that have names."""
-    lines = tuple(calling_lines())
-    if writes and lines in lines_of_writes:
+    lines, label = tuple(calling_lines()), split[0].writes.name[0]
+    if writes and (labels := lines_of_writes.get((lines, action))) and label not in labels:
+        labels.add(label)
         rejoin(split)
         return False
     stamps = [(x.shape, x.writes, x.writes.original is None) for x in split]
+    lines_of_writes.pop((lines, action), None)
     if not split[0].writes.sharding.control.roll_call.all_are_here((lines, action, stamps), seconds):
         return True
-    lines_of_writes.update([lines] * writes)
+    if writes:
+        lines_of_writes[lines, action] = {label}
     rejoin(split)
     return False
 
@@ -153,7 +149,8 @@ def _store(contents: Contents) -> None:
     part, bounds = contents.sharding.cut(whole, local.dtype, local.device), bounds_of_write(whole)
     is_changed = not (bounds[0] <= original[1] and original[0] <= bounds[1])
     if is_changed or not torch.equal(part, local.reshape(part.shape)):
-        control.roll_call.await_lone_ranks()
+        if not step.is_running:  # which has waited already
+            control.roll_call.await_lone_ranks()
         local.data.copy_(part.view(local.shape))
     if is_changed:
         note_write(control, (), [whole])

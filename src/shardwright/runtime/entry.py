@@ -59,7 +59,7 @@ class EntryPoint:
         return self._own_forward or type(self.module).forward.__get__(self.module)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_capturing():
+        if is_capturing() or (self.local and self.sharded.plain.only_reads):
             return self.forward(*args, **kwargs)
         if self.world.device.type == "cpu":
             keep_freed_memory()

@@ -108,14 +108,20 @@ class Plain:
 
     def _room(self) -> float:
         """For whole weights. It is the same on all ranks. Under the user's limit, training may need all there is."""
-        request = self._summary.request
-        if request.memory and torch.is_grad_enabled():
-            return 0
-        return KEPT_SHARE * (request.limit - sum(self._summary.figures.memory.values()))
+        return 0 if self._summary.request.memory and torch.is_grad_enabled() else self._spare
+
+    @functools.cached_property
+    def _spare(self) -> float:
+        return KEPT_SHARE * (self._summary.request.limit - sum(self._summary.figures.memory.values()))
 
     def _regathers(self) -> bool:
         """Or else a weight is kept until the outermost call returns, and for backward."""
-        return self._summary.policy.regather or self._all_bytes > self._room()
+        return (self._summary.policy.regather and torch.is_grad_enabled()) or self._all_bytes > self._room()
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether a submodule's call would leave nothing to drop, save or count, as in generation."""
+        return self._depth > 0 and not (torch.is_grad_enabled() or self._budget.is_counting or self._regathers())
 
     @functools.cached_property
     def _all_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """A rank's own call runs on its distinct tokens that matter, and every number stays the plain model's."""
 
+import contextlib
 import copy
 import random
 
@@ -224,6 +225,28 @@ def compare_beside_nan():
 
 def test_a_nan_stays_out_of_a_row_that_nothing_reads(ranks):
     ranks(1).run(compare_beside_nan)
+
+
+def compare_generation(options):
+    plain, ids = (
+        llama(num_hidden_layers=4).double().eval(),
+        torch.arange(3, 35).view(2, 16).repeat_interleave(3, 0) % 29 + dist.get_rank(),
+    )
+    mask = torch.ones_like(ids).index_fill(1, torch.arange(3), 0).index_fill(0, torch.arange(3), 1)
+    model, found = parallel(copy.deepcopy(plain), {"input_ids": ids, "labels": ids}, batch="local", **options), []
+    for each in (model, model, plain):
+        torch.manual_seed(0)
+        with Shapes() if found else contextlib.nullcontext() as shapes:
+            settings = {"max_new_tokens": 2 + dist.get_rank(), "do_sample": True, "pad_token_id": 0}
+            made = each.generate(ids, attention_mask=mask, return_dict_in_generate=True, output_logits=True, **settings)
+        found.append((made.sequences, made.logits, made.cache.layers[0].keys, shapes and shapes.flops))
+    assert_same(found[1][:3], found[2][:3], 1e-5)
+    return found[1][3] / found[2][3]
+
+
+@pytest.mark.parametrize("options", [FSDP, {"recipe": {"data": "dp"}}])
+def test_generation_reads_a_prompt_once_and_samples_the_same(ranks, options):
+    assert max(ranks(2).run(compare_generation, options)) < 0.5
 
 
 def explained(end, step):

@@ -16,6 +16,7 @@ from shardwright.rules.strategy import cut_for
 from shardwright.symbols import as_key, example, simplified
 
 MOST_COMPARED = 8  # numbers for each token in one value, which the host reads to find equal prefixes
+MOST = 0.7  # of the arithmetic. More than a shallow model's last layer, whose padding even a cache doesn't need
 
 
 class Dims(NamedTuple):
@@ -62,7 +63,7 @@ class Region:
         if any(value in made for value, _ in self.entries()):  # which may bring stand-ins in
             self.nodes, self._needs = self._partly_needed(alike, has_own_stand_ins=True)
         self.obstacle = ""  # to leaving padding out
-        if 2 * _flops(self.nodes) <= _flops(alike):
+        if _flops(self.nodes) <= MOST * _flops(alike):
             self.nodes, self.obstacle = self._before_mixing(alike), self._reader_of_padding(alike)
         self.attention = [node for node in self.nodes if node.op is attention]
         self.is_causal = all(node["causal"] for node in self.attention)

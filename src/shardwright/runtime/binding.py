@@ -49,6 +49,7 @@ class Binding:
         ]
         used = self.executable.ways(self.executable.differentiable)
         self._unused = [value for value in self.parameters if value.requires_grad and value not in used]
+        self.is_pure = not (self.executable.is_random or graph.updates or capture.settings)
         self.are_whole = [sharding is None for sharding in self._outputs]
 
     @functools.cached_property

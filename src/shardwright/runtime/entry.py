@@ -59,8 +59,10 @@ class EntryPoint:
         return self._own_forward or type(self.module).forward.__get__(self.module)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_capturing() or (self.local and self.sharded.plain.only_reads):
+        if is_capturing():
             return self.forward(*args, **kwargs)
+        if self.local and self.sharded.plain.only_reads:
+            return self.local.while_reading(self, self.forward, args, kwargs)
         if self.world.device.type == "cpu":
             keep_freed_memory()
         sharded = self.sharded

@@ -4,8 +4,8 @@ The ranks of a model-parallel group divide a call between them, and serve their 
 their gradients pass between groups. If the groups' programs wouldn't pass those in one order, all run plain Python.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,16 @@ from shardwright.tensors.sharded import ShardedTensor
 
 SAME_CALLS = "Call the same models in the same order on every rank"
 TOO_LARGE = 2**48  # above the digest of any order
+
+
+class Stateless(NamedTuple):
+    """A call that does what one with a stateful argument would."""
+
+    kwargs: dict[str, Any]
+    finish: Callable[[Any], Any]  # from its result to the other's, or to None if it can't stand for that after all
+
+
+STATELESS: list[Callable[[nn.Module, dict[str, Any]], Stateless | None]] = []
 
 
 class Entry(Caller, Protocol):
@@ -84,6 +94,19 @@ class LocalCalls:
         if not binding or not binding.fits:
             return self._sharded.plain.run(call)
         return self._in_turns(entry, [call], [binding], None)
+
+    def while_reading(self, entry: Entry, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Plain Python that has the weights whole. A program would draw other random numbers than it does."""
+        for rewrite in STATELESS:
+            if (same := rewrite(entry.module, kwargs)) and self._model_group.size == 1:
+                plain, call = self._sharded.plain, Call(forward, args, same.kwargs)
+                binding = entry.binding_for(call)
+                if binding and binding.fits and binding.is_pure:
+                    plain.write_back()
+                    weights = [plain.read(name).detach().to(dtype) for name, dtype, _ in binding.gathered]
+                    if (result := same.finish(self._in_turns(entry, [call], [binding], weights or None))) is not None:
+                        return result
+        return forward(*args, **kwargs)
 
     def is_alone(self, *subject: object) -> bool:
         """For an evaluation, which the others need not make."""

@@ -45,7 +45,7 @@ class Plain:
         self._depth = 0
         self._gathered: dict[int, Gathered] = {}  # by the parameter
         self._whole_bytes: dict[int, int] = {}  # by the parameter
-        self._has_shards = False
+        self._has_shards, self._holders = False, dict[str, nn.Module]()
         self.noted: list[tuple[Tensor, GradientEdge]] | None = None  # in a replay, which calls no program
 
     @property
@@ -57,6 +57,7 @@ class Plain:
         for x in module.parameters(recurse=False):
             self._whole_bytes[id(x)] = x.numel() * x.itemsize
             self._has_shards |= isinstance(x, ShardedTensor) and bool(x.sharding.split_axes)
+        self._holders |= dict.fromkeys(names.values(), module)
         torch_private.on_reading_parameter(module, lambda key, x: self._whole(module, key, names.get(key), x))
 
     def run(self, call: Call, together: bool = False) -> Any:
@@ -94,6 +95,10 @@ class Plain:
             yield self.noted
         finally:
             self.noted = None
+
+    def read(self, name: str) -> Tensor:
+        """As the running code would."""
+        return getattr(self._holders[name], name.rpartition(".")[2])
 
     def write_back(self) -> None:
         """What plain code has done to a weight, before a program reads its shards."""

@@ -1,7 +1,9 @@
 """Mixtures of experts under every way to divide them, and the mistakes that other libraries have made with them."""
 
+import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from shardwright.lowering.program import Program
 from shardwright.ops import dispatch, experts, grouped
 from shardwright.rules.experts import mixture
 from tests.rules.harness import prepared_for, solutions
+from tests.runtime.small import assert_same, gradients, parallel
 from tests.support.compare import (
     assert_parallel_matches,
     assert_simulated_matches,
@@ -169,6 +172,27 @@ def test_the_plan_shows_what_it_assumes(tmp_path):
     model, x = built()
     sw.plan(model, (x, EVEN), cluster=compute_bound(3), **TRAVELLING).save(tmp_path / "plan.json")
     assert "tokens spread evenly over the experts" in sw.Plan.load(tmp_path / "plan.json").explain()
+
+
+def accumulate(options):
+    """Returns how often a gradient was made in its sum's memory."""
+    torch.manual_seed(0)
+    plain, lean = Mixture().double(), torch.tensor([0.0, 0, 0, 0, -99])  # the last expert gets no token
+    calls = [{"x": torch.randn(4, 3, 8).double(), "lean": lean} for _ in range(3)]
+    model = parallel(copy.deepcopy(plain), calls[0], **options)
+    with mock.patch.object(grouped, "outer", wraps=grouped.outer) as outer:
+        for number, inputs in enumerate(calls):
+            with model.no_sync() if number < 2 else contextlib.nullcontext():
+                model(**inputs).sin().sum().backward()
+    for inputs in calls:
+        plain(**inputs).sin().sum().backward()
+    assert_same(gradients(model), gradients(plain))
+    return sum(isinstance(call.args[-1], torch.Tensor) for call in outer.call_args_list)
+
+
+@pytest.mark.parametrize("options", [{"batch": "local", "recipe": {"data": "dp"}}, {"recipe": {"expert": "ep"}}])
+def test_accumulating_adds_to_the_experts_gradients_in_place(ranks, options):
+    assert ranks(2).run(accumulate, options)[0] > 0 or "expert" in options["recipe"]  # whose ranks may replicate some
 
 
 def balanced_mixtral():

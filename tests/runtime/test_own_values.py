@@ -147,7 +147,7 @@ WRITES = {
     "a learning rate": lambda model, own: torch.optim.AdamW(model.parameters(), lr=own).step(),
     "a tensor": lambda model, own: model.head.weight.grad.mul_(torch.tensor(own)),
     "values": lambda model, own: model.head.weight.data.copy_(torch.full((5, 6), own)),
-    "on one rank": lambda model, own: own > 1 or model.head.weight.data.zero_(),
+    "on one rank": lambda model, own: own > 1 or model.head.weight.data.add_(1),
 }
 
 

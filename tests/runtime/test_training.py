@@ -219,7 +219,7 @@ def long_run():
         model(**batch(rows=6))["loss"].backward()  # a new size, whose capture adds no product
     assert any(event.name == "prepare to call the model" for event in profile.events())
     assert any(event.name.startswith("all_gather over dp for ") for event in profile.events())
-    products = [event.cpu_parent.name for event in profile.events() if event.name == "aten::mm"]
+    products = [event.cpu_parent.name for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
     assert sorted(products) == ["down"] * 3 + ["head"] * 3 + ["up"] * 3
 
 

@@ -1,6 +1,7 @@
 """Backwards that add to earlier gradients as they go, and that may leave the rest of a reduction to a later one."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.graph.ir import Node, Routine, Value, users
+from shardwright.graph.ir import Node, Op, Routine, Value, parameters, users
 from shardwright.lowering.program import BackwardPhase, finishing
 
 aten = torch.ops.aten
@@ -37,11 +38,20 @@ def add_product(total: Sum, left: Tensor, right: Tensor, transposed: bool) -> Te
     return total.tensor
 
 
+def add_by(total: Sum, *args: Any, op: Op, shape: Sequence[int]) -> Tensor:
+    """For a step that can add its result `into` a tensor."""
+    if total.is_empty:
+        return add_to(total, op(*args))
+    op(*args, into=total.tensor.view(shape))
+    return total.tensor
+
+
 def put_back(total: Sum, reduced: Tensor) -> Tensor:
     return total.tensor.copy_(reduced.reshape(total.tensor.shape))
 
 
-vars(add_to)["in_place"] = vars(add_product)["in_place"] = vars(put_back)["in_place"] = True  # for liveness
+for _op in (add_to, add_product, add_by, put_back):
+    vars(_op)["in_place"] = True  # for liveness
 
 
 class Additions:
@@ -67,10 +77,18 @@ class Additions:
         if fuses and maker and maker.op is aten.mm.default and is_own:
             self.becomes |= {node: [] for node in chain}
             self.becomes[maker] = [Node(add_product, (total, *maker.args, transposed), {}, [result], maker.module)]
+        elif fuses and maker and is_own and not chain and _adds_into(maker.op):
+            self.becomes[maker] = [
+                Node(add_by, (total, *maker.args), {"op": maker.op, "shape": term.shape}, [result], maker.module)
+            ]
         else:
             place = self.becomes[self._makers[term]] if term in self._makers else self.first
             place.append(Node(add_to, (total, term), {}, [result]))
         return result
+
+
+def _adds_into(op: Op) -> bool:
+    return isinstance(op, functools.partial) and "into" in parameters(op.func)
 
 
 def _keeps(node: Node) -> bool:

@@ -104,10 +104,15 @@ class Experts:
         rows = self._product(pairs, grad, "up", up, backward=True)
         return grouped.sum_rows(rows, pairs.tokens, len(x)).to(x.dtype)
 
-    def matrix_gradient(self, pairs: Pairs, operand: Tensor, grad: Tensor, name: str) -> Tensor:
+    def matrix_gradient(
+        self, pairs: Pairs, operand: Tensor, grad: Tensor, name: str, into: Tensor | None = None
+    ) -> Tensor:
         rows = operand.index_select(0, pairs.tokens) if name == "up" else operand
         left, right = (grad, rows) if self.transposed[name] else (rows, grad)
-        return pairs.own_part(grouped.outer(left, right, pairs.runs))
+        if not pairs.replicas:
+            return grouped.outer(left, right, pairs.runs, into)
+        own = pairs.own_part(grouped.outer(left, right, pairs.runs))
+        return own if into is None else into.add_(own)
 
     def bias_gradient(self, pairs: Pairs, grad: Tensor, name: str) -> Tensor:
         count = len(grad) if name == "up" or self.adds_last_bias else 0

@@ -42,13 +42,18 @@ def product(rows: Tensor, matrices: Tensor, runs: Runs) -> Tensor:
     return result
 
 
-def outer(left: Tensor, right: Tensor, runs: Runs) -> Tensor:
-    """For each group, [rows, k] transposed by [rows, n]. A group with no rows gets zeros."""
+def outer(left: Tensor, right: Tensor, runs: Runs, into: Tensor | None = None) -> Tensor:
+    """For each group, [rows, k] transposed by [rows, n]. One with no rows gets zeros. It may add `into` a sum."""
     if _is_one_launch(left, left.shape[1], right.shape[1]):
         result = torch_private.grouped_mm(left.contiguous().T, right.contiguous(), runs.ends)
         for group in (group for group, count in enumerate(runs.counts) if not count):
             result[group] = 0  # which the kernel may leave unwritten
-        return result
+        return result if into is None else into.add_(result)
+    if into is not None:
+        for (a, b), total in zip(runs.split(left, right), into, strict=True):
+            if len(a):
+                total.addmm_(a.T, b)
+        return into
     result = left.new_empty(len(runs.counts), left.shape[1], right.shape[1])
     for (a, b), out in zip(runs.split(left, right), result, strict=True):
         torch.mm(a.T, b, out=out)

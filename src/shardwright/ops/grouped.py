@@ -52,7 +52,7 @@ def outer(left: Tensor, right: Tensor, runs: Runs, into: Tensor | None = None) -
     if into is not None:
         for (a, b), total in zip(runs.split(left, right), into, strict=True):
             if len(a):
-                total.addmm_(a.T, b)
+                torch.addmm(total, a.T, b, out=total)
         return into
     result = left.new_empty(len(runs.counts), left.shape[1], right.shape[1])
     for (a, b), out in zip(runs.split(left, right), result, strict=True):

@@ -55,7 +55,7 @@ def classifier():
     model = transformers.BertForSequenceClassification(config)
     is_real = torch.arange(256) < torch.tensor(LENGTHS)[:, None]
     batch = {
-        "input_ids": torch.randint(16384, (8, 256)),
+        "input_ids": torch.randint(16384, (8, 256), generator=torch.Generator().manual_seed(0)),
         "attention_mask": is_real.long(),
         "labels": torch.arange(8) % 2,
     }

@@ -140,7 +140,8 @@ class Classifier(torch.nn.Module):
         self.net = transformers.AutoModelForSequenceClassification.from_config(config).eval()
 
     def forward(self, ids, keys, labels):
-        return self.net(ids.masked_fill(~keys, 37), attention_mask=keys.long()).logits
+        logits = self.net(ids.masked_fill(~keys, 37), attention_mask=keys.long()).logits
+        return F.cross_entropy(logits, ids[:, 0] % 2)
 
 
 def share_of_arithmetic(kind):

@@ -71,8 +71,14 @@ class Scores(torch.autograd.Function):
         return grad[:, None] * weight[targets], torch.zeros_like(weight).index_add_(0, targets, grad[:, None] * x), None
 
 
+class Undeclared(Scores):
+    pass
+
+
+ROW_WISE_FUNCTIONS[Scores] = (0, 2)
+
+
 def by_function(model, x, labels):
-    ROW_WISE_FUNCTIONS[Scores] = (0, 2)
     x, labels = x[:, :-1], labels[:, 1:]
     scores, norms = Scores.apply(x.reshape(-1, WIDTH), model.head.weight, labels.clamp(min=0).reshape(-1))
     return [each.view(labels.shape).masked_fill(labels < 0, 0) for each in (scores, norms.detach())]
@@ -80,7 +86,7 @@ def by_function(model, x, labels):
 
 def by_selection(model, x, labels):
     mask = labels >= 0
-    scores, norms = Scores.apply(x[mask], model.head.weight, labels[mask])
+    scores, norms = Undeclared.apply(x[mask], model.head.weight, labels[mask])
     return [each.new_zeros(mask.shape).masked_scatter(mask, each) for each in (scores, norms.detach())]
 
 

@@ -60,7 +60,8 @@ def as_one_operator(
         Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
     )
     recorder.note(function, tensors, {}, results := torch_private.tree_tensors(result))
-    if symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors)):
+    sizes = symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors))
+    if sizes and not any(map(torch_private.is_from_data, sizes)):  # those are known only as it runs
         check = _result_check(function, tensors)
         key = cls, str(spec), repr(others), str(shapes)
         recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])

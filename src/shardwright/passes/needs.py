@@ -85,9 +85,12 @@ class Needs:
         if node.op is attention and index in (1, 2):
             keys = self.keys_of(node)
             return frozenset([self._flags.reshaped(keys, (keys.shape[0], 1, keys.shape[1], 1))]) if keys else None
+        # Flags for whole rows, as a classifier's labels give, say less than the tokens that are pooled.
+        is_by_row = operand.ndim == 3 and all(as_key(size) == 1 for flags in need or () for size in flags.shape[1:])
+        if (not need or is_by_row) and (chosen := self._weighted(node, index) or self._picked(node, index)):
+            return self._leading(chosen, operand)
         if not need:
-            chosen = self._weighted(node, index) or self._picked(node, index)
-            return self._leading(chosen, operand) if chosen else None
+            return None
         moved = [self._through(node, index, result, flags) for flags in need]
         return frozenset(filter(None, moved)) if all(moved) else None
 

@@ -8,10 +8,10 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.backend.codegen import to_function
-from shardwright.graph.ir import Routine, Steps, Value, op_name
+from shardwright.graph.ir import Routine, Steps, Value, as_rows, op_name
 from shardwright.lowering.packed import with_packed_rows
 from shardwright.lowering.program import Program
-from shardwright.lowering.rows import as_rows, put_results, put_rows, take_rows
+from shardwright.lowering.rows import put_results, put_rows, take_rows
 from tests.lowering.test_padding import LOSSES, Padded, batch
 from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
 from tests.support.compare import solution_for

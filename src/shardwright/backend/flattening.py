@@ -1,11 +1,9 @@
 """Keep tokens in one dimension from one product to the next, as each reshape between them costs the host a call."""
 
-import math
-
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Routine, Value, is_elementwise
+from shardwright.graph.ir import Node, Routine, Value, as_rows, is_elementwise
 from shardwright.ops.rms_norm import rms_norm_backward
 from shardwright.symbols import as_key
 
@@ -19,7 +17,7 @@ def with_flat_tokens(routine: Routine) -> tuple[Routine, dict[Value, Node]]:
     def flat(x: Value) -> Value:
         if x.ndim < 2 or x in views:
             return views[x].operands[0] if x.ndim > 1 else x
-        matrix = _as_matrix(x)
+        matrix = as_rows(x)
         nodes.append(Node(RESHAPE, (x, matrix.shape), {}, [matrix], node.module))
         return matrix
 
@@ -29,7 +27,7 @@ def with_flat_tokens(routine: Routine) -> tuple[Routine, dict[Value, Node]]:
         if node.op is RESHAPE and node.operands and as_key(node.args[0].shape) == as_key(node.result.shape):
             nodes.append(node.calling(torch.ops.aten.alias.default, node.args[:1], {}))
         elif not views.keys().isdisjoint(node.operands) and _is_by_token(node):
-            results = [_as_matrix(x) if x.ndim > 1 else x for x in node.results]
+            results = [as_rows(x) if x.ndim > 1 else x for x in node.results]
             nodes.append(node.calling(node.op, *node.arguments(flat)))
             nodes[-1].results = tuple(results)
             for matrix, x in zip(results, node.results, strict=True):
@@ -52,10 +50,6 @@ def _is_view_of_matrix(node: Node) -> bool:
     if node.op is not RESHAPE or not node.operands or not node.result.dtype.is_floating_point:
         return False
     return node.result.ndim > 2 and as_key(node.args[0].shape[1:]) == as_key(node.result.shape[-1:])
-
-
-def _as_matrix(x: Value) -> Value:
-    return Value((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
 
 
 def _is_by_token(node: Node) -> bool:

@@ -221,6 +221,19 @@ def needed(nodes: list[Node], outputs: Iterable[Value]) -> list[Node]:
     return kept[::-1]
 
 
+def as_rows(value: Value) -> Value:
+    return Value((math.prod(value.shape[:-1]), value.shape[-1]), value.dtype)
+
+
+def touching(nodes: Iterable[Node]) -> dict[Value, list[tuple[Node, int]]]:
+    """For each value, the nodes that read or make it, and its place among their operands and results."""
+    found: dict[Value, list[tuple[Node, int]]] = {}
+    for node in nodes:
+        for index, value in enumerate((*node.operands, *node.results)):
+            found.setdefault(value, []).append((node, index))
+    return found
+
+
 def users(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
     """A node appears once for each time that it reads the value."""
     found: dict[Value, list[Node]] = {}

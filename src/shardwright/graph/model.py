@@ -100,6 +100,11 @@ class Graph:
                 reached.update(node.results)
         return reached
 
+    def visible(self) -> set[Value]:
+        """What the script can read or pin, and so a pass must keep."""
+        pinnable = (value for calls in self.module_outputs.values() for values in calls for value in values)
+        return {*self.outputs, *self.updates.values(), *pinnable}
+
     def weights(self) -> set[Value]:
         """The parameters, and what is computed from them without any input."""
         return self.dependents(set(self.parameters.values())) - self.dependents(set(self.inputs.values()))

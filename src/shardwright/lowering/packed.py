@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Routine, Value, is_elementwise
-from shardwright.lowering.rows import as_rows, put_results, put_rows, take_rows
+from shardwright.graph.ir import Node, Routine, Value, as_rows, is_elementwise
+from shardwright.lowering.rows import put_results, put_rows, take_rows
 from shardwright.symbols import as_key
 
 aten = torch.ops.aten

@@ -1,13 +1,12 @@
 """Products over some of their rows. The shapes that their steps are given are those of all rows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from shardwright.graph.ir import Node, Steps, Value
+from shardwright.graph.ir import Node, Steps, Value, as_rows
 from shardwright.layout.layout import Shape
 from shardwright.lowering.local import LocalCode
 from shardwright.ops.host import on_host, places
@@ -50,10 +49,6 @@ def put_results(x: Tensor, rows: Tensor | None, shape: Shape) -> Tensor:
 def _among(whole: Tensor, x: Tensor, rows: Tensor) -> Tensor:
     whole.view(-1, whole.shape[-1]).index_copy_(0, rows, x)
     return whole
-
-
-def as_rows(value: Value) -> Value:
-    return Value((math.prod(value.shape[:-1]), value.shape[-1]), value.dtype)
 
 
 class _Product(Steps):

@@ -12,8 +12,7 @@ CAST, HALVES = aten._to_copy.default, (torch.bfloat16, torch.float16)
 
 def recover_norms(graph: Graph) -> None:
     readers, weights = users(graph.nodes), graph.weights()
-    pinnable = (value for calls in graph.module_outputs.values() for values in calls for value in values)
-    visible, replaced = {*graph.outputs, *graph.updates.values(), *pinnable}, dict[Node, Node]()
+    visible, replaced = graph.visible(), dict[Node, Node]()
 
     def then(node: Node | None, op: Op) -> Node | None:
         only, *others = readers.get(node.result, [None]) if node and node.result not in visible else [None]

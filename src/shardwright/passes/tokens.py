@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardwright.graph.ir import Node, Value, op_name
+from shardwright.graph.ir import Node, Value, op_name, touching
 from shardwright.graph.model import Graph, parameter
 from shardwright.layout.layout import Split
 from shardwright.passes.domains import is_total
@@ -103,10 +103,7 @@ class Region:
 
     def _spread(self) -> dict[Node, Tensors]:
         """From attention, to every node that can be reached without mixing tokens."""
-        touching: dict[Value, list[tuple[Node, int]]] = {}
-        for node in self.graph.nodes:
-            for index, value in enumerate((*node.operands, *node.results)):
-                touching.setdefault(value, []).append((node, index))
+        around = touching(self.graph.nodes)
         weights, found = self.graph.weights(), dict[Node, Tensors]()
         layers = (node for node in _self_attention(self.graph) if as_key(node["q"].shape[::2]) == as_key(self.tokens))
         waiting = [(node, self._in_attention(node)) for node in layers]
@@ -114,7 +111,7 @@ class Region:
             node, own = waiting.pop()
             if own and node not in found and node.result in self._unknown and node.result not in weights:
                 found[node], values = own, (*node.operands, *node.results)
-                reached = ((other, at, dims) for i, dims in own.items() for other, at in touching[values[i]])
+                reached = ((other, at, dims) for i, dims in own.items() for other, at in around[values[i]])
                 waiting += [(other, self._across(other, at, dims)) for other, at, dims in reached if other not in found]
         return {node: found[node] for node in self.graph.nodes if node in found}
 

@@ -12,9 +12,7 @@ VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor)
 
 
 def drop_widened_logits(graph: Graph) -> None:
-    readers = users(graph.nodes)
-    pinnable = (value for calls in graph.module_outputs.values() for values in calls for value in values)
-    visible = {*graph.outputs, *graph.updates.values(), *pinnable}
+    readers, visible = users(graph.nodes), graph.visible()
 
     def is_private(value: Value) -> bool:
         return value not in visible and len(readers[value]) == 1

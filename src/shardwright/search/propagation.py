@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from shardwright.graph.ir import Node, Value, signature
+from shardwright.graph.ir import Node, Value, signature, touching
 from shardwright.graph.model import fork, parameter
 from shardwright.layout.layout import Layout, Split
 from shardwright.layout.mesh import Mesh
@@ -56,10 +56,7 @@ class Propagation:
             self._shapes[node] = numbers.setdefault(signature(node), len(numbers))
             self.examples += [node] * (len(numbers) - len(self.examples))
         self.rules = [rules_for(node) for node in self.examples]
-        self._touching: dict[Value, list[tuple[Node, int]]] = {}
-        for node in self.graph.nodes:
-            for index, value in enumerate((*node.operands, *node.results)):
-                self._touching.setdefault(value, []).append((node, index))
+        self._touching = touching(self.graph.nodes)
         self._across: dict[tuple[int, int, Split], list[tuple[int, Split]]] = {}
 
         self.labels = self.graph.labels()

@@ -9,7 +9,7 @@ import statistics
 import torch
 
 from benchmarks.launch import launch
-from benchmarks.race import RANKS, entrants, prepare
+from benchmarks.race import OURS, RANKS, entrants, prepare
 from benchmarks.workloads import WORKLOADS, parse_with_workloads
 from shardwright.ranks.heap import keep_freed_memory
 from shardwright.ranks.threads import gloo_in_background
@@ -32,14 +32,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--link", help="the rate between the two hosts, such as 2gbit")
     parser.add_argument("--turns", type=int, default=12)
-    parser.add_argument("--batch", choices=["global", "local"], default="global")
+    parser.add_argument("--batch", choices=OURS, default="global")
     args = parse_with_workloads(parser, default=["few-tokens", "many-tokens", "long", "smollm2", "chat", "host"])
     if args.turns < 4:
         parser.error("--turns must be at least 4, to have quartiles")
     print("| workload | best peer | median speed-up | its quartiles |\n| --- | --- | ---: | ---: |")
     for name in args.workloads:
-        ours = "local" if args.batch == "local" else "shardwright"
-        speedups = launch(measure, RANKS, name, args.turns, ours, link=args.link)[0]
+        speedups = launch(measure, RANKS, name, args.turns, OURS[args.batch], link=args.link)[0]
         peer = min(speedups, key=lambda peer: statistics.median(speedups[peer]))
         low, median, high = statistics.quantiles(speedups[peer])
         print(f"| {name} | {peer} | {median:.2f} | {low:.2f}, {high:.2f} |", flush=True)

@@ -25,14 +25,16 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
 
 def _in_rows(tensors: Sequence[Tensor], count: int) -> Tensor:
     """Each tensor's memory is cut into so many equal parts, and row `i` has the `i`-th of each."""
-    is_usual = all(x.is_contiguous() and x.numel() and x.ndim and not len(x) % count for x in tensors)
-    if is_usual and len({x.dtype for x in tensors}) == 1:
+    kinds = {(x.shape, x.dtype) for x in tensors}
+    is_usual = all(shape and all(shape) and not shape[0] % count for shape, _ in kinds)
+    if is_usual and len({dtype for _, dtype in kinds}) == 1 and all(map(Tensor.is_contiguous, tensors)):
         return torch_private.chunk_cat(tensors, 0, count)
     return torch.cat([x.reshape(count, x.numel() // count) for x in tensors], 1)
 
 
 def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    return list(map(torch.reshape, flat.split_with_sizes(list(map(math.prod, shapes))), shapes))
+    parts = flat.split_with_sizes(list(map(math.prod, shapes)))
+    return [x if len(shape) == 1 else torch.reshape(x, shape) for x, shape in zip(parts, shapes, strict=True)]
 
 
 def common_message(tensors: Sequence[Tensor], width: int = 0) -> Tensor:

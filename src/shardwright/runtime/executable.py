@@ -18,7 +18,7 @@ from shardwright.backend.remaking import remakeable, with_remade
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.backend.views import with_fewer_views, with_joined_views
 from shardwright.graph.garbage import no_garbage_collection
-from shardwright.graph.ir import Routine, Value
+from shardwright.graph.ir import Routine, Value, is_view
 from shardwright.layout.layout import Layout
 from shardwright.lowering.accumulation import NONE, Sum, Taps, accumulating
 from shardwright.lowering.backward import BackwardPhase
@@ -68,6 +68,7 @@ class Executable:
         routine = self._offloading.forward(routine._replace(outputs=[*ends, *self.saved]), self.saved)
         given, saved = program.rank.given, set(self.saved)
         self._read = [places[value] for value in self.graph.parameters.values() if given[value] in saved]
+        self._reachable = _reachable(routine, len(ends))
         self.is_random = any(isinstance(node.op, Seeded) for node in routine.nodes)
         self._routine, self._forwards = (
             routine,
@@ -114,7 +115,8 @@ class Executable:
         for place, update in zip(self._updated, results[outputs : outputs + updates], strict=True):
             tensors[place].copy_(update)
         kept = results[outputs + updates :]
-        watched = [*map(tensors.__getitem__, self._read), *[x for x in kept if isinstance(x, Tensor)]]
+        reachable = itertools.compress(kept, self._reachable)
+        watched = [*map(tensors.__getitem__, self._read), *(x for x in reachable if isinstance(x, Tensor))]
         return results[:outputs], dict(zip(self.saved, kept, strict=True)), watched
 
     def _forward(self, takes: bool, gives: bool) -> Function:
@@ -209,6 +211,20 @@ class Executable:
                 return generated(torch_private.is_profiling())(inputs)
 
         return run
+
+
+def _reachable(routine: Routine, ends: int) -> list[bool]:
+    """For each saved value, whether the script may hold its memory, and so could change it before backward."""
+    roots = {}  # of what PyTorch's own operators allocate, and of its views
+    for node in routine.nodes:
+        if is_view(node):
+            roots |= dict.fromkeys(node.results, roots[node.operands[0]]) if node.operands[0] in roots else {}
+        elif torch_private.schema(node.op) and not torch_private.mutates(node.op):
+            roots |= {result: result for result in node.results}
+    # Any other step may return what it is given.
+    passed = (x for node in routine.nodes if not torch_private.schema(node.op) for x in node.operands)
+    shown = {roots.get(value) for value in (*routine.outputs[:ends], *passed)} | {None}
+    return [roots.get(value) in shown for value in routine.outputs[ends:]]
 
 
 def local_part(tensor: Tensor, sharding: Sharding | None, device: torch.device) -> Tensor:

@@ -47,11 +47,10 @@ class Delivery:
             if leaf not in found or leaf in self._own:
                 continue
             local, found[leaf], sharding, partial = found[leaf], None, parameter.sharding, ()
-            stop = self.stops.get(leaf, last := len(self._ways[leaf]) - 1)
-            if stop != last:
-                sharding, partial = sharding.as_in(self._ways[leaf][stop])
+            if leaf in self.stops:
+                sharding, partial = sharding.as_in(self._ways[leaf][self.stops[leaf]])
             if leaf in self.sums:
-                if self.sums[leaf][0] != stop:
+                if self.sums[leaf][0] != self.stops.get(leaf, len(self._ways[leaf]) - 1):
                     parameter.grad.become(local, sharding, partial)
                 continue
             local = local if local.shape == sharding.local_shape else local.reshape(sharding.local_shape)

@@ -67,6 +67,10 @@ class Averaging:
     def _names(self) -> dict[int, str]:
         return {id(p): name for name, p in reversed(list(self._parameters.items()))}
 
+    @functools.cached_property
+    def _split(self) -> list[Any]:
+        return [p for p in map(self._parameters.__getitem__, self._names.values()) if p.is_split]
+
     def note_backward(self) -> None:
         self._step.note_backward()
         self.mixing.note_backward(self.is_due, self._step.puts_off)
@@ -80,7 +84,7 @@ class Averaging:
         """Between backwards, one rank may fetch them. Within one, ranks may come to them by different writes."""
         if are_final != self._are_named:
             self._are_named = are_final
-            split = [self._parameters[name] for name in self._names_where(lambda x: getattr(x, "is_split", False))]
+            split = [p for p in self._split if getattr(p.grad, "is_split", False)]
             alone.name_gradients(split) if are_final else alone.forget_names([p.grad for p in split])
 
     def retire(self) -> None:

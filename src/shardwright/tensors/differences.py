@@ -42,7 +42,8 @@ def minding_differences(handler: Handler, on_shards: bool = False) -> Handler:
         if averaging and not is_backward and op not in CLEARING:
             for x in operands:
                 averaging.check_readable(x)
-        split = next((x for x in ours if x.is_split), None) if written or (on_shards and averaging) else None
+        splits = (x for x in ours if x.sharding.split_axes or (x._view and x.is_split))
+        split = next(splits, None) if written or (on_shards and averaging) else None
         numbers, wholes = ((), []) if split is None else _unshared(args, kwargs)
         has_own = any(map(is_own, operands))
         if has_own and split is not None and written:

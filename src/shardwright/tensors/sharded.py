@@ -86,11 +86,16 @@ class ShardedTensor(Exported):
             if split:
                 alone.name_results(result, split[0])
             return result
-        _count_writes(changed)
+        if not changed:
+            return HANDLERS[action](op, args, kwargs, written)
+        contents, device = [x.writes for x in changed], changed[0].device
+        if device.type != "cpu":
+            torch_private.copy_snapshots_of(changed)
+        fetching.note_write(contents, device)
         try:
             return HANDLERS[action](op, args, kwargs, written)
         finally:
-            _count_writes(changed)
+            fetching.note_write(contents, device)
 
     def _expect_gradient(self) -> None:
         """From code outside a program, which may give it in any layout."""
@@ -329,13 +334,6 @@ class _Cut(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return whole_tensor(grad), None
-
-
-def _count_writes(tensors: Sequence[ShardedTensor]) -> None:
-    if tensors and not tensors[0].is_cpu:
-        torch_private.copy_snapshots_of(tensors)
-    if tensors:
-        fetching.note_write([x.writes for x in tensors], tensors[0].device)
 
 
 def _is_alone(*tensors: Tensor, writes: bool = False) -> bool:

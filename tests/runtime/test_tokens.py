@@ -145,15 +145,15 @@ class Random(nn.Module):
         return ENDS[self.end](self, x, labels)
 
 
-def step_flops(model, plain, inputs, tolerance=1e-9):
-    """Of each, once their outputs and gradients have been compared."""
+def step_flops(model, plain, inputs, tolerance=1e-9, idle=0):
+    """Of each, once their outputs and gradients have been compared. So many rows are `idle` in the loss."""
     flops, outputs = [], []
     for each in (model, plain):
         each(**inputs)  # so that capture isn't counted
         each.zero_grad()
         with Shapes() as shapes:
             outputs.append(each(**inputs))
-            sum(x.sin().sum() for x in outputs[-1] if x.requires_grad).backward()
+            sum((x[idle:] if x.ndim else x).sin().sum() for x in outputs[-1] if x.requires_grad).backward()
         flops.append(shapes.flops)
     for grad in (p.grad for p in plain.parameters() if p.grad is not None):
         dist.all_reduce(grad.div_(dist.get_world_size()))
@@ -168,8 +168,8 @@ def compare_random(seed):
     layers = [(step, draw.choice(["causal", "causal", "causal", "window", "keys"])) for step in steps]
     plain = Random(layers, [*ENDS][seed % len(ENDS)])
     model = parallel(copy.deepcopy(plain), forest(draw, 5, 24), batch="local")
-    for _ in range(4):
-        step_flops(model, plain, forest(draw, 5, 24))
+    for idle in (0, 0, 2, 3):
+        step_flops(model, plain, forest(draw, 5, 24), idle=idle)
 
 
 @pytest.mark.parametrize("seed", range(27))
@@ -177,8 +177,9 @@ def test_random_graphs_masks_and_trees(ranks, seed):
     ranks(1).run(compare_random, seed)
 
 
-def pairs(length=32, real=24, shared=16):
-    ids = torch.randint(WORDS, (4, length), generator=torch.Generator().manual_seed(dist.get_rank()))
+def pairs(length=32, real=24, shared=16, seed=None):
+    generator = torch.Generator().manual_seed(dist.get_rank() if seed is None else seed)
+    ids = torch.randint(WORDS, (4, length), generator=generator)
     ids[2:, :shared], keys = ids[:2, :shared], (torch.arange(length) < real).expand(4, -1)
     return {"ids": ids, "keys": keys, "labels": ids.masked_fill(~keys, -100)}
 
@@ -202,6 +203,53 @@ def share_of_arithmetic(end, first_step, options):
 )
 def test_the_work_is_gone(ranks, end, first_step, options, most):
     assert max(ranks(2).run(share_of_arithmetic, end, first_step, options)) < most
+
+
+def share_with_idle_rows(real):
+    """As a group of completions with equal rewards has no advantage. Rows 0 and 2 begin alike, as do 1 and 3."""
+    plain, shares = Random([("nothing", "causal")] * 3, "function"), []
+    inputs = pairs(length=64, real=real[dist.get_rank()])
+    inputs["labels"][:, : real[dist.get_rank()] - 4] = -100
+    model = parallel(copy.deepcopy(plain), inputs, batch="local")
+    for advantages in ([1, 2, 3, 4], [1, 0, 2, 0], [1, 2, 3, 4], [1, 0, 2, 0], [0, 1, 0, 2], [0, 0, 0, 1], [0] * 4):
+        for each in (plain, model):
+            each.zero_grad()
+            loss = (each(**inputs)[0] * torch.tensor(advantages)[:, None]).sum()
+            with Shapes() as shapes:
+                loss.backward()
+        for grad in (p.grad for p in plain.parameters() if p.grad is not None):
+            dist.all_reduce(grad.div_(dist.get_world_size()))
+        assert_same(gradients(model), gradients(plain), 1e-9)
+        shares.append(shapes.flops)
+    return [flops / shares[2] for flops in shares[3:]], "before after" in " ".join(model.plan.explain().split())
+
+
+def test_tokens_without_a_gradient_leave_backward(ranks):
+    (half, _, one_row, none), _ = ranks(1).run(share_with_idle_rows, [48])[0]
+    assert none < 0.25 < one_row < half < 0.65
+
+
+def test_a_token_whose_descendants_have_travelled_keeps_its_gradient(ranks):
+    for (*_, none), has_travelled in ranks(2).run(share_with_idle_rows, [62, 20]):
+        assert has_travelled and none < 0.7
+
+
+def share_when_divided(batch, recipe):
+    plain = Random([("nothing", "causal")] * 3, "function")
+    draw = random.Random(dist.get_rank() * (batch == "local"))
+    model = parallel(copy.deepcopy(plain), forest(draw, 4, 32), batch=batch, recipe=recipe)
+    for rows in (4, 5):
+        step_flops(model, plain, forest(draw, rows, 32))
+    inputs = pairs(seed=dist.get_rank() * (batch == "local"))
+    own, whole = step_flops(model, plain, inputs)
+    assert "repeated prefixes out" in " ".join(model.plan.explain().split())
+    return own / whole * (2 if batch == "global" else 1)
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+@pytest.mark.parametrize("style", ["tensor", "ulysses"])
+def test_ranks_that_divide_a_call_share_its_prefixes(ranks, batch, style):
+    assert max(ranks(2).run(share_when_divided, batch, {style: "x"})) < 0.62
 
 
 def share_in_evaluation():

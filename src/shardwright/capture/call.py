@@ -31,6 +31,9 @@ class Call:
         self._leaves, self._spec = torch_private.tree_flatten(self.arguments)
         self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
         self.numbers: list[Number] = [leaf for leaf in self._leaves if number_type(leaf)]
+        # Once its tokens have been listed: the further inputs and sizes of a graph that runs on the list.
+        self.token_map: list[Tensor] = []
+        self.token_counts: tuple[int, ...] = ()
 
     @functools.cached_property
     def _leaf_names(self) -> list[str]:

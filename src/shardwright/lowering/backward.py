@@ -15,7 +15,7 @@ from shardwright.lowering.liveness import Ownership
 from shardwright.lowering.local import zeros
 from shardwright.lowering.padding import Padding
 from shardwright.lowering.policy import GRADIENTS
-from shardwright.lowering.rows import backward_over, probed_rows
+from shardwright.lowering.rows import backward_over, probed_list, probed_rows
 from shardwright.lowering.tables import send_rows_only
 from shardwright.lowering.tasks import Local, Role, Task, after, in_stages
 from shardwright.passes.flags import Flags
@@ -59,25 +59,29 @@ class Backward:
         self._terms: dict[Value, dict[Layout, Local]] = {
             output: {gradient_layout(self.solution.layout(output)): Local(seed, None)} for output, seed in seeds.items()
         }
-        padding = Padding(self.solution, seeds, Flags(), may_probe=bool(rows.real))
+        padding = Padding(self.solution, seeds, Flags(), may_probe=bool(rows.real or rows.listed))
         for node, strategy in reversed(self.solution.strategies.items()):
             if node.result is padding.probed and node.result in self._terms and (products := padding.after_probe()):
-                self._probe(node, products, *rows.real[as_key(node.result.shape[:2])])
+                self._probe(node, products, rows)
             if not self._terms.keys().isdisjoint(node.results):
                 self._differentiate(node, strategy)
         for bucket in self._buckets.rest():
             self._reduce(bucket)
         self.tasks += self._last_waits
 
-    def _probe(self, node: Node, products: dict[Node, bool], real: Value, real_rows: Value) -> None:
+    def _probe(self, node: Node, products: dict[Node, bool], rows: Rows) -> None:
         """Finds the products' rows from this node's gradient."""
         probed, module, layout = node.result, node.module, self.solution.layout(node.result)
         total = self._total(probed, module)
         self._terms[probed] = {gradient_layout(layout): total}
-        steps = forward_path(replicated(self.solution.mesh), data_layout(layout))
-        (own,) = self.rank.transfers.emit([real], [Local(real, None)], [steps], module, self.tasks)
-        counted, with_real = results = [Value(own.value.shape, torch.int64) for _ in range(2)]
-        finding = Node(probed_rows, (total.value, own.value, real_rows), {}, results, module, packed=True)
+        counted, with_real = results = [Value(total.value.shape[:2], torch.int64) for _ in range(2)]
+        if rows.listed:
+            finding, own = Node(probed_list, (total.value, *rows.listed), {}, results, module, packed=True), None
+        else:
+            real, real_rows = rows.real[as_key(probed.shape[:2])]
+            steps = forward_path(replicated(self.solution.mesh), data_layout(layout))
+            (own,) = self.rank.transfers.emit([real], [Local(real, None)], [steps], module, self.tasks)
+            finding = Node(probed_rows, (total.value, own.value, real_rows), {}, results, module, packed=True)
         self.tasks.append(Task("light", [finding], after(total, own), module))
         for product, needs_real in products.items():
             self._rows[product] = Local(with_real if needs_real else counted, self.tasks[-1])

@@ -10,7 +10,7 @@ from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL, REPLICATED, Layout, Split, data_layout, replicated
 from shardwright.layout.reshard import forward_path
 from shardwright.lowering.instructions import Eager, Seeded
-from shardwright.lowering.padding import Padding
+from shardwright.lowering.padding import Padding, list_of
 from shardwright.lowering.rank import Job, Rank
 from shardwright.lowering.rows import forward_over, live_rows
 from shardwright.lowering.tables import send_rows_only
@@ -32,10 +32,11 @@ class Rows(NamedTuple):
     of_outputs: dict[Node, Value]  # those of each product that any output depends on
     of_losses: dict[Node, Value]  # those that have a gradient, if it comes from losses alone
     real: dict[Hashable, tuple[Value, Value]]  # for each shape of tokens, a flag for all, and the rows that have it
+    listed: list[Value]  # the shape of the list that backward probes
 
     def values(self) -> list[Value]:
         real = (value for pair in self.real.values() for value in pair)
-        return [*self.of_outputs.values(), *self.of_losses.values(), *real]
+        return [*self.of_outputs.values(), *self.of_losses.values(), *real, *self.listed]
 
 
 class Forward:
@@ -91,6 +92,7 @@ class Forward:
             {node: rows[use] for node, use in of_outputs.items()},
             {node: rows[use] for node, use in of_losses.items()},
             {tokens: (flags[use].value, rows[use]) for tokens, use in wholes.items()},
+            [self.rank.given[value] for value in list_of(self.solution)],
         )
 
     def layouts(self, value: Value) -> list[Layout]:

@@ -10,6 +10,7 @@ from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import is_loss
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, Split, data_layout
 from shardwright.lowering.solution import Solution
+from shardwright.ops.travel import travel
 from shardwright.passes.domains import is_total
 from shardwright.passes.flags import Flags, unshaped
 from shardwright.passes.needs import Need, Needs
@@ -45,7 +46,13 @@ class Padding(Needs):
         layers = [node for node in solution.strategies if node.op is attention and not node["ends"]]
         for shown in filter(None, map(self.keys_of, layers)):
             self._shown.setdefault(as_key(shown.shape), set()).add(shown)
-        for node, strategy in reversed(solution.strategies.items()) if any(node["keys"] for node in layers) else ():
+        # On a list, attention shows what the probed tokens see, which the probe finds too.
+        self._seen = (
+            Value(trees[0].result.shape[::2], torch.bool) if may_probe and (trees := _trees(solution)) else None
+        )
+        self._shown |= {as_key(self._seen.shape): {self._seen}} if self._seen else {}
+        has_gain = self._seen or any(node["keys"] for node in layers)
+        for node, strategy in reversed(solution.strategies.items()) if has_gain else ():
             if may_probe and node.result in self.found and self._can_probe(node.result):
                 may_probe = False
                 if not self.found[node.result] or not all(map(is_loss, outputs)):
@@ -75,7 +82,8 @@ class Padding(Needs):
         layout = data_layout(self._solution.layout(probed))
         told = {self._probe, *map(unshaped, self._shown[as_key(probed.shape[:2])])}  # not a loss's labels beside it
         masks = {node: set(map(unshaped, need)) for node, (need, split) in self.products.items() if split == layout}
-        return {node: len(own) > 1 for node, own in masks.items() if self._probe in own and own <= told}
+        probes = {self._probe, self._seen}
+        return {node: own != {self._probe} for node, own in masks.items() if own & probes and own <= told}
 
     def _can_probe(self, value: Value) -> bool:
         """A rank must have its tokens' whole gradients, or a term that no activation's gradient is ever added to."""
@@ -106,13 +114,30 @@ class Padding(Needs):
         return [set(axis) == {PARTIAL_GRAD} for axis in zip(*set(map(solution.layout, activations)), strict=True)]
 
     def _of_operand(self, node: Node, index: int, result: Value) -> Need:
-        """Where rows are restored, the same tokens in the order that they had before."""
-        if node.op is not restored or not (need := self.found[result]):
+        need = self.found[result]
+        if self._seen and need and (node.op is attention or (node.op is travel and node["leg"] == "context")):
+            if not index:
+                return need
+            is_probed = self.probed and set(map(unshaped, need)) <= {self._probe, self._seen}
+            return frozenset([self._flags.reshaped(self._seen, (1, 1, self._seen.shape[1], 1))]) if is_probed else None
+        if node.op is not restored or not need:
             return super()._of_operand(node, index, result)
-        _, order, dim, *rows = node.args
+        _, order, dim, *rows = node.args  # the same tokens, in the order that they had before
         return frozenset(
             x if as_key(x.shape[dim]) == 1 else self._flags.by(reordered, x.shape, x, order, dim, *rows) for x in need
         )
+
+
+def _trees(solution: Solution) -> list[Node]:
+    """The graph's attention, if backward is to probe the list that all of it runs on."""
+    layers = [node for node in solution.strategies if node.op is attention]
+    return layers if solution.graph.probes and all(node["ends"] and node["causal"] for node in layers) else []
+
+
+def list_of(solution: Solution) -> list[Value]:
+    """What `probed_list` takes beside the gradient, or nothing."""
+    tickets = {node["ticket"] for node in solution.graph.nodes if node.op is travel}
+    return [trees[0]["ends"], *tickets] if (trees := _trees(solution)) else []
 
 
 def _is_product(node: Node, strategy: Strategy) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from shardwright.graph.ir import Node, Steps, Value, as_rows
 from shardwright.layout.layout import Shape
 from shardwright.lowering.local import LocalCode
 from shardwright.ops.host import on_host, places
+from shardwright.ops.travel import journey_of
 
 aten = torch.ops.aten
 MOST_LIVE = 0.85  # of the rows, beyond which copying them costs more than the others' arithmetic
@@ -18,7 +20,11 @@ MOST_LIVE = 0.85  # of the rows, beyond which copying them costs more than the o
 def live_rows(flags: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor | None]:
     """For each of the flags, or nothing if nearly all are set. The `others` share its one wait for the device."""
     copies = zip(on_host(*flags, *others), flags, strict=False)
-    return [places(copy, x.device) if copy.sum() < MOST_LIVE * copy.size else None for copy, x in copies]
+    return [_if_few(copy, x.device) for copy, x in copies]
+
+
+def _if_few(flags: np.ndarray, device: torch.device) -> Tensor | None:
+    return places(flags, device) if flags.sum() < MOST_LIVE * flags.size else None
 
 
 def probed_rows(grad: Tensor, real: Tensor, real_rows: Tensor | None) -> list[Tensor | None]:
@@ -27,6 +33,18 @@ def probed_rows(grad: Tensor, real: Tensor, real_rows: Tensor | None) -> list[Te
         return [None, None]
     counted = grad.any(-1)
     return live_rows([counted, counted | real], [])
+
+
+def probed_list(grad: Tensor, ends: Tensor, *tickets: Tensor) -> list[Tensor | None]:
+    """Of a list of causal trees: the tokens with a gradient, alone and with their ancestors."""
+    counted, limits = (x.ravel() for x in on_host(grad.any(-1), ends))
+    by_key = np.zeros(len(limits), int)
+    by_key[limits > 0] = counted
+    upto = np.append(0, by_key.cumsum())
+    seen = (upto[abs(limits)] > upto[:-1])[limits > 0]
+    for ticket in tickets:  # whose descendants may have a gradient elsewhere
+        seen |= journey_of(ticket).lent()
+    return [_if_few(flags, grad.device) for flags in (counted, seen)]
 
 
 def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:

@@ -60,6 +60,13 @@ class Journey:
         away = Leg(out, len(lists[me]), work[me])
         self.legs = {"out": away, "context": Leg(context, work[me], keys[me]), "home": away.reversed()}
 
+    def lent(self) -> np.ndarray:
+        """A flag for each token that this rank computes: whether another piece's attention sees it."""
+        readers = np.zeros(self.sizes[0], int)
+        for stretch in (s for s in self.legs["context"].stretches if s.source == self._group.index):
+            readers[stretch.start : stretch.start + stretch.length] += 1
+        return readers > 1
+
     def ticket(self, device: torch.device) -> Tensor:
         """Stands for it among a program's inputs, which are tensors."""
         ticket = torch.empty(1, dtype=torch.uint8, device=device)
@@ -92,6 +99,10 @@ class Journey:
 _journeys: "weakref.WeakKeyDictionary[torch.UntypedStorage, Journey]" = weakref.WeakKeyDictionary()
 
 
+def journey_of(ticket: Tensor) -> Journey:
+    return _journeys[ticket.untyped_storage()]
+
+
 def _fetched(tokens: np.ndarray, holders: list[Stretch], target: int, place: int) -> Iterator[Stretch]:
     """Some of one list's tokens, in ascending order, from the ranks that compute them."""
     for held in holders:
@@ -104,7 +115,7 @@ def _fetched(tokens: np.ndarray, holders: list[Stretch], target: int, place: int
 
 def travel(x: Tensor, ticket: Tensor, leg: LegName, dim: int) -> Tensor:
     """With all the journey's ranks, unless no token changes its rank on this leg."""
-    journey = _journeys[ticket.untyped_storage()]
+    journey = journey_of(ticket)
     way = journey.legs[leg]
     return _Carried.apply(x, journey, way, dim) if any(s.source != s.target for s in way.stretches) else x
 

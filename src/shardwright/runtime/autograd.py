@@ -42,7 +42,7 @@ class Run:
     def start(self, seed: Seed, inputs: list[Tensor], weights: list[Tensor] | None = None) -> Sequence[Tensor]:
         """This rank's part of each output."""
         parts = _Node.apply(self, seed, weights, *self._binding.sources(inputs))
-        self._binding.after_call()
+        self._binding.owner.note_buffers()
         if self._replay:
             self._replay.has_drawn = bool(seed.drawn)
         if self._requests:
@@ -89,6 +89,8 @@ class Run:
             return self._again(grads, NO_HOOK, hooks)
         if own and (self._journey or self._binding.routes_tokens):  # which has mixed the ranks' terms
             return self._again(grads, NO_OWN, hooks)
+        if sharded.model_group.size == 1:  # or its ranks might come to different programs
+            self._binding.owner.note_gradients(grads)
         if torch_private.backward_retains_graph():
             return self._differentiate(dict(self._saved), grads, own, self._is_mine)
         self._watched = self._replay = None

@@ -1,8 +1,8 @@
 """A program tied to a model's tensors at one size."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,18 +17,20 @@ from shardwright.runtime.programs import Built
 from shardwright.symbols import Number, with_numbers
 
 
+class Owner(Protocol):
+    capture: Capture
+
+    def note_buffers(self) -> None: ...
+
+    def note_gradients(self, grads: Sequence[Tensor | None]) -> None: ...
+
+
 class Binding:
     def __init__(
-        self,
-        sharded: ShardedModel,
-        activity: str,
-        capture: Capture,
-        built: Built,
-        values: Sequence[Number],
-        after_call: Callable[[], None],
+        self, sharded: ShardedModel, activity: str, owner: Owner, built: Built, values: Sequence[Number]
     ) -> None:
         """The program may have been built for another capture, whose sources stand in the same order."""
-        self.sharded, self.activity, self.after_call = sharded, activity, after_call
+        self.sharded, self.activity, self.owner, capture = sharded, activity, owner, owner.capture
         self.origin, self.fits, self.executable = built.origin, built.fits, built.executable.at(values)
         self._capture, self._numbers, self._orders = capture, capture.numbers(values), dict[Outputs | None, int]()
         own, graph = dict(zip(self.executable.sources, capture.graph.sources(), strict=True)), self.executable.graph
@@ -77,7 +79,7 @@ class Binding:
         for slot in map(self._capture.slots.__getitem__, self._capture.assigned):  # whose old tensors others may hold
             slot.table[slot.key] = slot.get().clone(memory_format=torch.contiguous_format)
         tensors: list[Any] = list(map(dict.get, self._tables, self._keys))
-        for place, x in zip(self._inputs, inputs, strict=False):  # a token map has slots
+        for place, x in zip(self._inputs, inputs, strict=False):  # a call may have a token map that it lacks
             tensors[place] = x
         for place in self._unused:  # or their hooks would run
             tensors[place] = tensors[place].detach()

@@ -5,7 +5,7 @@ import logging
 import math
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,6 +38,7 @@ class Known:
     bindings: dict[tuple[Number, ...], Binding] = field(default_factory=dict)  # by the variables' values
     packing: Packing | None = None
     twins: dict[Capture, "Known"] = field(default_factory=dict)
+    packed_by: Packing | None = None  # if it is a twin that runs on a list
     _versions: list[tuple[weakref.ref[Tensor], int]] = field(default_factory=list)  # of the buffers, after a call
 
     @property
@@ -84,7 +85,7 @@ class Known:
     @functools.cached_property
     def at_home(self) -> "Known":
         """Its twin, for which the experts come to the tokens."""
-        return self._twin(replace(self.capture, graph=replace(self.capture.graph, keeps_tokens=True)))
+        return self._twin(replace(self.capture, graph=replace(self.capture.graph, keeps_tokens=True)), self.packed_by)
 
     def listed(self, call: Call) -> Listed | None:
         return self.packing.listed(call) if self.packing else None
@@ -94,11 +95,15 @@ class Known:
         if not (self.packing and listed and (journey or self.packing.pays(listed, call.grad_enabled))):
             return self
         twin = self.packing.twin(call, listed.map, journey, device)
-        return self._twin(twin) if twin else self
+        return self._twin(twin, self.packing) if twin else self
 
-    def _twin(self, capture: Capture) -> "Known":
+    def note_gradients(self, grads: Sequence[Tensor | None]) -> None:
+        if self.packed_by:
+            self.packed_by.note_gradients(grads)
+
+    def _twin(self, capture: Capture, packed_by: Packing | None) -> "Known":
         if capture not in self.twins:
-            self.twins[capture] = Known(capture, self.origin, self.others)
+            self.twins[capture] = Known(capture, self.origin, self.others, packed_by=packed_by)
         return self.twins[capture]
 
     def keep(self, values: tuple[Number, ...], binding: Binding) -> None:
@@ -109,7 +114,7 @@ class Known:
 
 class Captures:
     def __init__(self, world: World, target: Target, packs: bool) -> None:
-        """It `packs` tokens where a call is one rank's own, in one micro-batch."""
+        """It `packs` tokens where the plan can run on a list of them."""
         self._world, self._target, self._packs = world, target, packs
         self._known: list[Known] = []
         self._last: tuple[list[tuple[int, ...]], list[Number]] | None = None

@@ -89,7 +89,9 @@ class EntryPoint:
             binding = self.binding_for(call)
         if binding:
             with sharded.seeds.of_calls(self.world, binding.executable.is_random) as seeds:
-                parts = (run := Run(binding, Replay(self, call, sharded))).start(seeds[0], call.tensors)
+                parts = (run := Run(binding, Replay(self, call, sharded))).start(
+                    seeds[0], call.tensors + call.token_map
+                )
             return run.result(parts, call.tensors)
         if sharded.plain.is_running:
             return sharded.plain.run(call)
@@ -187,7 +189,7 @@ class EntryPoint:
         return self._bind(known, values, found[0]) if found else None
 
     def _bind(self, known: Known, values: tuple[Any, ...], built: Built) -> Binding:
-        known.keep(values, Binding(self.sharded, self.activity, known.capture, built, values, known.note_buffers))
+        known.keep(values, Binding(self.sharded, self.activity, known, built, values))
         return known.bindings[values]
 
     def _check(self, call: Call, known: Known | None, binding: Binding | None) -> bool:

@@ -226,7 +226,7 @@ class LocalCalls:
         with sharded.seeds.of_calls(model_group, is_random, own=model_group.rank) as seeds:
             for call, run, seed in zip(calls, runs, seeds, strict=True):
                 inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
-                turns.append(run.start(seed, inputs, weights))
+                turns.append(run.start(seed, inputs + call.token_map, weights))
         outputs = _Own.apply(model_group, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
         return runs[model_group.rank].result(outputs, calls[model_group.rank].tensors)
 

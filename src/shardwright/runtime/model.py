@@ -46,7 +46,7 @@ class ShardedModel:
         self.model_group = (
             world.within(self.mesh, summary.as_precedent().model_parallel_axes(self.mesh)) if is_local else world
         )
-        self.packs_tokens = is_local and self.model_group.size == 1 and not summary.staging
+        self.packs_tokens = summary.packs_tokens
         self.routes_tokens = any(decision.implementation == OWN_TOKENS for decision in summary.decisions.values())
         gatherer = (
             OnRequest(world, self.parameters, self.shardings, self.accumulation, self.model_group.size == 1)

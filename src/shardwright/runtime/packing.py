@@ -1,5 +1,7 @@
 """A capture's twin, which runs on the distinct tokens that matter. Their number is one more of its variables."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +10,6 @@ import torch
 from torch import Tensor
 
 from shardwright.capture import Call, Capture, Variables
-from shardwright.capture.state import Slot
 from shardwright.comm.group import Group
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.ir import Value
@@ -31,10 +32,9 @@ class WithCounts(NamedTuple):
     """The twin's variables."""
 
     inner: Variables
-    counts: list[int]  # of the latest call
 
     def values(self, call: Call) -> tuple[Number, ...]:
-        return *self.inner.values(call), *self.counts
+        return *self.inner.values(call), *call.token_counts
 
 
 class Listed(NamedTuple):
@@ -48,7 +48,6 @@ class Packing:
         """If it `travels`, a rank may compute other ranks' tokens."""
         # A call that is made again from the same seed must draw the same numbers, whatever its mode.
         self._capture, self._travels, self._draws = capture, travels, any(map(is_random, capture.graph.nodes))
-        self._latest, self._counts = dict[int, Tensor](), list[int]()
         self._some_counts = SOME_COUNTS[: 3 if travels else 1]
         self._symbols, numbers = capture.symbols.moved(capture.symbols.examples, *self._some_counts)
         with self._symbols.reasoning():
@@ -61,6 +60,7 @@ class Packing:
         self._slots = {new: capture.slots[old] for old, new in pairs if old in capture.slots}
         self._unpacked = [value for value in self._slots if not value.node], list(graph.inputs.values())
         self.is_causal, self._is_used = region.is_causal, False
+        self._probes, self._rows_counted = False, list[Tensor]()  # by the last backward
         self.traveller: Traveller | None = None
         self._twin = self._packed() if travels and self._map else None
         self.likeness = digest((self.traveller and self.traveller.likeness, capture.read_by_functions))
@@ -87,7 +87,7 @@ class Packing:
         return (1 + 2 * has_backward) * count < WORTH * (whole + 2 * has_backward * shown)
 
     def twin(self, call: Call, found: TokenMap, journey: Journey | None, device: torch.device) -> Capture | None:
-        """Set up for this call. Without a journey, its tokens stay."""
+        """Gives the call its map. Without a journey, its tokens stay."""
         self._twin, self._is_used = self._twin or self._packed(), True
         if self._travels:
             journey = journey or Journey(Group((), 1, 0), [found.ends], at_home([found.ends]))
@@ -96,9 +96,23 @@ class Packing:
             joined = torch.from_numpy(np.concatenate(found)).to(device, non_blocking=True)  # one copy for all
             parts = list(joined.split_with_sizes(list(map(len, found))))
             parts[2:3] = [parts[2].view(1, 1, 1, -1)]
-            self._latest.update(enumerate([*parts, journey.ticket(device)] if journey else parts))
-        self._counts[:] = len(found.places), *(journey.sizes if journey else ())
-        return self._twin if self._twin.holds_at(self._twin.variables.values(call)) else None
+            call.token_map = [*parts, journey.ticket(device)] if journey else parts
+        call.token_counts = len(found.places), *(journey.sizes if journey else ())
+        if self._rows_counted:  # the map has just waited for the device
+            self._probes = not self._rows_counted.pop().all()
+        twin = self._probing if self._probes else self._twin
+        return twin if twin.holds_at(twin.variables.values(call)) else None
+
+    def note_gradients(self, grads: Sequence[Tensor | None]) -> None:
+        """Looking for tokens without one costs each backward a wait, so it begins once a whole row has had none."""
+        by_row = [grad for grad in grads if grad is not None and grad.ndim and grad.numel()]
+        if by_row and self.is_causal and not self._probes:
+            self._rows_counted = [(grad := min(by_row, key=Tensor.numel)).reshape(len(grad), -1).any(1)]
+
+    @functools.cached_property
+    def _probing(self) -> Capture:
+        assert self._twin
+        return replace(self._twin, graph=replace(self._twin.graph, probes=True))
 
     @no_garbage_collection()
     def _packed(self) -> Capture:
@@ -107,13 +121,12 @@ class Packing:
         with self._symbols.reasoning():
             packer = pack(self._region, count, counts[-1])
             self.traveller = let_travel(graph, packer, *others) if self._travels else None
-        parts = [*packer.map, self.traveller.ticket] if self.traveller else packer.map
         twins = dict(zip(capture.graph.sources(), graph.sources(), strict=False))
         return replace(
             capture,
             graph=graph,
-            slots=self._slots | {value: Slot(self._latest, index) for index, value in enumerate(parts)},
+            slots=self._slots,
             assigned=[twins[value] for value in capture.assigned],
-            variables=WithCounts(capture.variables, self._counts),  # type: ignore[arg-type]
+            variables=WithCounts(capture.variables),  # type: ignore[arg-type]
             symbols=self._symbols,
         )

@@ -73,6 +73,7 @@ class Programs:
             *layouts,
             graph.splits_outputs,
             graph.keeps_tokens,
+            graph.probes,
             len(capture.symbols.variables),
         )
         data = with_numbers(data, str) if capture.symbols.variables else data

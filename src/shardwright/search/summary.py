@@ -1,19 +1,21 @@
 """All that is known of a plan without its model: what a plan file holds."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shardwright.graph.blocks import Block, blocks
 from shardwright.graph.ir import Node, Value, op_name
 from shardwright.graph.model import parameter
-from shardwright.layout.layout import Held, Layout, Shape, unheld
+from shardwright.layout.layout import PARTIAL_GRAD, Held, Layout, Shape, unheld
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.policy import Policy
 from shardwright.lowering.prediction import Figures
 from shardwright.lowering.staging import Staging
 from shardwright.passes.tokens import Region, may_gain
 from shardwright.pipeline.prediction import Stages
+from shardwright.rules.attention import attention
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.candidates import decision_of
 from shardwright.search.request import Decision, Precedent, Request
@@ -44,12 +46,23 @@ class Summary:
     # By rank, the predicted seconds of the calls so far whose tokens have travelled: as they were given, and as run.
     loads: dict[int, tuple[float, float]] = field(default_factory=dict, compare=False)
 
+    @property
+    def packs_tokens(self) -> bool:
+        return can_pack(self.request, self.decisions, self.staging)
+
     def as_precedent(self, checked: bool = False) -> Request:
         """The request that gives this plan again, or its like for another batch or mode."""
         storage = {name: unheld(placed.layout) for name, placed in self.parameters.items()}
         inputs = {name: placed.shape for name, placed in self.inputs.items()} if checked else None
         precedent = Precedent(storage, self.decisions, self.policy, self.gap, self.staging, inputs)
         return replace(self.request, mesh=self.mesh, precedent=precedent)
+
+
+def can_pack(request: Request, decisions: Mapping[str, Decision], staging: Staging | None) -> bool:
+    """A list of tokens has no rows to split or to pin, so its attention can only be divided by heads."""
+    layers = (decision for label, decision in decisions.items() if f": {op_name(attention)}" in label)
+    factors = {(factor or "").partition("[")[0] for decision in layers for factor in decision.factors}
+    return not (staging or request.pins) and factors <= {"", PARTIAL_GRAD, "heads"}
 
 
 def summarise(outcome: Outcome, request: Request) -> Summary:
@@ -59,7 +72,9 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
     staging, program = solution.staging, outcome.program
     group = request.model_parallel_axes(solution.mesh) if graph.is_local else range(len(solution.mesh.shape))
     is_divided = math.prod(solution.mesh.shape[axis] for axis in group) > (staging.stages if staging else 1)
-    packs = graph.is_local and not group and not staging and not graph.plain
+    planned = (pair for pair in strategies.items() if pair[0].op is not parameter)
+    decisions = {propagation.labels[node]: decision_of(strategy) for node, strategy in planned}
+    packs = can_pack(request, decisions, staging) and not graph.plain
     tokens = [str(Region(graph))] if packs and may_gain(graph) else []
 
     def stored(name: str, value: Value) -> Layout:
@@ -73,11 +88,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         replace(request, mesh=solution.mesh, precedent=None),
         {name: Placed(value.shape, stored(name, value)) for name, value in graph.parameters.items()},
         {name: Placed(value.shape, outcome.program.input_layout(value)) for name, value in graph.inputs.items()},
-        {
-            propagation.labels[node]: decision_of(strategy)
-            for node, strategy in strategies.items()
-            if node.op is not parameter
-        },
+        decisions,
         solution.policy,
         outcome.figures,
         {propagation.labels[node]: reason for node, reason in reasons.items() if reason and is_divided},

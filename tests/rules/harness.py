@@ -10,7 +10,7 @@ from shardwright.lowering.instructions import Eager
 from shardwright.lowering.solution import Solution
 from shardwright.planning.planner import make_request
 from shardwright.rules.attention import attention
-from shardwright.rules.registry import rules_for
+from shardwright.rules.registry import NO_RULE, rules_for
 from shardwright.search.forks import prepare
 from shardwright.search.search import build_problems
 from tests.support.compare import compute_bound
@@ -60,11 +60,12 @@ def watch_saving(monkeypatch):
         rule, saved, operands = self.share.strategy.rule, [], [x.contiguous() for x in operands]
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()) or saved[-1], lambda x: x):
             *results, tape = run(self, *operands, device=device)
-        declared = {address(x) for index, x in enumerate(operands) if rule.saves.operand(index)}
-        declared |= {address(x) for index, x in enumerate(results) if rule.saves.result(index)}
+        saves = rule.implementation.saves
+        declared = {address(x) for index, x in enumerate(operands) if saves.operand(index)}
+        declared |= {address(x) for index, x in enumerate(results) if saves.result(index)}
         more = sum({address(x): x.untyped_storage().nbytes() for x in saved if address(x) not in declared}.values())
-        if not rule.opaque and not is_unfused(self.share.node) and more > rule.saves.more(self.share):
-            undeclared.add(f"{self.share.node} {rule.name}: {more} bytes, not {rule.saves.more(self.share)}")
+        if not rule.opaque and not is_unfused(self.share.node) and more > saves.more(self.share):
+            undeclared.add(f"{self.share.node} {rule.name}: {more} bytes, not {saves.more(self.share)}")
         return [*results, tape]
 
     monkeypatch.setattr(Eager, "__call__", watched)
@@ -72,4 +73,4 @@ def watch_saving(monkeypatch):
 
 
 def without_rule(graph):
-    return [node for node in graph.nodes if rules_for(node)[0].is_fallback]
+    return [node for node in graph.nodes if rules_for(node)[0].name == NO_RULE]

@@ -129,7 +129,9 @@ class Prices:
         forward = max(self.device.launch + arithmetic, self.passes(sweeps * (sum(operands) + results)))
         phases = forward, forward * min(gradients, 2.5)
         exchanging = (
-            self._exposed(*pair, rule.pipelined) for pair in zip(share.exchanges, phases, strict=True) if pair[1]
+            self._exposed(*pair, rule.implementation.pipelined)
+            for pair in zip(share.exchanges, phases, strict=True)
+            if pair[1]
         )
         return Work(*phases, sum(exchanging))
 

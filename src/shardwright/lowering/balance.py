@@ -85,7 +85,7 @@ class _Balancer:
         operands, planned = list(enumerate(node.operands)), self._solution.strategies
         already_reordered = {index: self.rows[x] for index, x in operands if x in self.rows}
         leads = already_reordered or {index: self._leading for index, x in operands if self._is_batch(x)}
-        if not leads or strategy.rule.deferred or node.result in self._ends:
+        if not leads or strategy.rule.implementation.deferred or node.result in self._ends:
             return {}
         rows = _one_by_one(node, *next(iter(leads.items())))
         must_be_reordered = {index: rows[index] for index, x in operands if index in rows and x.node in planned}

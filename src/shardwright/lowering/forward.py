@@ -78,7 +78,8 @@ class Forward:
         real = {} if self.rank.has_micro_batches else padding.real_tokens()
         wholes = {tokens: (value, replicated(self.solution.mesh)) for tokens, value in real.items()}
         flags = {use: self.fetch(*use, "") for use in (*of_outputs.values(), *of_losses.values(), *wholes.values())}
-        read = ((node.operands[i], s.operands[i]) for node, s in planned.items() for i in s.rule.read_on_host)
+        places = ((node, s, i) for node, s in planned.items() for i in s.rule.implementation.read_on_host)
+        read = ((node.operands[i], s.operands[i]) for node, s, i in places)
         others = [self.fetch(value, layout, "") for value, layout in read if value.node not in planned]
         rows = {use: Value(part.value.shape, torch.int64) for use, part in flags.items()}
         results = list(rows.values()) or [Value((0,), torch.uint8)]  # every node has one
@@ -120,7 +121,7 @@ class Forward:
             values = dict(zip(job.code.operands, [operand.value for operand in operands], strict=True))
             if rows := self._rows.get(node):
                 job, values[rows.value] = job._replace(code=forward_over(rows.value, job.code, node)), rows.value
-            share = strategy.rule.remaking if for_saved else 1.0
+            share = job.usual.remaking if for_saved else 1.0
             steps = needed(job.code.forward, job.code.kept) if share < 1 else job.code.forward
             nodes = inline(steps, values, node.module)
             if is_random(node) or strategy.rule.opaque:

@@ -161,20 +161,24 @@ class Eager(Sized):
     """Run a share under autograd. Returns the results, and then the tape that `differentiate` needs."""
 
     def __init__(self, share: Share) -> None:
-        self.share, self.__name__ = share, op_name(share.node.op)
+        self.share, self.implementation, self.__name__ = (
+            share,
+            share.strategy.rule.implementation,
+            op_name(share.node.op),
+        )
         self.has_symbols, self._wanted = _has_symbols(share), [x.requires_grad for x in share.node.operands]
 
     def at(self, sizes: Any) -> "Eager":
         return Eager(at_sizes(self.share, sizes.numbers))
 
     def __call__(self, *tensors: Tensor, device: torch.device, in_boxes: bool = False) -> list[Any]:
-        node, rule = self.share.node, self.share.strategy.rule
-        if rule.chooses and not (in_boxes or torch.is_grad_enabled() or torch_private.has_saved_tensor_hooks()):
+        node, chooses = self.share.node, self.implementation.chooses
+        if chooses and not (in_boxes or torch.is_grad_enabled() or torch_private.has_saved_tensor_hooks()):
             args, kwargs = (tensors, node.kwargs) if node.args == tuple(node.operands) else node.arguments_with(tensors)
-            if type(written := rule.chooses(self.share, *args, **kwargs)) is Written:
+            if type(written := chooses(self.share, *args, **kwargs)) is Written:
                 result, *saved = written.forward(*args)
                 return [result, Pullback(written, saved * node.result.requires_grad, self._wanted)]
-        if rule.opaque:
+        if self.share.strategy.rule.opaque:
             tensors = tuple(x.contiguous() for x in tensors)
         # A mask stays the object that it is, by which attention finds the host's copy of it.
         operands = [
@@ -186,7 +190,7 @@ class Eager(Sized):
                 return [*(x.detach() for x in run_share(self.share, operands, device)), Tape([], [])]
         with torch.enable_grad(), boxing() if in_boxes else contextlib.nullcontext(()) as boxes:
             for index, x in enumerate(operands):
-                if x.requires_grad and (in_boxes or not rule.saves.operand(index)):
+                if x.requires_grad and (in_boxes or not self.implementation.saves.operand(index)):
                     operands[index] = _Unheld.apply(x.new_empty(0).requires_grad_(), x.detach())
             starts = [(x if x.is_leaf else get_gradient_edge(x), _zeros_like(x)) for x in operands if x.requires_grad]
             results = run_share(self.share, operands, device)
@@ -227,9 +231,9 @@ def differentiate(tape: Tape | Pullback, *grads: Any) -> Sequence[Tensor]:
 
 
 def run_share(share: Share, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    node, local = share.node, share.strategy.rule.local
+    node, forward = share.node, share.strategy.rule.implementation.forward
     args, kwargs = node.arguments_with(operands)
     if kwargs.get("device"):
         kwargs["device"] = device
-    returned = local(share, *args, **kwargs) if local else node.op(*args, **kwargs)
+    returned = forward(share, *args, **kwargs) if forward else node.op(*args, **kwargs)
     return list(returned) if node.packed else [returned]

@@ -8,7 +8,7 @@ import torch
 from shardwright import torch_private
 from shardwright.graph.ir import Node, Value, is_view, wait
 from shardwright.lowering.instructions import Eager, Seeded, Start, differentiate
-from shardwright.rules.rule import Rule
+from shardwright.rules.implementation import Implementation
 
 aten = torch.ops.aten
 
@@ -17,16 +17,16 @@ def is_eager(node: Node) -> bool:
     return isinstance(node.op.op if isinstance(node.op, Seeded) else node.op, Eager)
 
 
-def _rule_of(node: Node) -> Rule:
+def _implementation_of(node: Node) -> Implementation:
     eager = node.op.op if isinstance(node.op, Seeded) else node.op
     assert isinstance(eager, Eager)
-    return eager.share.strategy.rule
+    return eager.implementation
 
 
 def on_tape(node: Node) -> list[Value]:
     """What an eager node's implementation says it saves, and the tape, whose size is all that it saves besides."""
     given = node.operands[isinstance(node.op, Seeded) :]
-    saves, (*results, tape) = _rule_of(node).saves, node.results
+    saves, (*results, tape) = _implementation_of(node).saves, node.results
     operands = [value for index, value in enumerate(given) if saves.operand(index)]
     return [tape, *operands, *(value for index, value in enumerate(results) if saves.result(index))]
 
@@ -50,7 +50,7 @@ class Ownership:
         if not node or value not in self._made or self._uses[value] != 1 or is_eager(node):
             return False
         if node.op is differentiate:
-            return (taped := node.operands[0].node) is not None and _rule_of(taped).owns_gradients
+            return (taped := node.operands[0].node) is not None and _implementation_of(taped).owns_gradients
         if is_view(node):
             return node.op is not aten.expand.default and not node.packed and self.is_exclusive(node.operands[0])
         return True
@@ -68,7 +68,7 @@ def liveness(
     born: list[list[Value]] = []
     for position, node in enumerate(nodes):
         read = [root for operand in node.operands for root in roots.get(operand, ())]
-        deferred = _rule_of(node).deferred if is_eager(node) else ()
+        deferred = _implementation_of(node).deferred if is_eager(node) else ()
         fresh = [] if shares_memory(node) else [x for index, x in enumerate(node.results) if index not in deferred]
         if node.op is wait and not fresh:  # the buffers that were sent are let go
             roots.update(dict.fromkeys(node.results, roots[node.operands[0]][:1]))

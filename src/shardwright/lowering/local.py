@@ -1,6 +1,6 @@
 """One node's work on one rank, forward and backward. Backward is PyTorch's own, traced from autograd."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from shardwright.graph.ir import DEVICE, Node, Op, Value, is_view, needed, signa
 from shardwright.graph.tracer import Tracer, Untraceable, undisturbed
 from shardwright.layout.layout import Shape
 from shardwright.lowering.instructions import Eager, at_example, differentiate, run_share
+from shardwright.rules.implementation import WrittenOut
 from shardwright.rules.registry import RULES
 from shardwright.rules.strategy import Share
 
@@ -29,17 +30,18 @@ class LocalCode:
     gradients: list[Value | None]  # the operands'
     reads: list[int]  # the operands that backward needs
     kept: list[Value]  # what else it needs from forward
-    departures: Collection[Op] = ()  # the steps that leave a transfer in flight
+    departures: Collection[Op] = ()  # as in WrittenOut
+    remaking: float = 1.0
 
 
 _traces: dict[Hashable, LocalCode | None] = {}
 
 
 def local_code(share: Share) -> LocalCode:
-    if share.strategy.rule.passes:
-        return _written(share)
+    if callable(backward := share.strategy.rule.implementation.backward):
+        return _written(share, backward)
     # The same kernels run either way. Without a trace, only the fusion and the scheduling inside the node are lost.
-    return (None if share.strategy.rule.eager else _trace_of(share)) or _eager(share)
+    return (_trace_of(share) if backward == "traced" else None) or _eager(share)
 
 
 def _trace_of(share: Share) -> LocalCode | None:
@@ -96,14 +98,14 @@ def _traced(share: Share) -> LocalCode:
     return _in_two_passes(nodes, operands, results, seeds, gradients)
 
 
-def _written(share: Share) -> LocalCode:
-    node, write = share.node, share.strategy.rule.passes
-    assert write
+def _written(share: Share, write: Callable[..., WrittenOut]) -> LocalCode:
+    node = share.node
     operands, (seed,) = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
-    nodes, result, made, departures = write(share, operands, seed)
+    nodes, result, made, departures, remaking = write(share, operands, seed)
     seeds = {0: seed} if node.result.requires_grad else {}
     gradients = {i: grad for i, grad in enumerate(made) if grad and seeds and node.operands[i].requires_grad}
-    return replace(_in_two_passes(nodes, operands, [result], seeds, gradients), departures=departures)
+    code = _in_two_passes(nodes, operands, [result], seeds, gradients)
+    return replace(code, departures=departures, remaking=remaking)
 
 
 def _in_two_passes(
@@ -154,7 +156,8 @@ def _for_any_strides(traced: list[Node]) -> tuple[list[Node], dict[Value, Value]
 def _eager(share: Share) -> LocalCode:
     node, differentiable = share.node, any(result.requires_grad for result in share.node.results)
     priced = at_example(share)
-    tape = Value((priced.strategy.rule.saves.more(priced) if differentiable else 0,), torch.uint8, name="tape")
+    saves = priced.strategy.rule.implementation.saves
+    tape = Value((saves.more(priced) if differentiable else 0,), torch.uint8, name="tape")
     operands, results = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
     forward = [Node(Eager(share), operands, {"device": DEVICE}, [*results, tape], packed=True)]
     seeds = [Value.like(v) if whole.requires_grad else None for v, whole in zip(results, node.results, strict=True)]
@@ -169,7 +172,7 @@ def _eager(share: Share) -> LocalCode:
 def _panel_bytes(share: Share) -> int:
     """A pipeline holds the message that it works on and the next, for each of its groups."""
     largest: dict[tuple[str, ...], int] = {}
-    for kind, group, sent in share.exchanges[1] if share.strategy.rule.pipelined else ():
+    for kind, group, sent in share.exchanges[1] if share.strategy.rule.implementation.pipelined else ():
         held = sent if kind == "permute" else sent * group.size // (group.size - 1)
         largest[group.axes] = max(largest.get(group.axes, 0), held)
     return 2 * sum(largest.values())

@@ -18,7 +18,7 @@ from shardwright.lowering.local import LocalCode, empty_code, local_code
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.tables import looked_up_tables
 from shardwright.lowering.transfers import Transfers
-from shardwright.rules.rule import Exchanges
+from shardwright.rules.implementation import Exchanges
 from shardwright.rules.strategy import Groups, Share, Strategy, unconnected_groups
 from shardwright.symbols import as_key
 

@@ -20,7 +20,7 @@ def held_for(value: Value, strategies: Mapping[Node, Strategy]) -> tuple[Value, 
         value = value.node.operands[0]
     if not (node := value.node) or node not in strategies:
         return None
-    is_deferred = node.results.index(value) in strategies[node].rule.deferred
+    is_deferred = node.results.index(value) in strategies[node].rule.implementation.deferred
     return (node.operands[0], strategies[node].operands[0]) if is_deferred else None
 
 

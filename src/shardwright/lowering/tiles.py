@@ -25,9 +25,10 @@ from shardwright.lowering.solution import Solution
 from shardwright.offload.heap import trim_heap
 from shardwright.ops.statistics import precise
 from shardwright.passes.tiling import Region, wide_regions
+from shardwright.rules.implementation import WrittenOut
 from shardwright.rules.registry import is_random
-from shardwright.rules.rule import Passes, all_whole
-from shardwright.rules.strategy import Share, Strategy, unconnected_groups
+from shardwright.rules.rule import all_whole
+from shardwright.rules.strategy import Choice, Share, Strategy, unconnected_groups
 from shardwright.symbols import Numbers, as_key, example, symbolic_in, with_numbers
 
 aten = torch.ops.aten
@@ -96,7 +97,7 @@ class Slice:
         result = Value(sliced(last.result_shapes[0], dim), last.node.result.dtype, last.node.result.requires_grad)
         node = Node(body, operands, {}, [result])
         whole = replicated(ALONE)
-        strategy = Strategy(all_whole(node).but(eager=False), (REPLICATED,), (whole,) * len(operands), (whole,))
+        strategy = Strategy(all_whole(node), (REPLICATED,), (whole,) * len(operands), (whole,))
         self.code: LocalCode = local_code(Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))))
         code, seed = self.code, Value((0,), torch.uint8, name="seed")
         steps = [
@@ -240,7 +241,7 @@ def _as_one(solution: Solution, region: Region, rank: int) -> tuple[Node, Strate
     if any(is_eager(step) for member in usual.members for step in local_code(member.share).forward):
         return None
 
-    def passes(share: Share, parts: Sequence[Value], grad: Value) -> Passes:
+    def passes(share: Share, parts: Sequence[Value], grad: Value) -> WrittenOut:
         body, first = bodies[rank if any(share.here) else 0], replace(share, here=coordinates(share.mesh, 0))
         shapes = zip(with_numbers(tuple(first.operand_shapes), example), (x.dtype for x in operands), strict=True)
         one = _slice(usual, tuple(shapes), next(usual.slices())[1])
@@ -255,13 +256,11 @@ def _as_one(solution: Solution, region: Region, rank: int) -> tuple[Node, Strate
             Node(Tiled(body, False), (key, tuple(parts)), {}, [result, rooms[0]], packed=True),
             Node(Tiled(body, True), (key, tuple(parts), grad), {}, [*filter(None, gradients), rooms[1]], packed=True),
         ]
-        return Passes(nodes, result, gradients, ())
+        return WrittenOut(nodes, result, gradients, remaking=0.0)
 
     # Its members' time, as arithmetic. Backward is priced at up to 2.5 times that, which covers the replay.
     seconds = sum(solution.prices.work(member.share).forward for member in usual.members)
     narrowest = min((x.dtype.itemsize for x in operands if x.dtype.is_floating_point), default=4)
-    rule = replace(all_whole(node), name="tiled", eager=False, opaque=False, is_fallback=False)
-    rule = rule.but(flops=seconds * solution.prices.device.rate(narrowest), passes=passes, remaking=0.0)
-    return node, Strategy(
-        rule, tuple(REPLICATED for _ in solution.mesh.shape), layouts, solution.strategies[end].results
-    )
+    rule = all_whole(node).but(name="tiled", flops=seconds * solution.prices.device.rate(narrowest))
+    choices: tuple[Choice, ...] = tuple(REPLICATED for _ in solution.mesh.shape)
+    return node, Strategy(rule.implemented(backward=passes), choices, layouts, solution.strategies[end].results)

@@ -92,7 +92,8 @@ def wide_regions(graph: Graph, strategies: Mapping[Node, Strategy], mesh: Mesh) 
 def _across(node: Node, strategy: Strategy, tensor: int, split: Split) -> Tokens:
     """From where the tokens lie in one of its tensors. Nothing if they meet, or if it needs their places or number."""
     rule = strategy.rule
-    if rule.eager or rule.passes or rule.looks_up or rule.local is with_local_size or node.op is parameter:
+    forward, backward, *_ = rule.implementation
+    if backward != "traced" or forward is with_local_size or rule.looks_up or node.op is parameter:
         return {}
     if not (cut := cut_for(rule, tensor, split)) or cut.name in rule.entangled:
         return {}

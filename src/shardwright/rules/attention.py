@@ -14,8 +14,9 @@ from shardwright.ops import ring
 from shardwright.ops.statistics import precise
 from shardwright.ops.tiles import dense_side
 from shardwright.ops.zigzag import token_spans
+from shardwright.rules.implementation import Exchanges, Saves
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Dims, Exchanges, Role, Rule, Saves, labelled, named
+from shardwright.rules.rule import Dims, Role, Rule, labelled, named
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -86,7 +87,7 @@ def implementations(node: Node) -> list[Rule]:
 def _by_balance(rule: Rule) -> list[Rule]:
     """The ring balances causal work. Queries that are split over gathered K and V don't, and cost more."""
     admits = rule.admits
-    if rule.exchanges or not admits or "queries" not in rule.sizes:
+    if rule.implementation.exchanges or not admits or "queries" not in rule.sizes:
         return [rule]
     return [
         rule.but(admits=lambda axes: admits(axes) and not axes["queries"]),
@@ -168,13 +169,14 @@ def _implementation(node: Node, single_heads: bool, around_ring: bool) -> Rule:
         flops=batch * heads * queries * length * (width + v.shape[3]) * (1 if node["causal"] else 2),
         rate=RATE,
         roles=roles,
-        local=local,
-        eager=True,
-        chooses=None if single_heads or around_ring else chooses,
-        saves=Saves(saved, [0] * (not reorders_queries), saved_bytes),
-        read_on_host=[3 + index for index, term in enumerate(terms) if term is not node["bias"]],
         contiguous=frozenset({"queries", *required}),
+        admits=lambda axes: all(axes.get(name) for name in required),
+    ).implemented(
+        local,
+        "autograd",
+        saves=Saves(saved, [0] * (not reorders_queries), saved_bytes),
         exchanges=exchanges if around_ring else None,
         pipelined=True,
-        admits=lambda axes: all(axes.get(name) for name in required),
+        chooses=None if single_heads or around_ring else chooses,
+        read_on_host=[3 + index for index, term in enumerate(terms) if term is not node["bias"]],
     )

@@ -6,8 +6,9 @@ from torch import Tensor
 from shardwright.comm.pending import Traffic
 from shardwright.graph.ir import Node
 from shardwright.ops.travel import travel
+from shardwright.rules.implementation import Exchanges, Saves
 from shardwright.rules.registry import rule
-from shardwright.rules.rule import Exchanges, Rule, Saves, all_whole, dim_names, from_labels, labelled, named
+from shardwright.rules.rule import Rule, all_whole, dim_names, from_labels, labelled, named
 from shardwright.rules.strategy import Share
 
 
@@ -49,4 +50,4 @@ def travelling(node: Node) -> Rule:
         trip = [Traffic("all_to_all", share.groups(tuple(range(len(share.mesh.shape)))), 0)]
         return trip, trip * node.result.requires_grad
 
-    return all_whole(node).but(name="", opaque=False, is_fallback=False, saves=Saves((), ()), exchanges=exchanges)
+    return all_whole(node).implemented(backward="autograd", saves=Saves((), ()), exchanges=exchanges)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from shardwright.graph.ir import Node, op_name
+from shardwright.rules.implementation import Saves
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Dim, Rule, Saves, dim_names, elementwise, from_labels, named
+from shardwright.rules.rule import Dim, Rule, dim_names, elementwise, from_labels, named
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -41,8 +42,7 @@ def convolution(node: Node) -> Rule:
         [(batch, (group, n), *after)],
         flops=2 * math.prod((x if node["transposed"] else out).shape) * math.prod(weight.shape[1:]),
         roles={f"patches{dim}": "patches" for dim in range(2, x.ndim)},
-        local=local,
-    )
+    ).implemented(local)
 
 
 def _positions(node: Node, dim: int) -> tuple[Dim, Dim]:
@@ -59,7 +59,7 @@ def _per_channel(node: Node, count: int) -> Rule:
     """Eager, because PyTorch chooses the kernel by device and memory format. A maximum saves where it was found."""
     index_bytes = torch.int64.itemsize * ("max_pool" in op_name(node.op) and len(node.results) == 1)
     saves = Saves(None, range(1, len(node.results)), lambda share: index_bytes * math.prod(share.result_shapes[0]))
-    return elementwise(node, whole=range(-count, 0)).but(eager=True, saves=saves)
+    return elementwise(node, whole=range(-count, 0)).implemented(backward="autograd", saves=saves)
 
 
 def _register_image_operators() -> None:
@@ -103,4 +103,4 @@ def per_example(node: Node) -> Rule | list[Rule]:
     if max(value.ndim for value in values) < 4:
         return []
     *operands, result = (dim_names(value.ndim, whole=range(1, value.ndim)) for value in values)
-    return from_labels(node, operands, result).but(eager=True)
+    return from_labels(node, operands, result).implemented(backward="autograd")

@@ -41,7 +41,7 @@ def register_rule(op: Any, factors: str) -> None:
                 if place.size != rule.sizes[name]:
                     raise ShardwrightError(f"{where}: {name!r} is both {rule.sizes[name]} and {place.size} long.")
         contracts = len(operands) > 1 and any(name not in rule.places[-1] for name in rule.sizes)
-        return rule.but(flops=2 * math.prod(rule.sizes.values()) if contracts else 0, eager=True, opaque=True)
+        return rule.but(flops=2 * math.prod(rule.sizes.values()) if contracts else 0).implemented(backward="opaque")
 
     for overload in overloads:
         RULES[overload] = make

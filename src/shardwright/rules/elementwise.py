@@ -98,7 +98,7 @@ def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool 
 
 @rule(aten.multinomial)
 def multinomial(node: Node) -> Rule:
-    return elementwise(node, whole=[-1]).but(eager=True)
+    return elementwise(node, whole=[-1]).implemented(backward="autograd")
 
 
 # A factory that takes only its shape from a tensor is rewritten not to read it, so that each rank makes its own part.
@@ -139,7 +139,7 @@ def with_local_size(share: Share, *args: Any, **kwargs: Any) -> Tensor:
 
 @rule(aten.full, aten.zeros, aten.ones, aten.empty, aten.rand, aten.randn, aten.randint, aten.normal.float_float)
 def factory(node: Node) -> Rule:
-    return elementwise(node).but(local=with_local_size)
+    return elementwise(node).implemented(with_local_size)
 
 
 @rule(aten.arange, aten.linspace, aten.eye, aten.scalar_tensor)

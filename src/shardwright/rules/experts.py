@@ -11,8 +11,9 @@ from shardwright.comm.pending import Traffic
 from shardwright.graph.ir import Node, Steps, Value
 from shardwright.ops import dispatch, experts
 from shardwright.ops.experts import Activation
+from shardwright.rules.implementation import Exchanges, WrittenOut
 from shardwright.rules.registry import rule
-from shardwright.rules.rule import OWN_ROUTES, Dim, Dims, Exchanges, Factor, Passes, Role, Rule, named
+from shardwright.rules.rule import OWN_ROUTES, Dim, Dims, Factor, Role, Rule, named
 from shardwright.rules.strategy import Share
 from shardwright.symbols import example
 
@@ -62,7 +63,6 @@ def _travelling(node: Node, token_names: tuple[str, ...], name: str, role: Role)
     return _implementation(node, token_names, "routes").but(
         name=name,
         roles={"routes": role},
-        exchanges=_exchanges,
         admits=lambda axes: bool(axes.get("routes")),
         assumes=f"tokens spread evenly over the experts; {MEMORY}",
     )
@@ -97,9 +97,9 @@ def _implementation(node: Node, token_names: tuple[str, ...], expert_name: str) 
         [(tokens, whole(outputs))],
         flops=2 * math.prod(node["chosen"].shape) * width * (activation.sections * inputs + outputs),
         rate=RATE,
-        passes=functools.partial(_passes, expert_name),
-        remaking=activation.sections * inputs / (activation.sections * inputs + outputs),
         contiguous=frozenset({expert_name}),
+    ).implemented(
+        backward=functools.partial(_passes, expert_name), exchanges=_exchanges if expert_name == "routes" else None
     )
 
 
@@ -127,7 +127,7 @@ def _opaque(size: int = 0) -> Value:
     return Value((size,), torch.uint8)
 
 
-def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Value) -> Passes:
+def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Value) -> WrittenOut:
     """The values between its steps have the sizes for which memory is kept. The real ones depend on the data."""
     node, steps = share.node, Steps()
     up, x, down, chosen, gates, up_bias, down_bias = given = node.arguments_with(operands)[0]
@@ -185,4 +185,7 @@ def _passes(expert_name: str, share: Share, operands: Sequence[Value], seed: Val
         down_bias and steps.one(down_bias, work.bias_gradient, pairs, of_rows, name="down"),
     )
     flowing = [gradient for gradient, value in zip(gradients, given, strict=True) if value]
-    return Passes(steps.nodes, result, flowing, (dispatch.send, dispatch.send_back))
+    widening = activation.sections * x.shape[1]
+    return WrittenOut(
+        steps.nodes, result, flowing, (dispatch.send, dispatch.send_back), widening / (widening + outputs)
+    )

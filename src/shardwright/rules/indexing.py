@@ -7,8 +7,9 @@ from torch import Tensor
 
 from shardwright.graph.ir import Node, Value
 from shardwright.graph.tracer import leaf
+from shardwright.rules.implementation import Saves
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Rule, Saves, dim_names, from_labels, trailing
+from shardwright.rules.rule import Rule, dim_names, from_labels, trailing
 from shardwright.rules.strategy import Share
 from shardwright.symbols import length
 
@@ -37,7 +38,7 @@ def embedding(node: Node) -> Rule:
 
     if node["scale_grad_by_freq"]:  # counts each word over the whole batch
         factors = factors.keep_whole("rows", *filter(None, tokens))
-    return factors.but(local=local, contiguous=frozenset({"rows"}), looks_up=True)
+    return factors.but(contiguous=frozenset({"rows"}), looks_up=True).implemented(local)
 
 
 @leaf(like=lambda table, ids, offsets, *options: table.new_empty(len(offsets) - options[4], table.shape[1]))
@@ -61,13 +62,13 @@ def embedding_bag_rule(node: Node) -> Rule:
 
     others: list[list[str | None]] = [[None] * operand.ndim for operand in node.operands[1:]]
     factors = from_labels(node, [[None, "features"], *others], [None, "features"])
-    return factors.but(eager=True, saves=Saves(None, (), saved_bytes), looks_up=True)
+    return factors.but(looks_up=True).implemented(backward="autograd", saves=Saves(None, (), saved_bytes))
 
 
 @rule(aten.one_hot)
 def one_hot(node: Node) -> Rule:
     names = dim_names(node.operands[0].ndim)
-    return from_labels(node, [names], [*names, None]).but(eager=True)
+    return from_labels(node, [names], [*names, None]).implemented(backward="autograd")
 
 
 def _matching(node: Node, values: list[Value]) -> list[str | None]:
@@ -90,7 +91,7 @@ def gather(node: Node) -> Rule | list[Rule]:
         return source.gather(dim, index).masked_fill(elsewhere, 0)
 
     source, picks = ([*names[:dim], name, *names[dim + 1 :]] for name in ("rows", "picks"))
-    return from_labels(node, [source, picks], picks).but(local=local, contiguous=frozenset({"rows"}))
+    return from_labels(node, [source, picks], picks).but(contiguous=frozenset({"rows"})).implemented(local)
 
 
 @rule(aten.scatter, aten.scatter_add, aten.scatter_reduce)

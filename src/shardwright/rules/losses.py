@@ -13,9 +13,10 @@ from shardwright.graph.tracer import leaf
 from shardwright.ops import statistics
 from shardwright.ops.cross_entropy import split_cross_entropy
 from shardwright.ops.head import STATISTICS, Head, Step, chunk_lengths
+from shardwright.rules.implementation import Exchanges, Saves
 from shardwright.rules.products import rows
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Exchanges, Rule, Saves, dim_names, elementwise, from_labels, labelled
+from shardwright.rules.rule import Rule, dim_names, elementwise, from_labels, labelled
 from shardwright.rules.strategy import Share
 
 aten = torch.ops.aten
@@ -57,7 +58,7 @@ def margin_loss(node: Node) -> Rule | list[Rule]:
     flag_bytes = node.result.dtype.itemsize * (node["target"].ndim == 2)  # whether each class is a target
     saves = Saves(None, (), lambda share: math.prod(share.operand_shapes[0]) * flag_bytes)
     operands: list[list[str | None]] = [["rows", None], ["rows", None][: node["target"].ndim], [None]]
-    return from_labels(node, operands[: len(node.operands)], ["rows"]).but(eager=True, saves=saves)
+    return from_labels(node, operands[: len(node.operands)], ["rows"]).implemented(backward="autograd", saves=saves)
 
 
 @leaf(like=lambda logits, target, ignored: logits.new_empty(target.shape, dtype=statistics.precise(logits.dtype)))
@@ -84,15 +85,8 @@ def cross_entropy_rule(node: Node) -> Rule:
 
     classes = frozenset({"classes"})
     factors = from_labels(node, [[*leading, "classes"], leading], leading)
-    return factors.but(
-        roles={"classes": "classes"},
-        local=local,
-        eager=True,
-        saves=Saves([0], (), saved_bytes),
-        contiguous=classes,
-        combined=classes,
-        exchanges=exchanges,
-    )
+    factors = factors.but(roles={"classes": "classes"}, contiguous=classes, combined=classes)
+    return factors.implemented(local, "autograd", saves=Saves([0], (), saved_bytes), exchanges=exchanges)
 
 
 def head_loss(
@@ -132,15 +126,16 @@ def head_loss_rule(node: Node) -> Rule:
         [(), labelled(logits, [*leading, "n"])],
         flops=2 * math.prod(x.shape) * weight.shape[0],
         roles={"n": "classes"},
-        local=local,
-        eager=True,
+        contiguous=classes,
+        combined=classes,
+    ).implemented(
+        local,
+        "autograd",
         saves=Saves(None, (), working_bytes),
+        exchanges=exchanges,
         deferred=[1],
         read_on_host=[len(node.operands) - 1],
         owns_gradients=True,
-        contiguous=classes,
-        combined=classes,
-        exchanges=exchanges,
     )
 
 
@@ -207,4 +202,6 @@ ctc_losses.register_autograd(_ctc_backward, setup_context=_keep_ctc_inputs)
 def ctc_rule(node: Node) -> Rule | list[Rule]:
     if node["targets"].ndim != 2:  # joined end to end
         return []
-    return from_labels(node, [[None, "rows", None], ["rows", None], ["rows"], ["rows"]], ["rows"]).but(eager=True)
+    return from_labels(node, [[None, "rows", None], ["rows", None], ["rows"], ["rows"]], ["rows"]).implemented(
+        backward="autograd"
+    )

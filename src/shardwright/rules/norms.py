@@ -13,8 +13,9 @@ from shardwright.graph.ir import Node, Value
 from shardwright.graph.tracer import leaf
 from shardwright.ops import statistics
 from shardwright.ops.rms_norm import rms_norm_backward
+from shardwright.rules.implementation import Exchanges, Saves, WrittenOut
 from shardwright.rules.registry import rewrite, rule
-from shardwright.rules.rule import Exchanges, Passes, Rule, Saves, dim_names, elementwise, from_labels, labelled, named
+from shardwright.rules.rule import Rule, dim_names, elementwise, from_labels, labelled, named
 from shardwright.rules.strategy import Share
 from shardwright.symbols import symbolic_in
 
@@ -38,15 +39,12 @@ def _with_split_statistics(plain: Rule, dims: Sequence[int], local: Any, sums: t
         copies = 1 + any(weight.requires_grad for weight in share.node.operands[1:2])
         return (copies * math.prod(shape) + count) * statistics.precise(x.dtype).itemsize
 
+    def forward(share: Share, *args: Any, **kwargs: Any) -> Any:
+        return local(share.group(*names), *args, **kwargs)
+
     split = plain.but(
-        name="split statistics",
-        local=lambda share, *args, **kwargs: local(share.group(*names), *args, **kwargs),
-        eager=True,
-        saves=Saves(None, (), saved_bytes),
-        combined=frozenset(names),
-        exchanges=exchanges,
-        admits=lambda axes: any(axes.get(name) for name in names),
-    )
+        name="split statistics", combined=frozenset(names), admits=lambda axes: any(axes.get(name) for name in names)
+    ).implemented(forward, "autograd", saves=Saves(None, (), saved_bytes), exchanges=exchanges)
     return [plain.keep_whole(*names), split]
 
 
@@ -61,7 +59,7 @@ def layer_norm(node: Node) -> list[Rule]:
         normal, _, _ = statistics.standardise(x, dims, count, group, eps, centred)
         return _affine(normal, weight, rest[0] if centred and rest else None).to(x.dtype)
 
-    def fused(share: Share, operands: Sequence[Value], grad: Value) -> Passes:
+    def fused(share: Share, operands: Sequence[Value], grad: Value) -> WrittenOut:
         """Traced without a GPU, it would fall into its parts."""
         (own, weight, *_), shape = (*operands, None), node["normalized_shape"]
         scale = Value((*own.shape[: dims.start], *[1] * len(dims)), statistics.precise(x.dtype))
@@ -69,14 +67,12 @@ def layer_norm(node: Node) -> list[Rule]:
         made, gradients = [Value.like(own), scale], list(map(Value.like, operands[: 1 + trains]))
         forward = Node(torch_private.fused_rms_norm, (own, shape, weight, eps), {}, made, packed=True)
         backward = Node(rms_norm_backward, (grad, own, shape, scale, weight, trains), {}, gradients, packed=True)
-        return Passes([forward, backward], forward.result, [*gradients], ())
+        return WrittenOut([forward, backward], forward.result, [*gradients])
 
     whole, with_exchanges = _with_split_statistics(elementwise(node), dims, split, (2, 2) if centred else (1, 1))
     is_fusable = not centred and x.dtype.is_floating_point and all(value.dtype == x.dtype for value in node.operands)
-    return [
-        whole.but(passes=fused) if is_fusable and not symbolic_in(node["normalized_shape"]) else whole,
-        with_exchanges,
-    ]
+    is_fusable = is_fusable and not symbolic_in(node["normalized_shape"])
+    return [whole.implemented(backward=fused) if is_fusable else whole, with_exchanges]
 
 
 @rule(aten.log_softmax.int, aten._log_softmax)
@@ -130,7 +126,8 @@ def batch_norm_rule(node: Node) -> list[Rule]:
         for values in (node.operands, node.results)
     )
     saves = Saves(None, (), lambda share: 2 * math.prod(share.result_shapes[1]) * node.results[1].dtype.itemsize)
-    return _with_split_statistics(Rule(operands, results, eager=True, saves=saves), dims, split, (2, 2))
+    whole = Rule(operands, results).implemented(backward="autograd", saves=saves)
+    return _with_split_statistics(whole, dims, split, (2, 2))
 
 
 @rewrite(aten._native_batch_norm_legit_functional)
@@ -192,7 +189,7 @@ def group_norm(node: Node) -> Rule:
         return 2 * math.prod(share.operand_shapes[0][:2]) // members * statistics.precise(x.dtype).itemsize
 
     dims, saves = (batch, channels, *image), Saves(None, (), saved_bytes)
-    return Rule([dims, *[(channels,)] * len(node.operands[1:])], [dims], local=local, eager=True, saves=saves)
+    return Rule([dims, *[(channels,)] * len(node.operands[1:])], [dims]).implemented(local, "autograd", saves=saves)
 
 
 @rule(aten._weight_norm)
@@ -202,6 +199,5 @@ def weight_norm(node: Node) -> Rule:
 
     ndim = node.result.ndim
     names = dim_names(ndim, whole=[dim for dim in range(ndim) if dim != node["dim"]])
-    return from_labels(node, [names, names[: node.operands[1].ndim]], names).but(
-        eager=True, saves=Saves(None, (), norm_bytes)
-    )
+    factors = from_labels(node, [names, names[: node.operands[1].ndim]], names)
+    return factors.implemented(backward="autograd", saves=Saves(None, (), norm_bytes))

@@ -8,7 +8,8 @@ from torch import Tensor
 from shardwright.graph.ir import Node
 from shardwright.ops.panels import Panels, gather_then_multiply, multiply_then_scatter
 from shardwright.ops.summa import summa, summa_traffic
-from shardwright.rules.rule import Dims, Exchanges, Factor, Rule, saves_for_product
+from shardwright.rules.implementation import Exchanges, Saves
+from shardwright.rules.rule import Dims, Factor, Rule
 from shardwright.rules.strategy import Share
 
 PANEL_WORK = 1.1  # an estimate: a product in pieces reads its weight once for each, and copies them together
@@ -25,6 +26,11 @@ def panel_rules(node: Node, plain: Rule, transposed: bool) -> list[Rule]:
 
 def _renamed(dims: Dims, names: dict[str, tuple[str, ...]]) -> Dims:
     return tuple((Factor(names.get(factor.names[0], factor.names), factor.size),) for (factor,) in dims)
+
+
+def _saves(node: Node) -> Saves:
+    """Each operand, if the other needs a gradient."""
+    return Saves([index for index in (0, 1) if node.operands[1 - index].requires_grad], ())
 
 
 def _summa(node: Node, plain: Rule, transposed: bool) -> Rule:
@@ -47,15 +53,10 @@ def _summa(node: Node, plain: Rule, transposed: bool) -> Rule:
         [_renamed(plain.results[0], activation)],
         name="summa",
         flops=plain.flops,
-        local=local,
-        eager=True,
-        saves=saves_for_product(node),
         roles={"row": "grid row", "col": "grid column"},
         contiguous=frozenset({"row", "col"}),
-        exchanges=exchanges,
-        pipelined=True,
         admits=lambda axes: len(axes["row"]) == len(axes["col"]) == 1,
-    )
+    ).implemented(local, "autograd", saves=_saves(node), exchanges=exchanges, pipelined=True)
 
 
 def _around_ring(node: Node, plain: Rule, transposed: bool, gathers: bool) -> Rule:
@@ -88,12 +89,7 @@ def _around_ring(node: Node, plain: Rule, transposed: bool, gathers: bool) -> Ru
         [_renamed(plain.results[0], by_features if gathers else by_rows)],
         name="gather in panels" if gathers else "scatter in panels",
         flops=plain.flops * PANEL_WORK,
-        local=local,
-        eager=True,
-        saves=saves_for_product(node),
         roles={"panels": "panels"},
         contiguous=frozenset({"panels"}),
-        exchanges=exchanges,
-        pipelined=True,
         admits=lambda axes: len(axes["panels"]) == 1,
-    )
+    ).implemented(local, "autograd", saves=_saves(node), exchanges=exchanges, pipelined=True)

@@ -30,10 +30,7 @@ def recurrent(node: Node) -> Rule:
         [batched(x, batch), *(batched(state, 1) for state in initial), *(batched(w, None) for w in weights)],
         [batched(y, batch), *(batched(state, state.ndim - 2) for state in final)],
         flops=2 * math.prod(x.shape[:2]) * sum(math.prod(weight.shape) for weight in weights),
-        local=local,
-        eager=True,
-        opaque=True,
-    )
+    ).implemented(local, "opaque")
 
 
 @rewrite(aten.lstm_cell)

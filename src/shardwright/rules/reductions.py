@@ -36,7 +36,7 @@ def mean(node: Node) -> Rule:
         mine, result = math.prod(x.shape[dim] for dim in dims), node.op(x, *args, **kwargs)
         return result if mine == count else result * (mine / count)
 
-    return sum_(node).but(local=local)
+    return sum_(node).implemented(local)
 
 
 @rule(aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.all, aten.any, aten.prod, aten.logsumexp)
@@ -55,4 +55,4 @@ def along_one_dim(node: Node) -> Rule:
 
 @rule(aten._fft_r2c, aten._fft_c2r, aten._fft_c2c)
 def fourier(node: Node) -> Rule:
-    return elementwise(node, whole=node["dim"]).but(eager=True)
+    return elementwise(node, whole=node["dim"]).implemented(backward="autograd")

@@ -12,6 +12,7 @@ from shardwright.rules.rule import Rule, all_whole, elementwise
 RuleMaker = Callable[[Node], Rule | Sequence[Rule]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+NO_RULE = "no rule"  # the name of the one that stands in
 RULES: dict[Op, RuleMaker] = {}
 REWRITES: dict[Op, Op] = {}
 
@@ -40,7 +41,12 @@ def has_rule(op: Op) -> bool:
 
 def rules_for(node: Node) -> Sequence[Rule]:
     made = RULES.get(node.op, elementwise)(node) if has_rule(node.op) else []
-    return [made] if isinstance(made, Rule) else made or [all_whole(node)]
+    return [made] if isinstance(made, Rule) else made or [_fallback(node)]
+
+
+def _fallback(node: Node) -> Rule:
+    """It runs just as PyTorch would run it."""
+    return all_whole(node).but(name=NO_RULE).implemented(backward="opaque")
 
 
 def is_random(node: Node) -> bool:

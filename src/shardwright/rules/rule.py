@@ -7,15 +7,12 @@ it gets a partial gradient. Strategies, local shapes and both directions' collec
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from shardwright.comm.pending import Traffic
 from shardwright.graph.ir import Node, Op, Value
-
-if TYPE_CHECKING:
-    from shardwright.rules.strategy import Share
+from shardwright.rules.implementation import Backward, Implementation
 
 
 class Factor(NamedTuple):
@@ -27,7 +24,6 @@ class Factor(NamedTuple):
 
 Dim = tuple[Factor, ...]  # outermost first
 Dims = tuple[Dim, ...]
-Exchanges = tuple[Sequence[Traffic], Sequence[Traffic]]  # in forward and in backward
 # What a factor means to a recipe. The batch and the sequence need no entry: they spread from inputs and attention.
 Role = Literal[
     "heads", "classes", "patches", "experts", "routes", "own routes", "ring", "panels", "grid row", "grid column"
@@ -36,29 +32,6 @@ Role = Literal[
 OWN_ROUTES: Role = "own routes"
 # An axis given to one of these carries the implementation's own pipeline of transfers.
 PIPELINES: frozenset[Role] = frozenset({"routes", OWN_ROUTES, "ring", "panels", "grid row", "grid column"})
-
-
-class Saves(NamedTuple):
-    """What an implementation that runs under autograd keeps for backward. By default, all that it reads and returns."""
-
-    operands: Collection[int] | None = None
-    results: Collection[int] | None = None
-    more: Callable[["Share"], int] = lambda share: 0  # bytes
-
-    def operand(self, index: int) -> bool:
-        return self.operands is None or index in self.operands
-
-    def result(self, index: int) -> bool:
-        return self.results is None or index in self.results
-
-
-class Passes(NamedTuple):
-    """An implementation's own forward and backward, in steps. What backward reads of forward's is what it saves."""
-
-    nodes: list[Node]
-    result: Value
-    gradients: list[Value | None]  # the operands'
-    departures: Collection[Op]  # the steps that leave a transfer in flight, so that other work may follow them
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,30 +43,17 @@ class Rule:
     rate: float = 1.0  # of its arithmetic, as a share of a large product's
     roles: Mapping[str, Role] = field(default_factory=dict)  # by the factor's name
     looks_up: bool = False  # reads only some rows of its first operand
-    # What a rank computes, called with its Share and the local arguments. By default, the operator itself.
-    local: Callable[..., Any] | None = None
-    # Runs under autograd on each step, where others are traced once. For code that reads data or communicates.
-    eager: bool = False
-    saves: Saves = Saves()  # noqa: RUF009
-    # Called as `local` is, it gives a function of the positional operands. A Written one then needs no autograd.
-    chooses: Callable[..., Callable[..., Any]] | None = None
-    # In place of `local`, where sizes depend on data. It is given the local operands and the result's gradient.
-    passes: Callable[["Share", Sequence[Value], Value], Passes] | None = None
-    deferred: Collection[int] = ()  # the results that are made only if they are read, and take no memory until then
-    read_on_host: Collection[int] = ()  # the operands that it takes `on_host`, which a step does as it begins
-    owns_gradients: bool = False  # an eager implementation's are new tensors, which it doesn't keep
-    remaking: float = 1.0  # the share of its forward that yields what it saves, which is all that is recomputed
-    assumes: str = ""  # of the data, in its costs
-    is_fallback: bool = False  # stands in for a rule that the operator lacks
-    opaque: bool = False  # others' code, run eagerly, which may count on the contiguous copies that a graph drops
-    contiguous: frozenset[str] = frozenset()  # factors of which `local` needs one unbroken range
-    combined: frozenset[str] = frozenset()  # factors over which `local` communicates, so that no result is partial
-    exchanges: Callable[["Share"], Exchanges] | None = None  # the collectives that `local` starts
-    pipelined: bool = False  # whether they run under its own arithmetic
+    contiguous: frozenset[str] = frozenset()  # factors of which a rank needs one unbroken range
+    combined: frozenset[str] = frozenset()  # factors over which ranks communicate, so that no result is partial
     admits: Callable[[Mapping[str, tuple[int, ...]]], bool] | None = None  # given each name's axes
+    assumes: str = ""  # of the data, in its costs
+    implementation: Implementation = Implementation()  # noqa: RUF009
 
     def but(self, **changes: Any) -> "Rule":
         return dataclasses.replace(self, **changes)
+
+    def implemented(self, forward: Op | None = None, backward: Backward = "traced", **rest: Any) -> "Rule":
+        return self.but(implementation=Implementation(forward, backward, **rest))
 
     def keep_whole(self, *names: str) -> "Rule":
         def without(dims: Dims) -> Dims:
@@ -107,6 +67,15 @@ class Rule:
     def heavy(self) -> bool:
         """Products and look-ups decide a plan; the other operators follow them."""
         return bool(self.flops or self.looks_up)
+
+    @property
+    def eager(self) -> bool:
+        """Whether it runs under autograd on each step."""
+        return self.implementation.backward in ("autograd", "opaque")
+
+    @property
+    def opaque(self) -> bool:
+        return self.implementation.backward == "opaque"
 
     @property
     def is_cheap(self) -> bool:
@@ -153,11 +122,6 @@ def _places(dims: Dims) -> dict[str, Place]:
     }
 
 
-def saves_for_product(node: Node) -> Saves:
-    """Each operand, if the other needs a gradient."""
-    return Saves([index for index in (0, 1) if node.operands[1 - index].requires_grad], ())
-
-
 def named(name: str | None, size: int) -> Factor:
     return Factor((name,) if name else (), size)
 
@@ -192,6 +156,6 @@ def elementwise(node: Node, whole: Iterable[int] = ()) -> Rule:
 
 
 def all_whole(node: Node) -> Rule:
-    """For an operator without a rule: every rank runs all of it, just as PyTorch would."""
+    """Every rank runs all of it."""
     operands, results = ([labelled(v, [None] * v.ndim) for v in values] for values in (node.operands, node.results))
-    return Rule(operands, results, name="no rule", eager=True, opaque=True, is_fallback=True)
+    return Rule(operands, results)

@@ -44,7 +44,7 @@ def by_rows(node: Node) -> Rule:
 
     flags = len(node.operands) - 1
     operands = [dims(x, index in node.kwargs["code"].masks or index == flags) for index, x in enumerate(node.operands)]
-    return Rule(operands, list(map(dims, node.results)), eager=True, opaque=True, read_on_host=[flags])
+    return Rule(operands, list(map(dims, node.results))).implemented(backward="opaque", read_on_host=[flags])
 
 
 def read_under(node: Node, index: int) -> Value | None:

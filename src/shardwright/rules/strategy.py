@@ -22,7 +22,8 @@ from shardwright.layout.layout import (
     local_shape,
 )
 from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes
-from shardwright.rules.rule import OWN_ROUTES, Exchanges, Place, Rule
+from shardwright.rules.implementation import Exchanges
+from shardwright.rules.rule import OWN_ROUTES, Place, Rule
 from shardwright.symbols import cached, span
 
 
@@ -133,7 +134,7 @@ class Share:
 
     @functools.cached_property
     def exchanges(self) -> Exchanges:
-        declared = self.strategy.rule.exchanges
+        declared = self.strategy.rule.implementation.exchanges
         forward, backward = declared(self) if declared else ((), ())
         return [t for t in forward if t.group.size > 1], [t for t in backward if t.group.size > 1]
 

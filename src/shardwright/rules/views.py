@@ -42,7 +42,7 @@ def reshape(node: Node) -> Rule | list[Rule]:
     if 0 in node.result.shape:
         return []
     before, after = common_factors(node.operands[0].shape, node.result.shape)
-    return Rule([before], [after], local=lambda share, x, shape: x.reshape(share.result_shapes[0]))
+    return Rule([before], [after]).implemented(lambda share, x, shape: x.reshape(share.result_shapes[0]))
 
 
 @cached
@@ -93,7 +93,7 @@ def expand_only_if_needed(x: Tensor, size: Sequence[int], **kwargs: Any) -> Any:
 
 @rule(aten.expand)
 def expand(node: Node) -> Rule:
-    return elementwise(node).but(local=with_local_size)
+    return elementwise(node).implemented(with_local_size)
 
 
 @rewrite(aten.repeat)
@@ -138,7 +138,7 @@ def slice_(node: Node) -> Rule:
         return aten.slice.Tensor(x, dim, start // unit * part, end // unit * part)
 
     unit = common_divisor(start, end, extent)
-    return _in_units(node, dim, unit).but(local=local)
+    return _in_units(node, dim, unit).implemented(local)
 
 
 @rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
@@ -154,7 +154,7 @@ def split_with_sizes(node: Node) -> Rule:
     def local(share: Share, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return x.split_with_sizes([shape[dim] for shape in share.result_shapes], dim)
 
-    return _in_units(node, dim, common_divisor(*node["split_sizes"]) or 1).but(local=local)
+    return _in_units(node, dim, common_divisor(*node["split_sizes"]) or 1).implemented(local)
 
 
 @rewrite(aten.cat.default)
@@ -223,11 +223,11 @@ def unfold(node: Node) -> Rule:
 @rule(aten.view_as_real)
 def view_as_real(node: Node) -> Rule:
     names = dim_names(node.operands[0].ndim)
-    return from_labels(node, [names], [*names, None]).but(eager=True)
+    return from_labels(node, [names], [*names, None]).implemented(backward="autograd")
 
 
 @rule(aten.view_as_complex)
 def view_as_complex(node: Node) -> Rule:
     names = dim_names(node.result.ndim)
     pairs = from_labels(node, [[*names, None]], names)
-    return pairs.but(eager=True, local=lambda share, x: torch.view_as_complex(x.contiguous()))
+    return pairs.implemented(lambda share, x: torch.view_as_complex(x.contiguous()), "autograd")

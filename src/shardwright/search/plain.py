@@ -75,7 +75,7 @@ def _activations(problem: Problem, solution: Solution, entries: dict[Node, str])
         kept, (values, inner), block = saved.of(node), saved.whole(node), block_of(node.module)
         shares = [largest_share(layout, solution.mesh) for layout in (*strategy.operands, *strategy.results)]
         if node not in entries:  # which makes the logits that a program wouldn't
-            values += [node.results[index] for index in strategy.rule.deferred]
+            values += [node.results[index] for index in strategy.rule.implementation.deferred]
         count = round(np.dot(kept.bytes, shares) if node in entries else sum(kept.bytes))
         if (block in solution.policy.recomputed) if node in entries else (block and checkpoints):
             replayed[block] += count

@@ -84,7 +84,10 @@ def _trace(node: Node, propagation: Propagation) -> tuple[list[int], int]:
         return [], 0
     strategy = make_strategy(node, propagation.rules_of(node)[0], (REPLICATED,), ALONE)
     assert strategy
-    share, saves = Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))), strategy.rule.saves
+    share, saves = (
+        Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))),
+        strategy.rule.implementation.saves,
+    )
     if strategy.rule.eager:
         results = [len(node.operands) + index for index in range(len(node.results)) if saves.result(index)]
         return [*filter(saves.operand, range(len(node.operands))), *results], saves.more(share)

@@ -14,6 +14,7 @@ from shardwright.lowering.prediction import Figures
 from shardwright.lowering.staging import Staging
 from shardwright.passes.tokens import Region, may_gain
 from shardwright.pipeline.prediction import Stages
+from shardwright.rules.registry import NO_RULE
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.candidates import decision_of
 from shardwright.search.request import Decision, Precedent, Request
@@ -93,7 +94,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
 def _why_replicated(node: Node, strategy: Strategy, request: Request) -> str:
     if node.op is parameter or any(isinstance(choice, Cut) for choice in strategy.choices):
         return ""
-    if strategy.rule.is_fallback:
+    if strategy.rule.name == NO_RULE:
         return f"{op_name(node.op)} has no sharding rule"
     if not strategy.rule.heavy:
         return ""

@@ -11,11 +11,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+import shardwright as sw
 from shardwright.ops.token_map import LEAST_SHARED, token_map
 from shardwright.rules.selections import ROW_WISE_FUNCTIONS
 from tests.integrations.tiny import llama
 from tests.lowering.test_head import Shapes
 from tests.runtime.small import FSDP, assert_same, gradients, parallel
+from tests.support.compare import compute_bound
 
 WORDS, WIDTH = 23, 8
 
@@ -311,6 +313,15 @@ def test_the_plan_says_what_keeps_padding_in(ranks):
     assert "as cumsum in layers.0 reads every token" in ranks(1).run(explained, "loss", "a running sum")[0]
     assert "repeated prefixes out of" in (text := ranks(1).run(explained, "logits", "nothing")[0])
     assert "the model returns a value for every token" in text
+
+
+def test_the_search_prices_real_tokens_and_keeps_memory_for_full_rows():
+    model, ids = Random([("nothing", "causal")] * 2, "loss"), torch.arange(4 * 32).view(4, 32) % WORDS
+    masks = (torch.arange(32).expand(4, -1) < real for real in (32, 8))
+    batches = [{"ids": ids, "keys": keys, "labels": ids.masked_fill(~keys, -100)} for keys in masks]
+    full, padded = (sw.plan(model, kwargs=x, batch="local", cluster=compute_bound(1)) for x in batches)
+    assert "assumes full rows" in str(full) and "which spares 65% of its work" in str(padded)  # not the head's
+    assert 0.3 < padded.step_seconds / full.step_seconds < 0.4 and padded.peak_bytes == full.peak_bytes
 
 
 class LogProbabilities(nn.Module):

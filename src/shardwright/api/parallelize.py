@@ -25,14 +25,13 @@ from shardwright.lowering.policy import PARAMETERS
 from shardwright.offload.heap import limit_heap
 from shardwright.planning.cache import solve_or_recall
 from shardwright.planning.plan import Plan
-from shardwright.planning.planner import as_mesh, checked_model, make_request
+from shardwright.planning.planner import as_mesh, checked_model, make_request, prepare_example
 from shardwright.ranks.agreement import SAME_CALL, require_equal
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import whole_call
 from shardwright.runtime.memory import check_tiers
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.solving import solve_together
-from shardwright.search.forks import prepare
 from shardwright.search.request import Request
 from shardwright.search.search import search
 from shardwright.symbols import example
@@ -85,7 +84,7 @@ def parallelize(
             log.warning("The plan is made without seeing the model's work, and may be slow. %s", PASS_INPUTS)
         graph, solution = capture.graph.with_numbers(example), None
         if target.is_local:  # the plan is for the first rank's example
-            prepared = world.together(lambda: prepare(graph, request))
+            prepared = world.together(lambda: prepare_example(capture, graph, call, request))
             summary = world.from_first(lambda: solve_or_recall(prepared, request)[0])
         else:
             summary, solution, prepared = solve_together(world, graph, request)

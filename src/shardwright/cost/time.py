@@ -37,8 +37,9 @@ class Work(NamedTuple):
 
 
 class Prices:
-    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
-        self.cluster, self.mesh, self.device = cluster, mesh, cluster.device
+    def __init__(self, cluster: Cluster, mesh: Mesh, density: float = 1.0) -> None:
+        """`density` is the share of each operator's tokens that are real."""
+        self.cluster, self.mesh, self.device, self.density = cluster, mesh, cluster.device, density
         self.link = functools.cache(self._link)
         self.step = functools.cache(self._step)
 
@@ -126,6 +127,7 @@ class Prices:
         sweeps = 2 if rule.eager and not rule.flops else 1  # a loss or a norm reads its input again
         narrowest = min((v.dtype.itemsize for v in node.operands if v.dtype.is_floating_point), default=4)
         arithmetic = rule.flops * share.strategy.work_share(self.mesh) / (self.device.rate(narrowest) * rule.rate)
+        arithmetic *= self.density
         forward = max(self.device.launch + arithmetic, self.passes(sweeps * (sum(operands) + results)))
         phases = forward, forward * min(gradients, 2.5)
         exchanging = (

@@ -36,6 +36,7 @@ class Graph:
     pinned: set[Value] = field(default_factory=set)  # that the user has said a layout for, and so must stay
     is_local: bool = False  # other ranks run other calls beside this one
     keeps_tokens: bool = False  # and none of them may compute a part of it
+    density: float = 1.0  # the share of the example's work that its token map leaves
     probes: bool = False  # backward looks for the tokens of its list that have no gradient
     splits_outputs: bool = True  # or all are whole, as a submodule's are, which the model's own code goes on to use
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.

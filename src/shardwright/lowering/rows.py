@@ -41,7 +41,7 @@ def probed_list(grad: Tensor, ends: Tensor, *tickets: Tensor) -> list[Tensor | N
     by_key = np.zeros(len(limits), int)
     by_key[limits > 0] = counted
     upto = np.append(0, by_key.cumsum())
-    seen = (upto[abs(limits)] > upto[:-1])[limits > 0]
+    seen = (upto[np.abs(limits).astype(int)] > upto[:-1])[limits > 0]
     for ticket in tickets:  # whose descendants may have a gradient elsewhere
         seen |= journey_of(ticket).lent()
     return [_if_few(flags, grad.device) for flags in (counted, seen)]

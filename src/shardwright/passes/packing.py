@@ -13,9 +13,9 @@ from shardwright.graph.ir import Node, Op, Value, needed
 from shardwright.graph.model import Graph
 from shardwright.layout.layout import Shape
 from shardwright.ops.token_map import TokenMap, token_map
-from shardwright.passes.tokens import Dims, Region, Tensors
+from shardwright.passes.tokens import Dims, Region, Tensors, may_gain
 from shardwright.rules.attention import attention
-from shardwright.symbols import Numbers
+from shardwright.symbols import Numbers, example
 
 aten = torch.ops.aten
 
@@ -37,6 +37,16 @@ def mapper(region: Region) -> Callable[[Mapping[Value, Tensor], Numbers], tuple[
     nodes = needed([*region.graph.nodes, *region.flags.nodes, last], last.results)
     sources = list(dict.fromkeys(value for node in nodes for value in node.operands if not value.node))
     return lambda given, numbers: evaluate(nodes, {value: given[value].cpu() for value in sources}, numbers)
+
+
+def density(graph: Graph, given: Mapping[Value, Tensor]) -> float:
+    """The share of the arithmetic that the map of a call with these sources leaves, to the nearest twentieth."""
+    if not may_gain(graph) or any(given[x].is_meta for x in graph.callers_tensors()):
+        return 1.0
+    if not (region := Region(graph)).share:
+        return 1.0
+    found, _ = mapper(region)(given, example)
+    return max(1, round(20 * (1 - region.share * (1 - len(found.places) / len(found.slots))))) / 20
 
 
 def _tokens_first(x: Tensor, dims: Dims) -> Tensor:

@@ -84,7 +84,8 @@ class Region:
 
     def __str__(self) -> str:
         gains = " and ".join(["padding"] * bool(self.read) + ["repeated prefixes"] * bool(self.contents))
-        facts = ["full rows"]
+        spared = 1 - self.graph.density
+        facts = [f"calls like the example, which spares {spared:.0%} of its work" if spared else "full rows"]
         if self.share:
             facts.append(f"calls leave {gains} out of {self.share:.0%} of the arithmetic")
         if self.obstacle:

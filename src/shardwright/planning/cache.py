@@ -40,5 +40,5 @@ def _key(prepared: Prepared, request: Request) -> str:
     graph = prepared.graph
     nodes = [(op_name(node.op), has_rule(node.op), node.module, node.operands, node.results) for node in graph.nodes]
     versions = [package.version for package in importlib.metadata.distributions(name="shardwright")]
-    described = versions, request, graph.parameters, graph.plain, graph.is_local, nodes
+    described = versions, request, graph.parameters, graph.plain, graph.is_local, graph.density, nodes
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]

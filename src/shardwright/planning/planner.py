@@ -11,12 +11,14 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwright.capture import Call, Target, capture_call
+from shardwright.capture import Call, Capture, Target, capture_call
 from shardwright.cost.cluster import Cluster
 from shardwright.cost.measure import measure_alone
 from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
+from shardwright.graph.model import Graph
 from shardwright.layout.mesh import Mesh
+from shardwright.passes.packing import density
 from shardwright.planning.plan import Plan, summary_of
 from shardwright.search.forks import Prepared, prepare
 from shardwright.search.request import Request, checked_options
@@ -43,9 +45,19 @@ def plan(
     request = make_request(model, options)
     with torch.enable_grad():
         target = Target(checked_model(model), precision=request.precision, is_local=batch == "local")
-        graph = capture_call(target, Call(model.forward, args, kwargs), to_plan=True).graph
-    summary, outcome = solve(prepare(graph, request), request)
+        capture = capture_call(target, call := Call(model.forward, args, kwargs), to_plan=True)
+    summary, outcome = solve(prepare_example(capture, capture.graph, call, request), request)
     return Plan(summary, lambda: outcome)
+
+
+def prepare_example(capture: Capture, graph: Graph, call: Call, request: Request) -> Prepared:
+    """`graph` is the capture's, or a copy. A rank's own call is priced by its real tokens."""
+    held = (capture.slots.get(value) for value in capture.graph.sources())
+    given = {value: slot.get() for value, slot in zip(graph.sources(), held, strict=True) if slot}
+    prepared = prepare(graph, request)
+    if graph.is_local and not graph.plain:
+        graph.density = density(graph, given | dict(zip(graph.inputs.values(), call.tensors, strict=True)))
+    return prepared
 
 
 @no_garbage_collection()

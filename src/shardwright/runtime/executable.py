@@ -215,7 +215,7 @@ class Executable:
 
 def _reachable(routine: Routine, ends: int) -> list[bool]:
     """For each saved value, whether the script may hold its memory, and so could change it before backward."""
-    roots = {}  # of what PyTorch's own operators allocate, and of its views
+    roots: dict[Value, Value] = {}  # of what PyTorch's own operators allocate, and of its views
     for node in routine.nodes:
         if is_view(node):
             roots |= dict.fromkeys(node.results, roots[node.operands[0]]) if node.operands[0] in roots else {}

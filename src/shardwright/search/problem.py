@@ -50,7 +50,8 @@ class Problem:
     def __init__(self, folding: Folding, request: Request, mesh: Mesh) -> None:
         self.folding, self.propagation, self.request, self.mesh = folding, folding.propagation, request, mesh
         self.graph = self.propagation.graph
-        self.prices, self.candidates = Prices(request.cluster, mesh), Candidates(self.propagation, request, mesh)
+        self.prices = Prices(request.cluster, mesh, self.graph.density)
+        self.candidates = Candidates(self.propagation, request, mesh)
         self._groups = unconnected_groups(mesh, coordinates(mesh, 0))
         self._rows = self.graph.rows()
         self._reshard = functools.cache(self._price_reshard)

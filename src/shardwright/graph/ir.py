@@ -163,6 +163,11 @@ def is_elementwise(node: Node) -> bool:
     return node.op is CAST or torch.Tag.pointwise in getattr(node.op, "tags", ())
 
 
+def made_by(value: object, *ops: Op) -> Node | None:
+    """The node that makes it, if it is a value that one of these operators makes."""
+    return value.node if isinstance(value, Value) and value.node and value.node.op in ops else None
+
+
 def root_of(value: Value) -> Value:
     """The value that this one is a view of, or else itself."""
     while value.node and is_view(value.node):

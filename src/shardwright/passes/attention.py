@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.graph.evaluate import evaluate
-from shardwright.graph.ir import CAST, Node, Op, Value, inline, needed, op_name
+from shardwright.graph.ir import CAST, Node, Op, Value, inline, made_by, needed, op_name
 from shardwright.graph.model import Graph
 from shardwright.layout.layout import Shape
 from shardwright.rules.attention import attention
@@ -47,7 +47,7 @@ def _cast_for(graph: Graph, reader: Node, x: Value, dtype: torch.dtype) -> Value
 
 
 def _source(value: Value | None, op: Any) -> Value | None:
-    return value.node.operands[0] if value and value.node and value.node.op is op else None
+    return node.operands[0] if (node := made_by(value, op)) else None
 
 
 def _unrepeated(x: Value) -> Value:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright import torch_private
-from shardwright.graph.ir import Node, Op, Value, users
+from shardwright.graph.ir import Node, Op, Value, made_by, users
 from shardwright.graph.model import Graph, parameter
 from shardwright.ops.caches import additive, append, attend
 from shardwright.ops.fused import stock_operands
@@ -29,11 +29,6 @@ IN_PLACE = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.de
 def _made(nodes: list[Node], op: Op, shape: tuple[int, ...], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Value:
     nodes.append(Node(op, args, kwargs, [Value(shape, dtype)]))
     return nodes[-1].result
-
-
-def _is(value: Any, op: Op) -> Any:
-    """The node that makes it, if by that operator."""
-    return value.node if isinstance(value, Value) and value.node and value.node.op is op else None
 
 
 def invariants(graph: Graph) -> set[Value]:
@@ -71,11 +66,11 @@ def merge_adapters(graph: Graph) -> None:
         if node.op is not aten.add.Tensor or len(node.operands) != 2 or node["alpha"] != 1:
             continue
         base, update = node.operands
-        biased, scaled = _is(base, aten.add.Tensor), _is(update, aten.mul.Tensor)
-        main = _is(biased.args[0] if biased else base, LINEAR)
-        up = _is(scaled.args[0] if scaled else update, LINEAR)
-        down = up and _is(up.args[0], LINEAR)
-        if not (main and down and main.args[0] is down.args[0]) or node.result.dtype.itemsize < 4:
+        biased, scaled = made_by(base, aten.add.Tensor), made_by(update, aten.mul.Tensor)
+        main = made_by(biased.args[0] if biased else base, LINEAR)
+        up = made_by(scaled.args[0] if scaled else update, LINEAR)
+        down = up and made_by(up.args[0], LINEAR)
+        if not (main and up and down and main.args[0] is down.args[0]) or node.result.dtype.itemsize < 4:
             continue
         (x, weight), b, a, scale = main.operands, up.args[1], down.args[1], scaled.args[1] if scaled else 1
         is_usual = type(scale) in (int, float) and {weight, a, b} <= fixed and weight.shape == (b.shape[0], a.shape[-1])
@@ -158,15 +153,3 @@ def _attend_many(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: b
         bias, causal = torch.where(is_later, -torch.inf, bias), False
     q, k, v, bias = stock_operands(q, k, v, bias, causal, 0.0)
     return F.scaled_dot_product_attention(q, k, v, bias, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-
-
-def collapse_reshapes(graph: Graph) -> None:
-    """With one token, most transposes move only a dimension of size 1."""
-    for node in graph.nodes:
-        if node.op is aten.permute.default:
-            x = node.operands[0]
-            order = [dim % x.ndim for dim in node["dims"] if as_key(x.shape[dim]) != 1]
-            node.op = RESHAPE if order == sorted(order) else node.op
-        if node.op is RESHAPE:
-            before = _is(node.args[0], RESHAPE) or node
-            node.set_arguments((before.args[0], node.result.shape), {})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwright.graph.ir import CAST, Node, Value, is_elementwise
+from shardwright.graph.ir import CAST, Node, Value, is_elementwise, made_by
 from shardwright.graph.model import Graph
 from shardwright.ops.experts import Activation, Slot
 from shardwright.rules.experts import GROUPED_PRODUCTS, mixture
@@ -47,12 +47,8 @@ def _expect(condition: object) -> None:
         raise _Unlike
 
 
-def _is(value: Any, *ops: Any) -> bool:
-    return isinstance(value, Value) and value.node is not None and value.node.op in ops
-
-
-def _made_by(value: Any, *ops: Any) -> Node:
-    _expect(_is(value, *ops))
+def _expected(value: Any, *ops: Any) -> Node:
+    _expect(made_by(value, *ops))
     return value.node
 
 
@@ -69,7 +65,7 @@ def _is_grouped(node: Node | None) -> bool:
 
 def _looked_up(value: Value) -> tuple[Value, Value]:
     """The table and the index of `table[index]`."""
-    node = _made_by(value, aten.index.Tensor, aten.index_select.default)
+    node = _expected(value, aten.index.Tensor, aten.index_select.default)
     is_by_row = node["dim"] == 0 if node.op is aten.index_select.default else len(node["indices"]) == 1
     _expect(is_by_row and node.operands[1].ndim == 1 and node.operands[1].dtype == torch.int64)
     return node.operands[0], node.operands[1]
@@ -77,7 +73,7 @@ def _looked_up(value: Value) -> tuple[Value, Value]:
 
 def _scaled(value: Value) -> tuple[Value, Value]:
     """Rows, and the column that multiplies them, without its reshapes."""
-    operands = _made_by(value, aten.mul.Tensor).operands
+    operands = _expected(value, aten.mul.Tensor).operands
     _expect(len(operands) == 2)
     rows, column = operands if operands[0].shape == value.shape else operands[::-1]
     _expect(rows.shape == value.shape and column.shape == (*value.shape[:-1], 1))
@@ -86,17 +82,17 @@ def _scaled(value: Value) -> tuple[Value, Value]:
 
 def _unsorted(value: Value) -> tuple[Value, Node]:
     """The sorted rows of which this is the first order, and the sort."""
-    if _is(value, aten.index_copy.default):
-        copy = _made_by(value, aten.index_copy.default)
+    if made_by(value, aten.index_copy.default):
+        copy = _expected(value, aten.index_copy.default)
         _expect(copy["dim"] == 0)
         rows, order = copy["source"], copy["index"]
     else:
         rows, inverse = _looked_up(value)
-        maker = _made_by(inverse, aten.index_put.default, aten.argsort.default)
+        maker = _expected(inverse, aten.index_put.default, aten.argsort.default)
         order = maker.operands[0 if maker.op is aten.argsort.default else 1]
-        counting = _is(maker.get("values"), aten.arange.default) and not maker["accumulate"]
+        counting = made_by(maker.get("values"), aten.arange.default) and not maker["accumulate"]
         _expect(not maker["descending"] if maker.op is aten.argsort.default else counting)
-    sort = _made_by(order, aten.sort.default, aten.sort.stable)
+    sort = _expected(order, aten.sort.default, aten.sort.stable)
     _expect(order is sort.results[1] and order.ndim == 1 and not sort["descending"] and rows.shape == value.shape)
     return rows, sort
 
@@ -104,14 +100,14 @@ def _unsorted(value: Value) -> tuple[Value, Node]:
 def _layer(value: Value, sort: Node) -> Layer:
     """A grouped product whose groups are the sorted experts, and any bias that is looked up by them."""
     bias = None
-    if _is(value, aten.add.Tensor):
-        add = _made_by(value, aten.add.Tensor)
+    if made_by(value, aten.add.Tensor):
+        add = _expected(value, aten.add.Tensor)
         _expect(len(add.operands) == 2 and add["alpha"] == 1)
         value, (bias, index) = add.operands[0], _looked_up(add.operands[1])
         _expect(index is sort.results[0] and bias.dtype == value.dtype and bias.shape[1:] == value.shape[1:])
     _expect(_is_grouped(value.node) and value.node and [v.ndim for v in value.node.operands] == [2, 3, 1])
     rows, table, ends = value.node.operands  # type: ignore[union-attr]
-    counts = _made_by(_under(_made_by(_under(ends, CAST), aten.cumsum.default).operands[0], CAST), aten.histc.default)
+    counts = _expected(_under(_expected(_under(ends, CAST), aten.cumsum.default).operands[0], CAST), aten.histc.default)
     experts = table.shape[0]
     _expect((counts["bins"], counts["min"], counts["max"]) == (experts, 0, experts - 1) and value.dtype == table.dtype)
     _expect(_under(counts.operands[0], CAST) in (sort.results[0], sort.operands[0]))
@@ -123,9 +119,9 @@ def _layer(value: Value, sort: Node) -> Layer:
 
 def _section(value: Value) -> tuple[Value, int, int, bool]:
     """The tensor of which this is one of equal sections: which one, of how many, and whether they interleave."""
-    if not _is(value, aten.split_with_sizes.default, aten.slice.Tensor):
+    if not made_by(value, aten.split_with_sizes.default, aten.slice.Tensor):
         return value, 0, 1, False
-    node = _made_by(value, aten.split_with_sizes.default, aten.slice.Tensor)
+    node = _expected(value, aten.split_with_sizes.default, aten.slice.Tensor)
     _expect(value.ndim == 2)
     whole, width = node.operands[0], value.shape[1]
     _expect(node["dim"] in (1, -1) and width and whole.shape[1] % width == 0)
@@ -147,7 +143,7 @@ def _activation(active: Value) -> tuple[Value, Activation]:
 
     def visit(value: Value) -> None:
         node = value.node
-        is_layer = _is(value, aten.add.Tensor) and _is_grouped(node.operands[0].node)  # type: ignore[union-attr]
+        is_layer = made_by(value, aten.add.Tensor) and _is_grouped(node.operands[0].node)  # type: ignore[union-attr]
         if node is None or is_layer or not is_elementwise(node):
             sections[value] = _section(value)
         elif node not in steps:
@@ -171,7 +167,7 @@ def _mixture(total: Node) -> list[Node]:
     weighted, nodes = total.operands[0], []
     count, top, _ = weighted.shape
     _expect(not total["keepdim"] and total.result.dtype == weighted.dtype)
-    if _is(weighted, RESHAPE):  # the gates were applied while the rows were sorted
+    if made_by(weighted, RESHAPE):  # the gates were applied while the rows were sorted
         scaled, sort = _unsorted(_under(weighted, RESHAPE))
         rows, column = _scaled(scaled)
         gates, order = _looked_up(column)
@@ -182,8 +178,8 @@ def _mixture(total: Node) -> list[Node]:
     second = _layer(rows, sort)
     hidden, activation = _activation(second.rows)
     first = _layer(hidden, sort)
-    x, token = _looked_up(first.rows.node.operands[0] if _is(first.rows, CAST) else first.rows)  # type: ignore[union-attr]
-    division = _made_by(token, *DIVISIONS) if token is not sort.results[1] else None
+    x, token = _looked_up(first.rows.node.operands[0] if made_by(first.rows, CAST) else first.rows)  # type: ignore[union-attr]
+    division = _expected(token, *DIVISIONS) if token is not sort.results[1] else None
     _expect(division.args == (sort.results[1], top) if division else top == 1)
     chosen, gates = _under(sort.operands[0], RESHAPE), _under(gates, RESHAPE)
     _expect(x.shape[0] == count and rows.shape == (count * top, weighted.shape[2]))

@@ -1,7 +1,7 @@
 """One call of a program, joined to autograd as a single node."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ from shardwright.tensors.averaging import is_whole
 
 TWICE = "run backward by making the call again, as for create_graph"
 Grads = Sequence[Tensor | None]
+
+
+class Wanted(NamedTuple):
+    """By some rank, of a backward."""
+
+    own: frozenset[Value]  # the parameters whose gradient it needs as the rank's own
+    has_hooks: bool  # on outputs, which only a replay can run
 
 
 class Run:
@@ -84,8 +91,8 @@ class Run:
             takes_turns = self._requests or (sharded.requests and sharded.model_group.size > 1)
             self._hooks.check(grads, {} if takes_turns else hooks)
         grads = self._with_others(grads) if self._requests else grads
-        own = self._meet(grads, bool(self._requests and not all_need_it), has_hooks=bool(hooks))
-        if own is None:
+        own, has_hooks = self._meet(grads, bool(self._requests and not all_need_it), bool(hooks))
+        if has_hooks:
             return self._again(grads, NO_HOOK, hooks)
         if own and (self._journey or self._binding.routes_tokens):  # which has mixed the ranks' terms
             return self._again(grads, NO_OWN, hooks)
@@ -124,7 +131,7 @@ class Run:
         with self._sharded.world.control.preparing(BACKWARD):
             self._check_can_run()
         grads = self._with_others([None] * len(self._likes))
-        self._differentiate(dict(self._saved), grads, self._meet(grads, all_own=True) or frozenset(), is_mine=False)
+        self._differentiate(dict(self._saved), grads, self._meet(grads, all_own=True).own, is_mine=False)
 
     def _with_others(self, grads: Grads) -> Grads:
         """Zeros for the outputs that only other ranks' losses use."""
@@ -138,8 +145,7 @@ class Run:
             for grad, used, (shape, dtype) in zip(grads, is_used, self._likes, strict=True)
         ]
 
-    def _meet(self, grads: Grads, all_own: bool, has_hooks: bool = False) -> frozenset[Value] | None:
-        """Returns the parameters whose own gradient some rank wants, or None if an output's hook needs a replay."""
+    def _meet(self, grads: Grads, all_own: bool, has_hooks: bool = False) -> Wanted:
         binding, sharded, requests = self._binding, self._sharded, self._sharded.requests
         facts: dict[str, Any] = {"the call that backward is for": f"number {self._number}"}
         earlier = {value: x for value, x in binding.parameters.items() if x.grad is not None}
@@ -147,7 +153,7 @@ class Run:
         facts |= {"no_sync": sharded.accumulation.puts_off, "which sharded gradients they have kept": digest(kept)}
         if not requests:
             check_backward(sharded.world, BACKWARD, grads, binding.are_whole, facts | {"outputs' hooks": has_hooks})
-            return None if has_hooks else frozenset()
+            return Wanted(frozenset(), has_hooks)
         reached = binding.executable.reached(grads)
         facts["the order of the weights' transfers"] = binding.order(reached)
         facts["the order of the tokens' transfers"] = binding.order_of_tokens(reached, bool(self._journey))
@@ -159,10 +165,10 @@ class Run:
             is_whole(x.grad) and value in ways and not takes_own_terms(x, ways[value]) for value, x in earlier.items()
         )
         if not check_backward(sharded.world, BACKWARD, grads, [False] * len(grads), facts, bool(wanted) or may_differ):
-            return frozenset()
+            return Wanted(frozenset(), False)
         requests.averaging.doubt_earlier()
         wanted = wanted.union(*sharded.world.gather(wanted))
-        return None if NO_HOOK in wanted else frozenset(value for value in trained if binding.names[value] in wanted)
+        return Wanted(frozenset(value for value in trained if binding.names[value] in wanted), NO_HOOK in wanted)
 
     def _differentiate(
         self, saved: dict[Any, Any], grads: Grads, own: frozenset[Value], is_mine: bool

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.backend.codegen import to_function
 from shardwright.backend.onednn import with_packed_weights
+from shardwright.backend.views import with_fewer_views, with_joined_views
 from shardwright.capture import Target
 from shardwright.capture.refusal import Unsupported
 from shardwright.capture.stateful import Flat, capture_stateful, fill, holders_of
@@ -51,7 +52,7 @@ class Step:
             replaced = {x for index, x in enumerate(self._inputs) if not holders_of(self._skeleton, index)}
             decoding.append_in_place(graph, replaced)
             on_weights = [decoding.merge_adapters, decoding.join_projections] * may_copy
-            run_passes(graph, [*on_weights, decoding.attend_directly, decoding.collapse_reshapes])
+            run_passes(graph, [*on_weights, decoding.attend_directly])
         if may_copy and self._device.type == "cpu":
             graph.nodes = with_packed_weights(graph.nodes, decoding.invariants(graph))
         self._note_writes(graph)
@@ -81,7 +82,9 @@ class Step:
         once = needed([node for node in graph.nodes if node.op is not parameter], kept)
         self._weights = [x for x in dict.fromkeys([*kept, *users(once)]) if x in weights]
         self._prepare = to_function(Routine([*self._weights, *graph.constants], once, kept), self._device)
-        self._run = self._function(Routine([*kept, *self._sources], nodes, outputs), self._device)
+        with self._capture.symbols.reasoning():  # with one token, most transposes move only a dimension of size 1
+            routine = with_fewer_views(with_joined_views(Routine([*kept, *self._sources], nodes, outputs)))
+        self._run = self._function(routine, self._device)
         facts, ends = [node for fact in graph.assumptions for node in fact], [x[-1].result for x in graph.assumptions]
         self._facts = self._function(Routine(list(graph.constants), facts, ends), torch.device("cpu"))
         self._holds = self._capture.symbols.test()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import shardwright as sw
 from shardwright.comm.pending import recording
 from shardwright.runtime import captures, programs
-from shardwright.runtime.rounds import Rounds
+from shardwright.runtime.interpreter import Interpreter
 from tests.pipeline.small import PIPELINE, batch, deep, staged
 from tests.runtime import small
 from tests.runtime.small import assert_same, gradients, train
@@ -74,7 +74,7 @@ def test_training_matches(ranks, size, rows, count, options):
 
 @contextlib.contextmanager
 def counting_forwards():
-    with mock.patch.object(Rounds, "_forward", autospec=True, side_effect=Rounds._forward) as forward:
+    with mock.patch.object(Interpreter, "_forward", autospec=True, side_effect=Interpreter._forward) as forward:
         yield forward
 
 
@@ -344,7 +344,7 @@ def failing_on_the_first_stage(how):
     if how == "raises":
         inputs["ids"][5, 0] = 99
     elif dist.get_rank() == 0:
-        mock.patch.object(Rounds, "_backward", lambda *args: os._exit(1)).start()
+        mock.patch.object(Interpreter, "_backward", lambda *args: os._exit(1)).start()
     try:
         model(**inputs)
     except Exception as error:

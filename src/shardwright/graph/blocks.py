@@ -10,7 +10,7 @@ from shardwright.graph.ir import Node, Value
 from shardwright.graph.model import Graph, block_of, fork, parameter
 
 Describe = Callable[[Node], Hashable]  # equal for nodes that may be treated alike
-MAX_PERIOD = 12  # blocks, as where masks or kinds of layer take turns
+MAX_PERIOD = 12  # blocks, as where masks or kinds of layer alternate
 SMALL_PERIOD = 24  # nodes; such blocks may be best split in pairs, as a column and then a row
 KEPT = 2  # periods of each run in a folded graph, so that one can be recomputed and one not
 

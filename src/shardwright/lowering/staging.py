@@ -10,7 +10,7 @@ from shardwright.layout.mesh import MICRO_BATCHES, Mesh
 class Staging:
     axis: str | None  # of the stages, if there are several
     stages: int
-    chunks: tuple[tuple[str, ...], ...]  # the modules of each, in order. They are dealt to the stages in turn
+    chunks: tuple[tuple[str, ...], ...]  # the modules of each, in order. Stages take them round-robin
     homes: dict[str, int]  # the stage that stores each parameter. All store one that has no rows to leave out
     micro_batches: int
     zero_bubble: bool = False  # weights' gradients wait, to fill the bubble

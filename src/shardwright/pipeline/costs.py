@@ -1,4 +1,4 @@
-"""What one run of a piece costs, in its forward and each half of its backward."""
+"""What one run of a piece costs, in its forward and its inputs' and its weights' gradients."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from shardwright.lowering.prediction import Collective, collectives_of, timeline
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
 from shardwright.pipeline.pieces import Piece
-from shardwright.pipeline.timetable import BOTH, Kind
+from shardwright.pipeline.schedules import BOTH, Kind
 from shardwright.pipeline.zero_bubble import split_backward
 
 SWEEPS: dict[Op, int] = {add_to: 3, add_product: 1}  # over a sum's bytes, beyond what making its term takes

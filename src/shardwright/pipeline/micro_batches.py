@@ -1,4 +1,4 @@
-"""Micro-batches are one more axis of the mesh, which splits the rows and whose ranks run in turn.
+"""Micro-batches are one more axis of the mesh, which splits the rows and whose ranks run one after another.
 
 So the rules say what each micro-batch computes and what it leaves partial. Whatever needs a collective on that axis
 can only run once all have: it and all that follows it are the tail.

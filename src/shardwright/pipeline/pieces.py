@@ -33,8 +33,8 @@ class Piece(NamedTuple):
     results: list[Value]
 
 
-class Visit(NamedTuple):
-    """A weight that another stage than its home reads, as a tied one is."""
+class Tied(NamedTuple):
+    """A weight that another stage than its home reads."""
 
     weight: Value
     home: int
@@ -60,7 +60,7 @@ class Pieces:
             if value.node in self.strategies and (maker := self.maker(value, place)) != place:
                 self.links.setdefault((maker, place), {})[value] = None
         self.joined = {v: maker for (maker, place), vs in self.links.items() if place == self.tail for v in vs}
-        self.contents = [self._walk(self._given_by(chunk), self._inside(chunk)) for chunk in range(self.tail)]
+        self.contents = list(map(self._contents, range(self.tail)))
 
     def maker(self, value: Value, reader: int) -> int:
         """What follows from weights alone is made wherever it is read, but for the tail, which has no weights."""
@@ -75,9 +75,9 @@ class Pieces:
         read = (value for _, sources in self.contents[stage :: self.staging.stages] for value in sources)
         return [value for value in dict.fromkeys(read) if value.node and value.node.op is parameter]
 
-    def visits(self) -> list[Visit]:
+    def tied(self) -> list[Tied]:
         pairs = ((value, stage) for stage in range(self.staging.stages) for value in self.leaves(stage))
-        return [Visit(v, home, stage) for v, stage in pairs if (home := self.home(v)) is not None and home != stage]
+        return [Tied(v, home, stage) for v, stage in pairs if (home := self.home(v)) is not None and home != stage]
 
     def layout(self, value: Value) -> Layout:
         """In which a chunk is given a value."""
@@ -129,16 +129,19 @@ class Pieces:
         )
 
     def chunk(self, index: int) -> Piece:
-        joined = self.links.get((index, self.tail), ())
         ends = [(value, self.layout(value)) for value in self.sent_by(index)]
-        ends += [(value, self.joining(value)) for value in joined]
+        ends += [(value, self.joining(value)) for value in self.joined_by(index)]
         return self._piece(*self.contents[index], ends, lambda v: (self.layout(v), v, self.as_used(v)))
 
     def sent_by(self, chunk: int) -> list[Value]:
-        """The first of its results. Those for the tail follow."""
+        """The first of its results. Those that are joined follow."""
         return list(
             dict.fromkeys(v for (a, b), values in self.links.items() if a == chunk and b != self.tail for v in values)
         )
+
+    def joined_by(self, chunk: int) -> list[Value]:
+        """For the tail."""
+        return list(self.links.get((chunk, self.tail), ()))
 
     def tail_piece(self) -> Piece:
         results = [v for v in (*self.graph.outputs, *self.graph.updates.values()) if v not in self.joined]
@@ -177,11 +180,9 @@ class Pieces:
                 places[node] = max([chunk_of.get(part_of(node.module), 0), *before])
         return places
 
-    def _given_by(self, chunk: int) -> list[Value]:
-        return [*self.sent_by(chunk), *self.links.get((chunk, self.tail), ())]
-
-    def _inside(self, chunk: int) -> Callable[[Node], bool]:
-        return lambda node: node.op is not parameter and self._places.get(node, chunk) == chunk
+    def _contents(self, chunk: int) -> tuple[list[Node], list[Value]]:
+        results = [*self.sent_by(chunk), *self.joined_by(chunk)]
+        return self._walk(results, lambda node: node.op is not parameter and self._places.get(node, chunk) == chunk)
 
     def _walk(self, results: Iterable[Value], is_inside: Callable[[Node], bool]) -> tuple[list[Node], list[Value]]:
         """The nodes that make the results, in order, and what they are given."""

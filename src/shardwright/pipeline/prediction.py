@@ -1,4 +1,4 @@
-"""A staged step's time and memory: each distinct chunk is lowered, and the timetable is played with their figures."""
+"""A staged step's time and memory: each distinct chunk is lowered, and the schedule is played with their figures."""
 
 import math
 from collections import deque
@@ -17,15 +17,15 @@ from shardwright.lowering.solution import Solution, held_for
 from shardwright.ops.statistics import precise
 from shardwright.pipeline.costs import PieceCost, cost_of
 from shardwright.pipeline.pieces import Pieces
-from shardwright.pipeline.timetable import (
+from shardwright.pipeline.schedules import (
     BACKWARD,
     BOTH,
     FORWARD,
-    UNCONFIRMED,
+    SENDS_IN_FLIGHT,
     Action,
+    Interval,
     Kind,
-    Passes,
-    Slot,
+    Kinds,
     order,
     timed,
 )
@@ -44,7 +44,7 @@ class Stages:
         usual = tuple(i for i in differentiable if is_loss(outputs[i]))[:1] or differentiable
         self._reached = pieces.reached(usual, pieces.gradient_masks(self._jobs, 0))
         keeps = staging.keeps or staging.micro_batches == 1
-        self.rounds: list[Passes] = [BOTH] if loss is not None else [FORWARD, BACKWARD if keeps else BOTH]
+        self.rounds: list[Kinds] = [BOTH] if loss is not None else [FORWARD, BACKWARD if keeps else BOTH]
         self.rounds = self.rounds if usual else [FORWARD]
         self._known: dict[Hashable, tuple[PieceCost, int]] = {}  # with the chunk that it was made for
         self._chunks = list(map(self._chunk_cost, range(pieces.tail)))
@@ -52,7 +52,7 @@ class Stages:
         self._prologues = [cost_of(prologue, self._reached, self._jobs, spends=True) for prologue in prologues]
         self._tail = cost_of(pieces.tail_piece(), self._reached.keys() & outputs, self._jobs)
         self._sends = {(kind, c): self._sent(kind, c) for kind in BOTH for c in range(pieces.tail)}
-        self.slots: list[tuple[Action, Slot]] = []
+        self.intervals: list[tuple[Action, Interval]] = []
         self._ends = self._play()
         self.memories = list(map(self._memory, range(staging.stages)))
         self.busy = [self._total(stage, "seconds") for stage in range(staging.stages)]
@@ -122,10 +122,10 @@ class Stages:
                     sent += self._transfer(kind, "send", self._bytes(value, pieces.layout(value)), module)
         return sent
 
-    def _visits(self, stage: int, phase: Phase, sending: bool = False) -> list[Collective]:
+    def _tied(self, stage: int, phase: Phase, sending: bool = False) -> list[Collective]:
         """The visiting weights, or their gradients, that a stage sends, or else that it takes part in."""
         pieces, sent = self.pieces, []
-        for value, home, reader in pieces.visits():
+        for value, home, reader in pieces.tied():
             ends = (home, reader) if phase == "forward" else (reader, home)
             if stage in ends[: 2 - sending] and (phase == "forward" or value in self._reached):
                 like = pieces.as_used(value) if phase == "forward" else pieces.as_summed(value)
@@ -156,7 +156,7 @@ class Stages:
 
     def _around(self, stage: int, phase: Phase, field: str = "seconds") -> float:
         """A stage's own time before its first action, or after its last."""
-        visits = sum(c.seconds for c in self._visits(stage, phase)) if field == "seconds" else 0.0
+        visits = sum(c.seconds for c in self._tied(stage, phase)) if field == "seconds" else 0.0
         return getattr(self._prologues[stage], field).get(phase, 0.0) + visits
 
     def _total(self, stage: int, field: str) -> float:
@@ -170,9 +170,9 @@ class Stages:
         clocks = [self._around(stage, "forward") for stage in stages]
         for number, passes in enumerate(self.rounds):
             orders = [order(self._staging, stage, passes) for stage in stages]
-            slots = timed(orders, self._seconds, self._sending, clocks)
-            self.slots += slots.items()
-            clocks = [slots[actions[-1]].end for actions in orders]
+            intervals = timed(orders, self._seconds, self._sending, clocks)
+            self.intervals += intervals.items()
+            clocks = [intervals[actions[-1]].end for actions in orders]
             if not number:
                 tail = sum(self._tail.seconds.values()) + sum(collective.seconds for collective in self._shared())
                 clocks = [max(clocks) + tail] * len(clocks)
@@ -194,7 +194,7 @@ class Stages:
         pieces, graph, stages = self.pieces, self.solution.graph, self._staging.stages
         shards = {v: self._bytes(v, pieces.batching.layout(v), as_stored(v)) for v in self._stored(stage)}
         trained = [count for value, count in shards.items() if self._is_trained(value)]
-        leaving = [value for value, home, _ in pieces.visits() if home == stage]
+        leaving = [value for value, home, _ in pieces.tied() if home == stage]
         used = [value for value in dict.fromkeys((*pieces.leaves(stage), *leaving)) if value in pieces.weights]
         summed = [v for v in (*used, *graph.inputs.values()) if v in self._reached]
         sums = [self._bytes(v, (REPLICATED, *pieces.layout(v)[1:]), pieces.as_summed(v)) for v in summed]
@@ -206,7 +206,7 @@ class Stages:
         joined = [v for v, maker in pieces.joined.items() if maker % stages == stage or v not in graph.outputs]
         for number, passes in enumerate(self.rounds):
             outputs = self._tail.leaves["forward"] * number  # which the caller holds through a later round
-            sent = deque[int](maxlen=UNCONFIRMED)
+            sent = deque[int](maxlen=SENDS_IN_FLIGHT)
             for kind, chunk, micro_batch in order(self._staging, stage, passes):
                 held.pop((chunk, micro_batch), None)
                 peak = max(peak, sum(held.values()) + self._chunks[chunk].peaks[kind] + outputs + sum(sent))
@@ -229,9 +229,9 @@ class Stages:
         def of(piece: PieceCost, phase: str) -> list[Collective]:
             return [collective for collective in piece.collectives if collective.phase == phase]
 
-        found = [*of(self._prologues[stage], "forward"), *self._visits(stage, "forward", sending=True)]
+        found = [*of(self._prologues[stage], "forward"), *self._tied(stage, "forward", sending=True)]
         for number, passes in enumerate(self.rounds):
             for action in order(self._staging, stage, passes):
                 found += [*of(self._chunks[action.chunk], action.kind), *self._sends[action[:2]]]
             found += [] if number else [*self._shared(), *self._tail.collectives]
-        return [*found, *self._visits(stage, "backward", sending=True), *of(self._prologues[stage], "backward")]
+        return [*found, *self._tied(stage, "backward", sending=True), *of(self._prologues[stage], "backward")]

@@ -9,14 +9,12 @@ from shardwright.lowering.accumulation import Additions
 from shardwright.lowering.program import BackwardPhase, Program
 from shardwright.lowering.tasks import Task
 
-Half = list[Node]
-
 
 class SplitBackward(NamedTuple):
-    first: Half
-    second: Half  # which no other stage waits for
+    for_inputs: list[Node]
+    for_weights: list[Node]  # which no other stage waits for
     gradients: dict[Value, Value]  # of the sources that are no weights
-    sums: dict[Value, Value]  # that the halves read and add to, by weight
+    sums: dict[Value, Value]  # that both read and add to, by weight
     delayed: set[Task]
 
 
@@ -38,7 +36,6 @@ def split_backward(
     }
     for leaf, total in sums.items():
         additions.add(total, phase.taps[leaf][-1].value)
-    first, second = (
-        [new for node in nodes if (node in late) == half for new in additions.becomes[node]] for half in (0, 1)
-    )
-    return SplitBackward([*additions.first, *first], second, flowing, sums, delayed)
+    for_inputs = [new for node in nodes if node not in late for new in additions.becomes[node]]
+    for_weights = [new for node in nodes if node in late for new in additions.becomes[node]]
+    return SplitBackward([*additions.first, *for_inputs], for_weights, flowing, sums, delayed)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from shardwright.formatting import duration, size
 from shardwright.layout.mesh import Mesh, coordinates
 from shardwright.lowering.prediction import Span
-from shardwright.pipeline.timetable import Action, Slot
+from shardwright.pipeline.schedules import Action, Interval
 from shardwright.report.markup import Markup, join, legend, note, tag
 
 WIDTH, LEFT, PLOT = 1060, 90, 960
@@ -63,16 +63,16 @@ def timeline_chart(spans: Sequence[Span], mesh: Mesh, start: float, end: float) 
     return join([chart, legend(kinds.items())])
 
 
-def schedule_chart(slots: Sequence[tuple[Action, Slot]], stages: int) -> Markup:
+def schedule_chart(intervals: Sequence[tuple[Action, Interval]], stages: int) -> Markup:
     """A lane for each stage. What is too narrow to name shares one path with its kind."""
-    end, lane = max(slot.end for _, slot in slots) or 1.0, min(LANE, 480 // stages)
+    end, lane = max(interval.end for _, interval in intervals) or 1.0, min(LANE, 480 // stages)
     parts = [tag("rect", x=LEFT, y=0, width=PLOT, height=stages * (lane + 2) - 2, data_kind="bubble")]
     parts += [_text(LEFT - 12, n * (lane + 2) + lane / 2 + 4, f"stage {n}", "end") for n in range(stages)]
     boxes, labels = defaultdict[str, list[str]](list), []
-    for (kind, chunk, turn), (start, stop) in slots:
+    for (kind, chunk, micro_batch), (start, stop) in intervals:
         left, width, top = LEFT + PLOT * start / end, PLOT * (stop - start) / end, chunk % stages * (lane + 2)
         boxes[kind].append(f"M{left:.1f} {top}h{width - (width > 4):.1f}v{lane}H{left:.1f}z")
-        labels += [_text(left + width / 2, top + lane / 2 + 4, str(turn), "middle name")] * (width > 14)
+        labels += [_text(left + width / 2, top + lane / 2 + 4, str(micro_batch), "middle name")] * (width > 14)
     parts += [tag("path", tag("title", kind), d="".join(paths), data_kind=kind) for kind, paths in boxes.items()]
     bottom, captions = stages * (lane + 2), {"weights": "weights' gradients"}
     chart = _svg("The stages' schedule", bottom + 24, [*parts, *labels, *_time_axis(0.0, end, bottom)])

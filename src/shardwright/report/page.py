@@ -71,7 +71,7 @@ def _from_stages(stages: Stages) -> Iterator[Markup]:
         block = typical_block(whole)
         yield _section("block", f"One block: {block}" if block else "The model's graph", block_graph(whole, block))
     remark = "Numbers are micro-batches, and the gaps are the bubble. Weights are gathered before, and reduced after."
-    yield _section("timeline", "Schedule", schedule_chart(stages.slots, len(stages.busy)), note(remark))
+    yield _section("timeline", "Schedule", schedule_chart(stages.intervals, len(stages.busy)), note(remark))
     largest = max(sum(memory.values()) for memory in stages.memories)
     rows = [row(str(n), join([size(sum(x.values())), _bar(x, largest)])) for n, x in enumerate(stages.memories)]
     yield _section("memory", "Each stage's peak memory", table(["stage", "predicted peak"], rows))

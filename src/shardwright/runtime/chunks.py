@@ -1,4 +1,4 @@
-"""A chunk of a pipeline as functions: its forward, and a backward in two halves that adds to the step's sums."""
+"""A chunk of a pipeline as functions: its forward, and a backward for inputs and then for weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Backward(NamedTuple):
     first: Function
     second: Function
     weights: list[Value]  # whose sums it is given
-    flowing: list[Value]  # the other sources, whose gradients the first half returns
+    flowing: list[Value]  # the other sources, whose gradients the first part returns
 
 
 class Chunk(Executable):
@@ -47,7 +47,7 @@ class Chunk(Executable):
         phase = self.phase(outputs)
         with self._symbols.reasoning():
             first, second, gradients, sums, _ = split_backward(self.program, phase, self.sums, self.zero_bubble)
-            first, second = (with_remade(half, self._recipes) for half in (first, second))
+            first, second = (with_remade(part, self._recipes) for part in (first, second))
             given, held = [*self.saved, *phase.routine.inputs[len(phase.saved) :], *sums.values()], _reads(second)
             begin = self._function(Routine(given, first, [*gradients.values(), *held]), outputs)
             return Backward(begin, self._function(Routine(held, second, []), outputs), list(sums), list(gradients))

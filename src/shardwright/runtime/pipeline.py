@@ -17,20 +17,15 @@ from shardwright import torch_private
 from shardwright.comm import collectives
 from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored
-from shardwright.layout.layout import (
-    REPLICATED,
-    Held,
-    Layout,
-    unheld,
-)
+from shardwright.layout.layout import REPLICATED, Held, Layout, unheld
 from shardwright.layout.reshard import backward_path
 from shardwright.lowering.accumulation import NONE, Taps
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
 from shardwright.pipeline.pieces import Piece
-from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD
+from shardwright.pipeline.schedules import BACKWARD, BOTH, FORWARD
 from shardwright.runtime.executable import Executable, Sums, local_part
-from shardwright.runtime.rounds import Rounds
+from shardwright.runtime.interpreter import Interpreter
 from shardwright.runtime.stage import Stage
 from shardwright.tensors.shards import Sharding
 
@@ -42,8 +37,8 @@ class Progress:
     seed: Seed
     given: dict[Value, Tensor]
     tail: dict[Value, Any]
-    rounds: Rounds | None  # until a backward has used it up
-    ahead: Outputs | None  # whose backward the rounds have run
+    run: Interpreter | None  # until a backward has used it up
+    ahead: Outputs | None  # whose backward has run already
 
 
 class Pipeline(Stage):
@@ -53,17 +48,15 @@ class Pipeline(Stage):
         self._loss = None if loss is None else (loss,)
         self._runs_ahead = [self._loss]  # which the copies for other sizes share
         self._reached = functools.cache(lambda outputs: pieces.reached(outputs, masks))
-        self._visits, self._way = pieces.visits(), functools.cache(self._find_way)
+        self._tied, self._way = pieces.tied(), functools.cache(self._find_way)
         self.gathered: list[tuple[Value, Layout]] = []  # none are kept from call to call
 
     def output_layout(self, value: Value) -> Layout:
+        if value.node not in self.pieces.strategies:
+            return self.solution.layout(value)
         if value not in self.pieces.joined:
-            return (
-                self.pieces.batching.layout(value)[1:]
-                if value.node in self.pieces.strategies
-                else self.solution.layout(value)
-            )
-        stage = Held(self.pieces.joined[value] % self.line.size)
+            return self.pieces.batching.layout(value)[1:]
+        stage = Held(self.pieces.joined[value] % self.peers.size)
         return tuple(stage if axis == self._axis else x for axis, x in enumerate(self.pieces.joining(value)[1:]))
 
     def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
@@ -94,23 +87,22 @@ class Pipeline(Stage):
         given |= {value: torch_private.snapshot(given[value]) for value in graph.buffers.values()}
         given |= {value: given[value].clone() for value in graph.inputs.values()}
         given |= self._run("prologue", self._prologue, seed, given)[0]
-        given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._visits]))
+        given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._tied]))
 
-        rounds, (ahead,) = Rounds(self, seed, given), self._runs_ahead
+        run, (ahead,) = Interpreter(self, seed, given), self._runs_ahead
         keeps = bool(self.differentiable) and (pieces.staging.keeps or len(self._like) == 1)
         if ahead:
             zeros = {v: self.new(v, None, layout=pieces.joining(v)).zero_() for v in self._shared()}
             one = torch.ones((), dtype=graph.outputs[ahead[0]].dtype, device=self.device)
             grads = [one if index in ahead else None for index in range(len(graph.outputs))]
-            rounds.aim(self._reached(ahead), self._seeds(self._run("tail", self._tail, seed, given | zeros)[1], grads))
-        rounds.run(BOTH if ahead else FORWARD, keep=bool(ahead) or keeps)
+            run.aim(self._reached(ahead), self._seeds(self._run("tail", self._tail, seed, given | zeros)[1], grads))
+        run.execute(BOTH if ahead else FORWARD, keep=bool(ahead) or keeps)
 
-        joined, rounds.joined = rounds.joined, {}
+        joined, run.joined = run.joined, {}
         for value in self._shared():
             own = joined[value] if value in joined else self.new(value, None, layout=pieces.joining(value))
-            joined[value] = collectives.broadcast(
-                self.line, own, own.shape, pieces.joined[value] % self.line.size
-            ).wait()
+            maker = pieces.joined[value] % self.peers.size
+            joined[value] = collectives.broadcast(self.peers, own, own.shape, maker).wait()
         results, saved = self._run("tail", self._tail, seed, given | joined)
         for value, update in zip(graph.updated(), graph.updates.values(), strict=True):
             callers[value].copy_(results[update])
@@ -119,7 +111,7 @@ class Pipeline(Stage):
             for value in graph.outputs
             if value in pieces.joined
         }
-        progress = Progress(seed, given, saved, rounds if ahead or keeps else None, ahead)
+        progress = Progress(seed, given, saved, run if ahead or keeps else None, ahead)
         read = {value for _, sources in pieces.contents for value in sources if value in pieces.weights}
         watched = [
             *(x for value, x in callers.items() if value in read),
@@ -135,16 +127,16 @@ class Pipeline(Stage):
         sums: Sums = NONE,
     ) -> dict[Value, Tensor]:
         progress, outputs = saved.pop(None), self.reached(grads)
-        rounds, progress.rounds, reached = progress.rounds, None, self._reached(outputs)
+        run, progress.run, reached = progress.run, None, self._reached(outputs)
         self._runs_ahead[0] = self._loss if outputs == self._loss else None
-        if rounds and progress.ahead == outputs:
-            torch_private.scale_all([total.tensor for total in rounds.sums.values()], grads[outputs[0]])
+        if run and progress.ahead == outputs:
+            torch_private.scale_all([total.tensor for total in run.sums.values()], grads[outputs[0]])
         else:
-            is_kept = rounds is not None and not progress.ahead
-            rounds = rounds if rounds and is_kept else Rounds(self, progress.seed, progress.given)
-            rounds.aim(reached, self._seeds(dict(progress.tail), grads))
-            rounds.run(BACKWARD if is_kept else BOTH, join=False)
-        return self._deliver(rounds, reached, stops, sums)
+            is_kept = run is not None and not progress.ahead
+            run = run if run and is_kept else Interpreter(self, progress.seed, progress.given)
+            run.aim(reached, self._seeds(dict(progress.tail), grads))
+            run.execute(BACKWARD if is_kept else BOTH, join=False)
+        return self._deliver(run, reached, stops, sums)
 
     def _shared(self) -> list[Value]:
         return [value for value in self._tail.sources if value in self.pieces.joined]
@@ -177,9 +169,9 @@ class Pipeline(Stage):
     def _exchange(self, parcels: list[tuple[Value, Any, torch.dtype, int, int]]) -> list[tuple[Value, Tensor]]:
         """Each has a weight, the sender's tensor and its type, and the stages that it goes from and to."""
         arriving = [
-            (value, target, collectives.send(self.line, x, target))
+            (value, target, collectives.send(self.peers, x, target))
             if source == self.stage
-            else (value, target, collectives.receive(self.line, self.new(value, None, dtype), source))
+            else (value, target, collectives.receive(self.peers, self.new(value, None, dtype), source))
             for value, x, dtype, source, target in parcels
             if self.stage in (source, target)
         ]
@@ -187,21 +179,21 @@ class Pipeline(Stage):
         return [(value, x) for value, target, x in done if target == self.stage]
 
     def _deliver(
-        self, rounds: Rounds, reached: dict[Value, set[int]], stops: Taps, earlier: Sums
+        self, run: Interpreter, reached: dict[Value, set[int]], stops: Taps, earlier: Sums
     ) -> dict[Value, Tensor]:
         """From the stages' sums to each source's gradient, as it is stored."""
         pieces, leaves = self.pieces, [value for value in self.sources if value in reached]
         returning = [
-            (value, rounds.total(value) if reader == self.stage else None, pieces.as_summed(value).dtype, reader, home)
-            for value, home, reader in self._visits
+            (value, run.total(value) if reader == self.stage else None, pieces.as_summed(value).dtype, reader, home)
+            for value, home, reader in self._tied
             if value in reached
         ]
         for value, term in self._exchange(returning):
-            rounds.total(value).add_(term)
-        sums = {value: rounds.take(value) for value in leaves if pieces.home(value) in (None, self.stage)}
-        rounds.sums.clear()
-        for value in (value for value in sums if pieces.home(value) is None and self.line.size > 1):
-            sums[value] = collectives.all_reduce(self.line, sums[value]).wait()
+            run.total(value).add_(term)
+        sums = {value: run.take(value) for value in leaves if pieces.home(value) in (None, self.stage)}
+        run.sums.clear()
+        for value in (value for value in sums if pieces.home(value) is None and self.peers.size > 1):
+            sums[value] = collectives.all_reduce(self.peers, sums[value]).wait()
         for value in (value for value in earlier if value in sums and value not in self._prologue.results):
             sums[value] = earlier[value][1].add_(sums[value])
         sums = self._differentiate("prologue", self._prologue, {}, sums, stops, earlier) | sums

@@ -10,22 +10,13 @@ from torch import Tensor
 
 from shardwright.backend.inductor import Fuser
 from shardwright.graph.ir import Value
-from shardwright.layout.layout import (
-    REPLICATED,
-    Layout,
-    Shape,
-    Split,
-    factored,
-    held,
-    local_shape,
-    splits,
-)
+from shardwright.layout.layout import REPLICATED, Layout, Shape, Split, factored, held, local_shape, splits
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.program import Program
 from shardwright.lowering.rank import Jobs
 from shardwright.lowering.solution import Solution
 from shardwright.pipeline.pieces import Piece, Pieces
-from shardwright.pipeline.timetable import Action, Message, Passes, itinerary
+from shardwright.pipeline.schedules import with_messages
 from shardwright.rules.registry import is_random
 from shardwright.rules.strategy import Groups
 from shardwright.runtime.chunks import Chunk
@@ -46,8 +37,8 @@ class Stage:
         self.solution, self.graph, self.device, self.pieces = solution, solution.graph, device, Pieces(solution)
         pieces, graph, staging, mesh = self.pieces, self.graph, self.pieces.staging, solution.mesh
         self._axis = mesh.names.index(staging.axis) if staging.axis and staging.stages > 1 else None
-        self.line = groups(() if self._axis is None else (self._axis,))  # this rank's place in each stage
-        self.stage, self._here, self.sources = self.line.index, coordinates(mesh, rank), graph.sources()
+        self.peers = groups(() if self._axis is None else (self._axis,))  # this rank's place in each stage
+        self.stage, self._here, self.sources = self.peers.index, coordinates(mesh, rank), graph.sources()
         self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
         self.is_random = any(is_random(node) or s.rule.opaque for node, s in solution.strategies.items())
 
@@ -65,14 +56,8 @@ class Stage:
             return Program(piece.solution, micro_batch * mesh.size + rank, within, jobs[micro_batch], aliases)
 
         def chunk(piece: Piece, micro_batch: int) -> Chunk:
-            return Chunk(
-                lowered(piece, micro_batch),
-                device,
-                fuser,
-                symbols,
-                sums=pieces.sums(piece),
-                zero_bubble=staging.zero_bubble,
-            )
+            program = lowered(piece, micro_batch)
+            return Chunk(program, device, fuser, symbols, sums=pieces.sums(piece), zero_bubble=staging.zero_bubble)
 
         self.chunks = {index: pieces.chunk(index) for index in range(self.stage, pieces.tail, staging.stages)}
         self._prologue, self._tail = pieces.prologue(self.stage), pieces.tail_piece()
@@ -84,16 +69,13 @@ class Stage:
         self.numbers = self._programs["tail"].numbers
         self._masks = pieces.gradient_masks(jobs[0], rank, within)
         self._links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
-        self._itinerary = functools.cache(lambda passes: itinerary(staging, self.stage, passes, self._links))
+        self.schedule = functools.cache(lambda kinds: with_messages(staging, self.stage, kinds, self._links))
 
     def at(self, values: Sequence[Number]) -> Self:
         sized = copy.copy(self)
         sized._programs = {key: program.at(values) for key, program in self._programs.items()}
         sized.numbers = sized._programs["tail"].numbers
         return sized
-
-    def itinerary(self, passes: Passes) -> list[Action | Message]:
-        return self._itinerary(passes)
 
     def neighbours(self, chunk: int, later: bool) -> list[int]:
         return [link[later] for link in self._links if link[not later] == chunk]
@@ -104,12 +86,8 @@ class Stage:
     def shape(self, value: Value, layout: Layout, micro_batch: int | None) -> Shape:
         """Of this rank's part in one micro-batch, or with no `micro_batch`, in all together."""
         shape, layout = with_numbers((value.shape, layout), self.numbers)
-        return local_shape(
-            shape,
-            (REPLICATED, *layout[1:]) if micro_batch is None else layout,
-            self.pieces.mesh,
-            (micro_batch or 0, *self._here),
-        )
+        layout = (REPLICATED, *layout[1:]) if micro_batch is None else layout
+        return local_shape(shape, layout, self.pieces.mesh, (micro_batch or 0, *self._here))
 
     def new(
         self, value: Value, micro_batch: int | None, dtype: torch.dtype | None = None, layout: Layout | None = None
@@ -122,13 +100,16 @@ class Stage:
         shape, layout = with_numbers((value.shape, layout), self.numbers)
         if not isinstance(layout[0], Split):
             return together
-        (view, positions), mine = (
-            factored(shape, splits(layout)),
-            held(layout, self.pieces.mesh, (micro_batch, *self._here)),
-        )
+        view, positions = factored(shape, splits(layout))
+        mine = held(layout, self.pieces.mesh, (micro_batch, *self._here))
         lengths = {positions[split]: len(indices) for split, indices in mine.items() if split != layout[0]}
         own, dim = mine[layout[0]], positions[layout[0]]
         return together.view([lengths.get(d, size) for d, size in enumerate(view)]).narrow(dim, own.start, len(own))
+
+    def cut(self, value: Value, layout: Layout, together: Tensor, micro_batch: int) -> Tensor:
+        """One micro-batch's share, in the shape that its programs take."""
+        rows = self.rows(value, layout, together.contiguous(), micro_batch)
+        return rows.reshape(self.shape(value, layout, micro_batch))
 
     def put(self, value: Value, together: Tensor, x: Tensor, micro_batch: int) -> None:
         rows = self.rows(value, self.pieces.joining(value), together, micro_batch)

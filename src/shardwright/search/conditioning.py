@@ -1,7 +1,7 @@
 """Minimise a sum of tables that is too wide to eliminate, in bounded time, and say how far off the result may be.
 
 A few variables, such as the weights of an unrolled loop, tie all the others together. With those hubs fixed the rest is
-solved exactly, and then each hub takes its best value, in turns. Letting each table choose its own hubs gives a bound.
+solved exactly, and then each hub takes its best value, and so on. Letting each table choose its own hubs gives a bound.
 """
 
 from collections import Counter
@@ -12,8 +12,8 @@ import numpy as np
 
 from shardwright.search.elimination import Elimination, Table, Term
 
-ROUNDS = 4
-Slot = tuple[int, tuple[int | None, ...]]  # a table, and the hub in each of its dimensions that has one
+SWEEPS = 4
+Restriction = tuple[int, tuple[int | None, ...]]  # a table, and the hub in each of its dimensions that has one
 
 
 class Solver:
@@ -24,21 +24,26 @@ class Solver:
         ranked, count = sorted(degrees, key=lambda variable: (-degrees[variable], variable)), 0
         while self._terms and (not count or self._inner.rest):
             count += 1 + count // 4
-            self._condition_on(ranked[:count], ranked[count:], budget / ROUNDS)
+            self._condition_on(ranked[:count], ranked[count:], budget / SWEEPS)
 
     def _condition_on(self, hubs: list[int], others: list[int], budget: float) -> None:
         self._around: dict[int, list[Term]] = {hub: [] for hub in hubs}
-        self._others, slots, terms = others, dict[Slot, int](), []
+        self._others, restrictions, terms = others, dict[Restriction, int](), []
         for scope, table in self._terms:
-            slot = table, tuple(variable if variable in self._around else None for variable in scope)
-            terms.append((tuple(v for v in scope if v not in self._around), slots.setdefault(slot, len(slots))))
+            restriction = table, tuple(variable if variable in self._around else None for variable in scope)
+            terms.append(
+                (
+                    tuple(v for v in scope if v not in self._around),
+                    restrictions.setdefault(restriction, len(restrictions)),
+                )
+            )
             for hub in self._around.keys() & scope:
                 self._around[hub].append((scope, table))
         sizes = [1] * len(self._sizes)
         for variable in others:
             sizes[variable] = self._sizes[variable]
-        self._slots = list(slots)
-        self._inner: Elimination = Elimination(sizes, terms, len(slots), budget)
+        self._restrictions = list(restrictions)
+        self._inner: Elimination = Elimination(sizes, terms, len(restrictions), budget)
         self._inner_terms = terms
 
     def solve(self, given: Sequence[Table]) -> tuple[list[int], float]:
@@ -49,10 +54,10 @@ class Solver:
             relaxed = self._relaxed(tables)
             chosen = self._inner.solve(relaxed)
             bound = _total(self._inner_terms, relaxed, chosen)
-            for turn in range(ROUNDS):
-                if not self._move_hubs(tables, chosen) and turn:
+            for sweep in range(SWEEPS):
+                if not self._move_hubs(tables, chosen) and sweep:
                     break
-                fixed = [tables[t][_index(hubs, chosen)] for t, hubs in self._slots]
+                fixed = [tables[t][_index(hubs, chosen)] for t, hubs in self._restrictions]
                 found = self._inner.solve([np.asarray(table) for table in fixed])
                 for variable in self._others:
                     chosen[variable] = found[variable]
@@ -67,7 +72,7 @@ class Solver:
             shares[hub] = sum(own, np.zeros(self._sizes[hub])) / (len(terms) - len(own) or len(own))
         joined = {hub for hub, terms in self._around.items() if any(len(scope) > 1 for scope, _ in terms)}
         relaxed = []
-        for index, hubs in self._slots:
+        for index, hubs in self._restrictions:
             table = tables[index]
             if len(hubs) == 1 and hubs[0] is not None:
                 table = shares[hubs[0]] * (hubs[0] not in joined)

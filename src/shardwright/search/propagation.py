@@ -104,7 +104,7 @@ class Propagation:
         return {node: cut for node, cut in found if cut and node.op is not parameter}
 
     def replicas(self, kind: int, strategy: Strategy, mesh: Mesh) -> int:
-        """The ranks that a strategy deals the batch's rows to."""
+        """The ranks over which a strategy splits the batch's rows."""
         rows = self._row_cut(kind, strategy.rule)
         cuts = ((ranks, c) for ranks, c in zip(mesh.shape, strategy.choices, strict=True) if isinstance(c, Cut))
         return math.prod(ranks for ranks, c in cuts if rows and (c.name, c.outer) == (rows.name, rows.outer))

@@ -1,8 +1,8 @@
 """The choice of stages, micro-batches and schedule, on top of each choice of strategies within a stage.
 
 The tables are those of the whole batch, with the stages' axis idle. They are added up for each part of the model, the
-parts are dealt to the stages, and each schedule's bubble and micro-batches in flight follow from a formula. As with any
-estimate, the best is then lowered for its true figures.
+parts are assigned to the stages, and each schedule's bubble and micro-batches in flight follow from a formula. As with
+any estimate, the best is then lowered for its true figures.
 """
 
 import functools
@@ -19,7 +19,7 @@ from shardwright.lowering.policy import Policy
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging, possible_count
 from shardwright.pipeline.micro_batches import MicroBatches
-from shardwright.pipeline.timetable import head_start
+from shardwright.pipeline.schedules import warm_up
 from shardwright.search.elimination import Table
 from shardwright.search.parts import Parts, Priced
 from shardwright.search.problem import Cost, Problem
@@ -216,7 +216,7 @@ class Staged(Tradeoffs):
                     seconds += 2 * each * count * hop * (1 - link.overlap)
                 waiting = DELAYED_BYTES * zero_bubble * (chunk_of % stages) / each
                 in_flight = count if keeps else np.minimum(count, started + waiting)
-                # A delayed weight gradient holds its product's input and its result's gradient, however lean the rest.
+                # A delayed weight gradient holds its product's input and its result's gradient, whatever is recomputed.
                 held = kept * in_flight + (cost[Cost.BLOCK_BYTES] - kept).clip(0) * np.minimum(count, waiting)
                 sizes = (resting + (held @ members.T + replaying) * rows / self._rows).max(1)
                 staging = Staging(self._axis, stages, chunks, homes, count, zero_bubble, keeps, unsplit)
@@ -227,6 +227,6 @@ def _started(stages: int, chunks: int) -> Table:
     """The micro-batches that each chunk has begun by its stage's first backward."""
     counts = np.zeros(chunks)
     for stage in range(stages):
-        for forward in range(head_start(stages, chunks, stage) + 1):
+        for forward in range(warm_up(stages, chunks, stage) + 1):
             counts[forward // stages * stages % chunks + stage] += 1
     return counts

@@ -1,4 +1,4 @@
-"""One stage's way through a timetable. Every schedule is run by this."""
+"""Runs one stage's actions and messages for one call, under any schedule."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -16,14 +16,14 @@ from shardwright.lowering.accumulation import Sum
 from shardwright.lowering.instructions import Seed
 from shardwright.ops.deferred import Deferred
 from shardwright.ops.statistics import precise
-from shardwright.pipeline.timetable import UNCONFIRMED, Action, Message, Passes
+from shardwright.pipeline.schedules import SENDS_IN_FLIGHT, Action, Kinds, Message
 from shardwright.runtime.stage import Stage
 
 
-class Rounds:
-    def __init__(self, pipeline: Stage, seed: Seed, given: Mapping[Value, Tensor]) -> None:
+class Interpreter:
+    def __init__(self, stage: Stage, seed: Seed, given: Mapping[Value, Tensor]) -> None:
         """`given` has the graph's sources, with the weights as chunks use them."""
-        self._pipeline, self._pieces, self._seed, self._given = pipeline, pipeline.pieces, seed, given
+        self._stage, self._pieces, self._seed, self._given = stage, stage.pieces, seed, given
         self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
         self.sums: dict[Value, Sum] = {}  # of the weights' and the inputs' gradients
         self._terms: dict[Value, list[Tensor]] = {}  # a running sum, or the deferred rows of each micro-batch
@@ -33,13 +33,13 @@ class Rounds:
         self._reached: Mapping[Value, set[int]] = {}
         self._seeds: Mapping[Value, Tensor] = {}
 
-    def run(self, passes: Passes, keep: bool = True, join: bool = True) -> None:
+    def execute(self, kinds: Kinds, keep: bool = True, join: bool = True) -> None:
         """Without `keep` a forward saves nothing, and without `join` its results have been had before."""
         sending = deque[Arriving]()
-        for item in self._pipeline.itinerary(passes):
+        for item in self._stage.schedule(kinds):
             if isinstance(item, Message):
                 sending += self._post(item)
-                while len(sending) > UNCONFIRMED:
+                while len(sending) > SENDS_IN_FLIGHT:
                     sending.popleft().wait()
             elif item.kind == "forward":
                 self._forward(item, keep, join)
@@ -69,7 +69,7 @@ class Rounds:
 
     def _sum(self, value: Value) -> Sum:
         if value not in self.sums:
-            self.sums[value] = Sum(self._pipeline.new(value, None, self._pieces.as_summed(value).dtype))
+            self.sums[value] = Sum(self._stage.new(value, None, self._pieces.as_summed(value).dtype))
         return self.sums[value]
 
     def _contents(self, message: Message) -> list[Value]:
@@ -79,17 +79,17 @@ class Rounds:
         return [value for value in self._pieces.links[other, chunk] if chunk in self._reached.get(value, ())]
 
     def _post(self, message: Message) -> list[Arriving]:
-        pipeline, stages = self._pipeline, self._pieces.staging.stages
-        if message.chunk % stages != pipeline.stage:
+        stage, stages = self._stage, self._pieces.staging.stages
+        if message.chunk % stages != stage.peers.index:
             tensors: list[Any] = self._mail.pop(message)
-            return [collectives.send(pipeline.line, x, message.chunk % stages) for x in tensors]
-        buffers = (pipeline.new(value, message.source.micro_batch) for value in self._contents(message))
-        self._mail[message] = [collectives.receive(pipeline.line, x, message.source.chunk % stages) for x in buffers]
+            return [collectives.send(stage.peers, x, message.chunk % stages) for x in tensors]
+        buffers = (stage.new(value, message.source.micro_batch) for value in self._contents(message))
+        self._mail[message] = [collectives.receive(stage.peers, x, message.source.chunk % stages) for x in buffers]
         return []
 
     def _collect(self, action: Action) -> list[tuple[Value, Tensor]]:
         """What other chunks have sent for this action."""
-        others = self._pipeline.neighbours(action.chunk, later=action.kind == "backward")
+        others = self._stage.neighbours(action.chunk, later=action.kind == "backward")
         messages = [Message(action._replace(chunk=other), action.chunk) for other in others]
         return [
             (value, x if isinstance(x, Tensor) else x.wait())
@@ -98,33 +98,27 @@ class Rounds:
         ]
 
     def _hand_on(self, action: Action, tensors: Mapping[Value, Tensor]) -> None:
-        for other in self._pipeline.neighbours(action.chunk, later=action.kind == "forward"):
+        for other in self._stage.neighbours(action.chunk, later=action.kind == "forward"):
             self._mail[Message(action, other)] = [tensors[value] for value in self._contents(Message(action, other))]
 
     def _forward(self, action: Action, keep: bool, join: bool) -> None:
-        pipeline, (_, chunk, micro_batch) = self._pipeline, action
-        piece, program, arrived = (
-            pipeline.chunks[chunk],
-            pipeline.program(chunk, micro_batch),
-            dict(self._collect(action)),
-        )
+        stage, (_, chunk, micro_batch) = self._stage, action
+        piece, program = stage.chunks[chunk], stage.program(chunk, micro_batch)
+        arrived = dict(self._collect(action))
         given = [arrived[v] if v in arrived else self._source(v, micro_batch) for v in piece.sources]
         results, saved, _ = program.forward(self._seed._replace(micro_batch=micro_batch), {}, given)
         if keep:
             self._saved[chunk, micro_batch] = saved
-        count = len(piece.results) - len(self._pieces.links.get((chunk, self._pieces.tail), ()))
+        count = len(piece.results) - len(self._pieces.joined_by(chunk))
         self._hand_on(action, dict(zip(piece.results[:count], results, strict=False)))
         for value, x in zip(piece.results[count:], results[count:], strict=True) if join else ():
             self._join(value, x, micro_batch)
 
     def _source(self, value: Value, micro_batch: int) -> Tensor:
         """An input that needs a gradient is cut here. A chunk cuts the others by itself."""
-        pipeline, whole = self._pipeline, self._given[value]
-        if not value.node or not isinstance((layout := self._pieces.layout(value))[0], Split):
-            return whole
-        return pipeline.rows(value, layout, whole.contiguous(), micro_batch).reshape(
-            pipeline.shape(value, layout, micro_batch)
-        )
+        if value.node and isinstance((layout := self._pieces.layout(value))[0], Split):
+            return self._stage.cut(value, layout, self._given[value], micro_batch)
+        return self._given[value]
 
     def _join(self, value: Value, x: Tensor, micro_batch: int) -> None:
         layout = self._pieces.joining(value)
@@ -136,42 +130,38 @@ class Rounds:
             self._terms.setdefault(value, []).append(x)
         elif isinstance(layout[0], Split):
             if not micro_batch:
-                self.joined[value] = self._pipeline.new(value, None, layout=layout)
-            self._pipeline.put(value, self.joined[value], x, micro_batch)
+                self.joined[value] = self._stage.new(value, None, layout=layout)
+            self._stage.put(value, self.joined[value], x, micro_batch)
         elif not micro_batch:  # a chunk's result may show a source's memory
             self.joined[value] = x if isinstance(x, Deferred) else x.clone(memory_format=torch.contiguous_format)
 
     def _together(self, value: Value, terms: list[Tensor]) -> Tensor:
-        pipeline, layout = self._pipeline, self._pieces.joining(value)
+        stage, layout = self._stage, self._pieces.joining(value)
         if layout[0] == PARTIAL:
             return terms[0].to(value.dtype)
 
         def make() -> Tensor:
-            whole = pipeline.new(value, None, layout=layout)
+            whole = stage.new(value, None, layout=layout)
             for micro_batch, x in enumerate(terms):
-                pipeline.put(value, whole, x, micro_batch)
+                stage.put(value, whole, x, micro_batch)
             return whole
 
-        return Deferred(pipeline.shape(value, layout, None), value.dtype, pipeline.device, make)
+        return Deferred(stage.shape(value, layout, None), value.dtype, stage.device, make)
 
     def _seed_of(self, value: Value, micro_batch: int) -> Tensor | None:
         if (grad := self._seeds.get(value)) is None:
             return None
-        pipeline, layout = self._pipeline, self._pieces.joining(value)
-        if isinstance(layout[0], Split):
-            return pipeline.rows(value, layout, grad.contiguous(), micro_batch).reshape(
-                pipeline.shape(value, layout, micro_batch)
-            )
-        return (
-            grad if layout[0] == PARTIAL or not micro_batch else torch.zeros_like(grad)
-        )  # the first turn's was the one used
+        if isinstance((layout := self._pieces.joining(value))[0], Split):
+            return self._stage.cut(value, layout, grad, micro_batch)
+        # Of a value that all micro-batches make alike, only the first's was used.
+        return grad if layout[0] == PARTIAL or not micro_batch else torch.zeros_like(grad)
 
     def _backward(self, action: Action) -> None:
-        pipeline, (_, chunk, micro_batch) = self._pipeline, action
-        piece, program, terms = pipeline.chunks[chunk], pipeline.program(chunk, micro_batch), dict[Value, Tensor]()
+        stage, (_, chunk, micro_batch) = self._stage, action
+        piece, program, terms = stage.chunks[chunk], stage.program(chunk, micro_batch), dict[Value, Tensor]()
         for value, x in self._collect(action):
             terms[value] = terms[value] + x if value in terms else x
-        joined = list(self._pieces.links.get((chunk, self._pieces.tail), ()))
+        joined = self._pieces.joined_by(chunk)
         grads = [terms.pop(value, None) for value in piece.results[: len(piece.results) - len(joined)]]
         grads += [self._seed_of(value, micro_batch) for value in joined]
         wholes = dict(zip(program.sources, piece.sources, strict=True))
@@ -181,7 +171,7 @@ class Rounds:
         gradients = {wholes[value]: grad for value, grad in found.items()}
         self._hand_on(action, gradients)
         for value in gradients.keys() & self._given.keys():
-            rows = pipeline.rows(value, self._pieces.layout(value), self.total(value), micro_batch)
+            rows = stage.rows(value, self._pieces.layout(value), self.total(value), micro_batch)
             rows.add_(gradients[value].reshape(rows.shape))
         if self._pieces.staging.zero_bubble:
             self._delayed[chunk, micro_batch] = rest

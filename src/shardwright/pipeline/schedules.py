@@ -12,11 +12,11 @@ from typing import Literal, NamedTuple
 from shardwright.lowering.staging import Staging
 
 Kind = Literal["forward", "backward", "weights"]  # the last is the part of backward that no other stage waits for
-Passes = tuple[Kind, ...]
-FORWARD: Passes = ("forward",)
-BACKWARD: Passes = ("backward", "weights")
-BOTH: Passes = (*FORWARD, *BACKWARD)
-UNCONFIRMED = 4  # sends, beyond which the oldest is waited for, so that its tensor can be freed
+Kinds = tuple[Kind, ...]
+FORWARD: Kinds = ("forward",)
+BACKWARD: Kinds = ("backward", "weights")
+BOTH: Kinds = (*FORWARD, *BACKWARD)
+SENDS_IN_FLIGHT = 4  # beyond which the oldest is waited for, so that its tensor can be freed
 
 
 class Action(NamedTuple):
@@ -32,18 +32,18 @@ class Message(NamedTuple):
     chunk: int
 
 
-class Slot(NamedTuple):
+class Interval(NamedTuple):
     start: float
     end: float
 
 
-def head_start(stages: int, chunks: int, stage: int) -> int:
-    """The forwards that a stage runs before it takes turns with backwards."""
+def warm_up(stages: int, chunks: int, stage: int) -> int:
+    """The forwards that a stage runs before it alternates them with backwards."""
     later = stages - 1 - stage
     return later if chunks == stages else 2 * later + chunks - stages
 
 
-def order(staging: Staging, stage: int, passes: Passes = BOTH) -> list[Action]:
+def order(staging: Staging, stage: int, kinds: Kinds = BOTH) -> list[Action]:
     """Micro-batches go through a stage's chunks in groups. A short last group leaves its places empty."""
     stages, own = staging.stages, range(stage, len(staging.chunks), staging.stages)
     groups = [range(first, first + stages) for first in range(0, staging.micro_batches, stages)]
@@ -53,7 +53,7 @@ def order(staging: Staging, stage: int, passes: Passes = BOTH) -> list[Action]:
     backwards = [
         Action("backward", chunk, micro_batch) for group in groups for chunk in own[::-1] for micro_batch in group
     ]
-    actions = [forwards.popleft() for _ in range(min(len(forwards), head_start(stages, len(staging.chunks), stage)))]
+    actions = [forwards.popleft() for _ in range(min(len(forwards), warm_up(stages, len(staging.chunks), stage)))]
     waiting = deque[Action]()
     for backward in backwards:
         actions += [forwards.popleft(), backward] if forwards else [backward]
@@ -62,9 +62,7 @@ def order(staging: Staging, stage: int, passes: Passes = BOTH) -> list[Action]:
         )
         actions += [waiting.popleft()] if len(waiting) > stage else []
     return [
-        action
-        for action in (*actions, *waiting)
-        if action.kind in passes and action.micro_batch < staging.micro_batches
+        action for action in (*actions, *waiting) if action.kind in kinds and action.micro_batch < staging.micro_batches
     ]
 
 
@@ -73,21 +71,21 @@ def timed(
     seconds: Callable[[Action], float],
     sending: Callable[[Action], float] = lambda action: 0.0,
     ready: Sequence[float] = (),
-) -> dict[Action, Slot]:
+) -> dict[Action, Interval]:
     """`sending` is how long an action's results take to arrive, and `ready` is when each stage can begin."""
-    queues, clocks, slots = list(map(deque, orders)), list(ready) or [0.0] * len(orders), dict[Action, Slot]()
+    queues, clocks, intervals = list(map(deque, orders)), list(ready) or [0.0] * len(orders), dict[Action, Interval]()
     everything, arrivals = {action for actions in orders for action in actions}, dict[Action, float]()
     links: dict[tuple[int, Kind], float] = {}
-    while len(slots) < len(everything):
-        done = len(slots)
+    while len(intervals) < len(everything):
+        done = len(intervals)
         for stage, queue in enumerate(queues):
-            while queue and ((need := _need(queue[0])) in slots or need not in everything):
+            while queue and ((need := _need(queue[0])) in intervals or need not in everything):
                 action, start = queue.popleft(), max(clocks[stage], arrivals.get(need, 0.0))
                 clocks[stage] = start + seconds(action)
-                slots[action], link = Slot(start, clocks[stage]), (stage, action.kind)
+                intervals[action], link = Interval(start, clocks[stage]), (stage, action.kind)
                 arrivals[action] = links[link] = max(clocks[stage], links.get(link, 0.0)) + sending(action)
-        assert len(slots) > done, "the stages' orders wait for each other"
-    return slots
+        assert len(intervals) > done, "the stages' orders wait for each other"
+    return intervals
 
 
 def _need(action: Action) -> Action:
@@ -99,22 +97,22 @@ def _need(action: Action) -> Action:
     )
 
 
-def itinerary(
-    staging: Staging, stage: int, passes: Passes, links: Collection[tuple[int, int]]
+def with_messages(
+    staging: Staging, stage: int, kinds: Kinds, links: Collection[tuple[int, int]]
 ) -> list[Action | Message]:
     """A stage's actions, and the messages that it starts between them. `links` join the chunks that share values."""
-    orders = [order(staging, each, passes) for each in range(staging.stages)]
-    slots = timed(orders, lambda action: 1 + (action.kind == "backward" and not staging.zero_bubble))
+    orders = [order(staging, each, kinds) for each in range(staging.stages)]
+    intervals = timed(orders, lambda action: 1 + (action.kind == "backward" and not staging.zero_bubble))
     targets: dict[tuple[Kind, int], list[int]] = {}
     for earlier, later in sorted(links):
         targets.setdefault(("forward", earlier), []).append(later)
         targets.setdefault(("backward", later), []).append(earlier)
     times: dict[Action | Message, tuple[float, int, int]] = {}
-    for action, slot in slots.items():
+    for action, interval in intervals.items():
         sender = action.chunk % staging.stages
         if sender == stage:  # after the receives that end while it runs, so that they travel under it
-            times[action] = slot.end, sender, -1
+            times[action] = interval.end, sender, -1
         for chunk in targets.get(action[:2], ()):
             if (sender == stage) != (chunk % staging.stages == stage):
-                times[Message(action, chunk)] = slot.end, sender, chunk
+                times[Message(action, chunk)] = interval.end, sender, chunk
     return sorted(times, key=times.__getitem__)

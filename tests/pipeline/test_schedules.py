@@ -7,16 +7,16 @@ from collections import deque
 import pytest
 
 from shardwright.lowering.staging import Staging
-from shardwright.pipeline.timetable import BACKWARD, BOTH, FORWARD, Action, Message, itinerary, order, timed
+from shardwright.pipeline.schedules import BACKWARD, BOTH, FORWARD, Action, Message, order, timed, with_messages
 
 
 def staging(stages, micro_batches, each=1, zero_bubble=False):
     return Staging("pp", stages, ((),) * (stages * each), {}, micro_batches, zero_bubble)
 
 
-def runs_to_the_end(plan, passes, links):
+def runs_to_the_end(plan, kinds, links):
     """Under the strictest rules: a rank does one thing at a time, and a message needs both ends to be at it."""
-    queues = [deque(itinerary(plan, stage, passes, links)) for stage in range(plan.stages)]
+    queues = [deque(with_messages(plan, stage, kinds, links)) for stage in range(plan.stages)]
     done = set()
     while any(queues):
         before = len(done)
@@ -27,7 +27,7 @@ def runs_to_the_end(plan, passes, links):
                 ]
                 for source in (action._replace(chunk=chunk) for chunk in sources if action.kind != "weights"):
                     assert (source if source.chunk % plan.stages == stage else Message(source, action.chunk)) in done
-                if action.kind != passes[0]:
+                if action.kind != kinds[0]:
                     assert action._replace(kind=BOTH[BOTH.index(action.kind) - 1]) in done
                 done.add(queue.popleft())
         for one, other in itertools.combinations(queues, 2):
@@ -45,10 +45,10 @@ def test_no_count_of_stages_and_micro_batches_deadlocks(each, zero_bubble):
     for stages, count in [*itertools.product(range(1, 7), range(1, 14)), (16, 5), (16, 33), (9, 64)]:
         plan, chunks = staging(stages, count, each, zero_bubble), range(stages * each)
         skips = {pair for pair in itertools.combinations(chunks, 2) if draw.random() < 1 / len(chunks)}
-        for passes in (BOTH, FORWARD, BACKWARD):
-            kinds = [kind for kind in passes if zero_bubble or kind != "weights"]
-            expected = set(itertools.starmap(Action, itertools.product(kinds, chunks, range(count))))
-            assert runs_to_the_end(plan, passes, {*itertools.pairwise(chunks), *skips}) == expected, (stages, count)
+        for kinds in (BOTH, FORWARD, BACKWARD):
+            done = [kind for kind in kinds if zero_bubble or kind != "weights"]
+            expected = set(itertools.starmap(Action, itertools.product(done, chunks, range(count))))
+            assert runs_to_the_end(plan, kinds, {*itertools.pairwise(chunks), *skips}) == expected, (stages, count)
 
 
 def test_the_check_finds_a_deadlock(monkeypatch):
@@ -59,8 +59,8 @@ def test_the_check_finds_a_deadlock(monkeypatch):
             items[first], items[second] = items[second], items[first]
         return items
 
-    original = itinerary
-    monkeypatch.setitem(globals(), "itinerary", swapped)
+    original = with_messages
+    monkeypatch.setitem(globals(), "with_messages", swapped)
     assert runs_to_the_end(staging(2, 4), BOTH, {(0, 1)}) is None
 
 
@@ -69,10 +69,10 @@ def test_the_check_finds_a_deadlock(monkeypatch):
 )
 def test_the_bubble_is_that_of_the_theory(each, zero_bubble, bubble):
     plan = staging(4, 16, each, zero_bubble)
-    slots = timed(
+    intervals = timed(
         [order(plan, stage) for stage in range(4)], lambda a: 2 if a.kind == "backward" and not zero_bubble else 1
     )
-    assert max(slot.end for slot in slots.values()) / (3 * 16 * each) - 1 == pytest.approx(bubble)
+    assert max(interval.end for interval in intervals.values()) / (3 * 16 * each) - 1 == pytest.approx(bubble)
 
 
 def test_a_stage_holds_no_more_micro_batches_than_there_are_stages():

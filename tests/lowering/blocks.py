@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardwright.lowering.prediction import figures
 from shardwright.lowering.program import Program
+from shardwright.prediction.profile import PHASES, whole_step
 from shardwright.rules.attention import attention
 from tests.support.compare import assert_simulated_matches
 
@@ -89,7 +89,8 @@ def products(solution):
 
 
 def collectives(solution, rank=0):
-    return figures(Program(solution, rank)).collectives
+    profile, _ = whole_step(Program(solution, rank))
+    return [collective for phase in PHASES for collective in profile.cost(phase).collectives]
 
 
 def local_shapes(solution, rank=0):

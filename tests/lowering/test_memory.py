@@ -7,8 +7,8 @@ from torch import nn
 import shardwright as sw
 from shardwright.backend.reuse import IN_PLACE, reuse_buffers
 from shardwright.lowering.policy import Policy
-from shardwright.lowering.prediction import collectives_of
 from shardwright.lowering.program import Program
+from shardwright.prediction.steps import simulate
 from tests.support.compare import (
     assert_simulated_matches,
     assert_solution_matches,
@@ -93,5 +93,5 @@ def test_recomputing_gathers_no_weight_again_that_the_plan_keeps():
     model, x = stack(2, 16), torch.randn(4, 3, 16, dtype=torch.float64)
     options = {"mesh": sw.Mesh(x=2), "recipe": {"fsdp": "x"}, "recompute": "full"}
     solution = dataclasses.replace(solution_for(model, (x,), **options), policy=Policy())
-    assert {c.kind for c in collectives_of(Program(solution, 0)) if c.phase == "backward"} == {"reduce_scatter"}
+    assert {c.kind for c in simulate(solution).figures.collectives if c.phase == "backward"} == {"reduce_scatter"}
     assert_solution_matches(solution, model, (x,))

@@ -11,8 +11,8 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.formatting import duration, size
-from shardwright.lowering.prediction import Span
 from shardwright.lowering.tasks import Task
+from shardwright.prediction.simulator import Span
 from shardwright.report.charts import LANE, LEFT, PLOT, memory_chart, mesh_chart, timeline_chart
 from tests.support.compare import compute_bound
 

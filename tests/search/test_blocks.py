@@ -15,6 +15,7 @@ from shardwright.graph.blocks import folded, runs
 from shardwright.graph.ir import signature
 from shardwright.planning.plan import summary_of
 from shardwright.planning.planner import make_request
+from shardwright.prediction.unfolding import simulate_folded
 from shardwright.search import folding, limit, problem, progress
 from shardwright.search.forks import prepare
 from shardwright.search.search import build_problems, follow, search
@@ -99,10 +100,15 @@ def test_a_folded_graph_predicts_the_whole_ones_time_and_peak(always_folding, st
 
 
 def test_a_plan_fits_even_if_the_folded_graph_misjudges_its_peak(always_folding, monkeypatch):
-    (model, batch), unfolded = built(Stack, SMALL._replace(length=64), depth=10), limit.unfolded
+    def misjudged(*args):
+        simulation = simulate_folded(*args)
+        simulation.figures.memory.update({kind: int(0.8 * count) for kind, count in simulation.figures.memory.items()})
+        return simulation
+
+    model, batch = built(Stack, SMALL._replace(length=64), depth=10)
     options = {"mesh": sw.Mesh(x=2), "recipe": {"data": "x"}, "micro_batches": 1}
     memory = int(0.7 * planned(model, batch, **options).peak_bytes)
-    monkeypatch.setattr(limit, "unfolded", lambda *args: (unfolded(*args)[0], int(0.8 * unfolded(*args)[1])))
+    monkeypatch.setattr(limit, "simulate_folded", misjudged)
     plan = planned(model, batch, memory=memory, **options)
     assert plan.peak_bytes <= memory
     assert 0 < len(summary_of(plan).policy.recomputed) < 10
@@ -122,7 +128,7 @@ def test_following_a_plan_decides_what_the_search_would_and_warns_of_the_limit(a
     small = replace(request.cluster, device=replace(request.cluster.device, memory=memory))
     request = replace(request, memory=None, cluster=small, recompute="none")
     assert follow(prepared, request, figures)[1].room == math.inf and "over the limit" in caplog.text
-    searched = search(prepared, request).program.solution
+    searched = search(prepared, request).solution
     assert [s.choices for s in followed.strategies.values()] == [s.choices for s in searched.strategies.values()]
 
 

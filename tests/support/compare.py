@@ -39,7 +39,7 @@ def solution_for(model, args=(), kwargs=None, **options):
         options.setdefault("cluster", compute_bound(options["mesh"].size))
     request = make_request(model, options)
     graph = capture(model, Call(model.forward, args, kwargs), request.precision)
-    return search(prepare(graph, request), request).program.solution
+    return search(prepare(graph, request), request).solution
 
 
 def tensors_in(structure):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 MOMENTS = 2  # each as large as its weight
 STATE_COPIES = 2 + MOMENTS  # with the weight and its gradient
-UPDATE_PASSES = 2 * STATE_COPIES - 1  # a step reads them all, and writes all but the gradient
+ACCESSES = (MOMENTS, MOMENTS), (1, 0), (1, 1)  # a step's reads and writes: of the moments, the gradient and the weight
+UPDATE_PASSES = sum(map(sum, ACCESSES))
 PIECES = 32  # that a foreach step is cut into: each is long enough to fill a GPU, and costs a few launches
 
 

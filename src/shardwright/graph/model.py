@@ -11,6 +11,8 @@ import torch
 from shardwright.graph.ir import Node, Value, needed, op_name
 from shardwright.symbols import Numbers, with_numbers
 
+INDEX = re.compile(r"(?<![^.])\d+(?![^.:])")  # a member's number, in a module's name or a label
+
 
 def parameter(stored: torch.dtype | None = None) -> torch.Tensor:
     """The operator of a parameter, whose strategy is how it is stored, or of an input that needs a gradient."""
@@ -47,6 +49,10 @@ class Graph:
     def stays_split(self, output: Value) -> bool:
         """Beside a loss, outputs such as logits are seldom read, and too large to gather for nothing."""
         return self.splits_outputs and output.ndim > 0 and any(map(is_loss, self.outputs))
+
+    def differentiable(self) -> tuple[int, ...]:
+        """The places of the outputs that may get gradients."""
+        return tuple(index for index, output in enumerate(self.outputs) if output.requires_grad)
 
     def rows(self) -> int:
         """The batch is the first dimension of the inputs, by majority."""
@@ -163,5 +169,10 @@ def is_loss(output: Value) -> bool:
 @functools.cache
 def block_of(module: str) -> str:
     """The outermost numbered module that holds this one, such as `layers.3`, or nothing."""
-    match = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
-    return match[0] if match else ""
+    index = INDEX.search(module)
+    return module[: index.end()] if index else ""
+
+
+def pattern(name: str) -> str:
+    """The glob that covers this name in every repeated block."""
+    return INDEX.sub("*", name)

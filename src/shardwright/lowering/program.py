@@ -48,7 +48,7 @@ class Program:
             self._ends = [self._forward.fetch(value, solution.layout(value), "").value for value in ends]
         self.gathered, self.gathering = self._forward.gathered, self._forward.gathering
         self.backwards: dict[Outputs, BackwardPhase] = {}
-        self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
+        self.differentiable = graph.differentiable()
         self.usual = tuple(i for i in self.differentiable if is_loss(graph.outputs[i])) or self.differentiable
         self._in_flight = solution.layer_bytes / 2 if solution.policy.regather else math.inf
         self.tasks = schedule(self._forward.tasks, self._in_flight, graph.is_local)

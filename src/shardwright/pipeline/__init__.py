@@ -1,1 +1,1 @@
-"""A solution cut into stages and micro-batches: its pieces, their schedule, and their time and memory."""
+"""A solution cut into stages and micro-batches: its pieces and their schedule."""

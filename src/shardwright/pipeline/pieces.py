@@ -51,6 +51,7 @@ class Pieces:
         self.weights = dict.fromkeys(self.graph.parameters.values())
         # Ranks with batches of their own run different numbers of micro-batches, and can't meet in them.
         self._regather = solution.policy.regather and not self.graph.is_local
+        self.keeps = self.staging.keeps or self.staging.micro_batches == 1  # activations, where backward comes later
         self._positions = {node: position for position, node in enumerate(self.graph.nodes)}
         self._users = users(self.strategies)
         self._places = self._place()

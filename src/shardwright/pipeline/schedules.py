@@ -11,11 +11,13 @@ from typing import Literal, NamedTuple
 
 from shardwright.lowering.staging import Staging
 
-Kind = Literal["forward", "backward", "weights"]  # the last is the part of backward that no other stage waits for
+# "weights" is the part of backward that no other stage waits for. A stage does each of the last three ONCE a step.
+Kind = Literal["forward", "backward", "weights", "prologue", "tail", "epilogue"]
 Kinds = tuple[Kind, ...]
 FORWARD: Kinds = ("forward",)
 BACKWARD: Kinds = ("backward", "weights")
 BOTH: Kinds = (*FORWARD, *BACKWARD)
+ONCE = -1  # in place of a micro-batch, with the stage in place of a chunk
 SENDS_IN_FLIGHT = 4  # beyond which the oldest is waited for, so that its tensor can be freed
 
 
@@ -67,13 +69,13 @@ def order(staging: Staging, stage: int, kinds: Kinds = BOTH) -> list[Action]:
 
 
 def timed(
-    orders: Sequence[Sequence[Action]],
+    orders: Sequence[Collection[Action]],
     seconds: Callable[[Action], float],
     sending: Callable[[Action], float] = lambda action: 0.0,
-    ready: Sequence[float] = (),
+    begin: float = 0.0,
 ) -> dict[Action, Interval]:
-    """`sending` is how long an action's results take to arrive, and `ready` is when each stage can begin."""
-    queues, clocks, intervals = list(map(deque, orders)), list(ready) or [0.0] * len(orders), dict[Action, Interval]()
+    """`sending` is how long an action's results take to arrive."""
+    queues, clocks, intervals = list(map(deque, orders)), [begin] * len(orders), dict[Action, Interval]()
     everything, arrivals = {action for actions in orders for action in actions}, dict[Action, float]()
     links: dict[tuple[int, Kind], float] = {}
     while len(intervals) < len(everything):

@@ -8,11 +8,10 @@ from torch import fx
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Pin, as_pin
 from shardwright.layout.mesh import Mesh, checked_rank
-from shardwright.lowering.prediction import Collective
-from shardwright.lowering.program import Program
 from shardwright.lowering.staging import part_of
-from shardwright.pipeline.prediction import Stages
 from shardwright.planning.plan_file import read_plan, write_plan
+from shardwright.prediction.simulator import Collective
+from shardwright.prediction.steps import first_program
 from shardwright.report import listing, page, text
 from shardwright.search.alternatives import Alternative, alternatives
 from shardwright.search.search import Outcome
@@ -82,8 +81,8 @@ class Plan:
 
     def program(self, rank: int) -> fx.GraphModule:
         """That rank's forward, to print. In a pipeline, that of its first chunk, for one micro-batch."""
-        first, rank = self._details("program").program, checked_rank(rank, self.mesh)
-        return listing.readable(first.program(rank) if isinstance(first, Stages) else Program(first.solution, rank))
+        solution = self._details("program").solution
+        return listing.readable(first_program(solution, checked_rank(rank, self.mesh)))
 
     def strategies(self, name: str) -> list[Alternative]:
         """Every strategy for that module's main operator: the chosen one, and then the others by cost."""

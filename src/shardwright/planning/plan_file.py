@@ -18,8 +18,8 @@ from shardwright.layout.layout import REPLICATED, Held, Layout, Split, canonical
 from shardwright.layout.mesh import Mesh, axis_index
 from shardwright.limits import MAX_MICRO_BATCHES, check_limit
 from shardwright.lowering.policy import ACTIVATIONS, KINDS, STATE, Offload, Policy
-from shardwright.lowering.prediction import Collective, Figures, Phase
 from shardwright.lowering.staging import Staging
+from shardwright.prediction.simulator import Collective, Figures, Phase
 from shardwright.search.request import Decision, Request, checked_options
 from shardwright.search.summary import Placed, Summary
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from shardwright.formatting import duration, size
 from shardwright.layout.mesh import Mesh, coordinates
-from shardwright.lowering.prediction import Span
-from shardwright.pipeline.schedules import Action, Interval
+from shardwright.prediction.simulator import Run, Span
 from shardwright.report.markup import Markup, join, legend, note, tag
 
 WIDTH, LEFT, PLOT = 1060, 90, 960
@@ -63,13 +62,13 @@ def timeline_chart(spans: Sequence[Span], mesh: Mesh, start: float, end: float) 
     return join([chart, legend(kinds.items())])
 
 
-def schedule_chart(intervals: Sequence[tuple[Action, Interval]], stages: int) -> Markup:
+def schedule_chart(runs: Sequence[Run], stages: int) -> Markup:
     """A lane for each stage. What is too narrow to name shares one path with its kind."""
-    end, lane = max(interval.end for _, interval in intervals) or 1.0, min(LANE, 480 // stages)
+    end, lane = max(run.end for run in runs) or 1.0, min(LANE, 480 // stages)
     parts = [tag("rect", x=LEFT, y=0, width=PLOT, height=stages * (lane + 2) - 2, data_kind="bubble")]
     parts += [_text(LEFT - 12, n * (lane + 2) + lane / 2 + 4, f"stage {n}", "end") for n in range(stages)]
     boxes, labels = defaultdict[str, list[str]](list), []
-    for (kind, chunk, micro_batch), (start, stop) in intervals:
+    for (kind, chunk, micro_batch), _, start, stop, _ in runs:
         left, width, top = LEFT + PLOT * start / end, PLOT * (stop - start) / end, chunk % stages * (lane + 2)
         boxes[kind].append(f"M{left:.1f} {top}h{width - (width > 4):.1f}v{lane}H{left:.1f}z")
         labels += [_text(left + width / 2, top + lane / 2 + 4, str(micro_batch), "middle name")] * (width > 14)

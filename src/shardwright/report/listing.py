@@ -12,11 +12,12 @@ from shardwright.backend.codegen import to_fx
 from shardwright.comm.pending import Traffic
 from shardwright.formatting import size
 from shardwright.graph.ir import DEVICE, Node, Routine, Value, op_name, wait
+from shardwright.graph.model import pattern
 from shardwright.layout.layout import Held, Split, as_pin, local_shape
 from shardwright.layout.mesh import checked_rank, coordinates
 from shardwright.lowering.instructions import Start
 from shardwright.lowering.program import Program
-from shardwright.report.names import condensed, grouped, pattern
+from shardwright.report.names import condensed, grouped
 from shardwright.report.text import table
 from shardwright.search.summary import Summary
 

@@ -1,13 +1,13 @@
 """Many module or parameter names in little space, written as a shell would expand them."""
 
 import itertools
-import re
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
+from shardwright.graph.model import INDEX, pattern
+
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
-INDEX = re.compile(r"(?<![^.])\d+(?![^.:])")
 MAX_RUNS = 3
 
 
@@ -16,11 +16,6 @@ def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
     for key, item in pairs:
         groups.setdefault(key, []).append(item)
     return groups
-
-
-def pattern(name: str) -> str:
-    """The glob that covers this name in every repeated block."""
-    return INDEX.sub("*", name)
 
 
 def condensed(names: Iterable[str], among: Iterable[str]) -> list[str]:

@@ -9,9 +9,10 @@ from shardwright.errors import ShardwrightError
 from shardwright.files import write_text
 from shardwright.formatting import duration, size
 from shardwright.graph.model import block_of
-from shardwright.lowering.prediction import RESTING, memory_curve, timeline
 from shardwright.lowering.program import Program
-from shardwright.pipeline.prediction import Stages
+from shardwright.pipeline.schedules import ONCE
+from shardwright.prediction.simulator import Simulation
+from shardwright.prediction.state import RESTING
 from shardwright.report import text
 from shardwright.report.block import block_graph, typical_block
 from shardwright.report.charts import memory_chart, mesh_chart, schedule_chart, timeline_chart
@@ -57,42 +58,49 @@ def _sections(summary: Summary, outcome: Outcome | None) -> Iterator[Markup]:
     else:
         yield tag("p", WITHOUT_GRAPH, id="lacks")
     yield _section("mesh", "Mesh", mesh_chart(summary.mesh, cluster.devices_per_host))
-    if outcome and isinstance(outcome.program, Stages):
-        yield from _from_stages(outcome.program)
-    elif outcome and isinstance(outcome.program, Program) and outcome.program.tasks:
-        yield from _from_program(summary, outcome.program)
+    if outcome:
+        yield from _from_simulation(outcome.simulation, summary.request.limit)
     for section in text.explain(summary).split("\n\n")[1:]:
         title, _, lines = section.partition("\n")
         yield tag("section", tag("h2", title), tag("pre", lines, class_="scroll"))
 
 
-def _from_stages(stages: Stages) -> Iterator[Markup]:
-    if (whole := Program(stages.solution, 0)).tasks:
-        block = typical_block(whole)
-        yield _section("block", f"One block: {block}" if block else "The model's graph", block_graph(whole, block))
-    remark = "Numbers are micro-batches, and the gaps are the bubble. Weights are gathered before, and reduced after."
-    yield _section("timeline", "Schedule", schedule_chart(stages.intervals, len(stages.busy)), note(remark))
-    largest = max(sum(memory.values()) for memory in stages.memories)
-    rows = [row(str(n), join([size(sum(x.values())), _bar(x, largest)])) for n, x in enumerate(stages.memories)]
-    yield _section("memory", "Each stage's peak memory", table(["stage", "predicted peak"], rows))
-
-
-def _from_program(summary: Summary, program: Program) -> Iterator[Markup]:
-    block, spans, memory = typical_block(program), timeline(program), summary.figures.memory
-    yield _section("block", f"One block: {block}" if block else "The model's graph", block_graph(program, block))
-    if not (end := max((span.end for span in spans), default=0.0)):
+def _from_simulation(simulation: Simulation, limit: int) -> Iterator[Markup]:
+    program = Program(simulation.solution, 0)
+    block = typical_block(program)
+    if program.tasks:
+        yield _section("block", f"One block: {block}" if block else "The model's graph", block_graph(program, block))
+    if not simulation.end:
         return
-    charts = [tag("h3", "Forward and backward"), timeline_chart(spans, summary.mesh, 0.0, end)]
+    runs = [run for runs in simulation.runs for run in runs if run.action.micro_batch != ONCE]
+    if sum(run.action.kind == "forward" for run in runs) > 1:  # too many to show their tasks
+        remark = "Numbers are micro-batches, and gaps are the bubble. Weights are gathered before, and reduced after."
+        yield _section("timeline", "Schedule", schedule_chart(runs, len(simulation.stages)), note(remark))
+    else:
+        yield _section("timeline", "Timeline", *_timelines(simulation, block))
+    yield _section("memory", "Memory over the step", *_memory(simulation, limit))
+
+
+def _timelines(simulation: Simulation, block: str) -> Iterator[Markup]:
+    spans, mesh = simulation.timeline(), simulation.solution.mesh
+    yield from (tag("h3", "Forward and backward"), timeline_chart(spans, mesh, 0.0, simulation.end))
     for phase in ("forward", "backward") if block else ():
         own = [s for s in spans if s.phase == phase and s.task.role == "heavy" and block_of(s.task.module) == block]
         if own and own[-1].end > own[0].start:
-            charts.append(tag("h3", f"During the {phase} of {block}"))
-            charts.append(timeline_chart(spans, summary.mesh, own[0].start, own[-1].end))
-    remark = "Collectives inside an operator, as in ring attention, count as its time. The optimizer's update follows."
-    yield _section("timeline", "Timeline", *charts, note(remark))
-    resting, peak = sum(memory[kind] for kind in RESTING), sum(memory.values())
-    curve = memory_chart(memory_curve(program), end, resting, peak, summary.request.limit)
-    yield _section("memory", "Memory over the step", curve)
+            yield tag("h3", f"During the {phase} of {block}")
+            yield timeline_chart(spans, mesh, own[0].start, own[-1].end)
+    yield note(
+        "Collectives inside an operator, as in ring attention, count as its time. The optimizer's update follows."
+    )
+
+
+def _memory(simulation: Simulation, limit: int) -> Iterator[Markup]:
+    resting, peak = sum(simulation.figures.memory[kind] for kind in RESTING), max(simulation.peaks)
+    yield memory_chart(simulation.memory_curve(), simulation.end, resting, peak, limit)
+    if len(simulation.stages) > 1:
+        rows = [row(str(n), join([size(sum(x.values())), _bar(x, peak)])) for n, x in enumerate(simulation.memories)]
+        yield note(f"The curve is that of stage {simulation.fullest}, which holds the most.")
+        yield table(["stage", "predicted peak"], rows)
 
 
 def _section(name: str, title: str, *content: Markup) -> Markup:

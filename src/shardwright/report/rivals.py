@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
 from shardwright.layout.mesh import Mesh
-from shardwright.lowering.prediction import Figures
+from shardwright.prediction.simulator import Figures
 from shardwright.search.search import Outcome, search
 from shardwright.search.summary import Summary
 
@@ -27,7 +27,7 @@ def rivals(summary: Summary, outcome: Outcome) -> dict[str, Entry | str]:
             found = search(prepared, replace(request, mesh=mesh, recipe=recipe))
         except ShardwrightError as error:
             return str(error)
-        return Entry(found.problem.mesh, found.figures, len(found.program.solution.policy.recomputed))
+        return Entry(found.problem.mesh, found.figures, len(found.solution.policy.recomputed))
 
     entries, mixed = {"FSDP": attempt(Mesh(dp=ranks), fsdp=("dp",))}, "FSDP with tensor parallel"
     widths = [width for width in range(2, ranks) if ranks % width == 0]

@@ -4,10 +4,11 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from shardwright.formatting import counted, duration, size
+from shardwright.graph.model import pattern
 from shardwright.layout.layout import as_chunked, as_pin, holder, splits
 from shardwright.layout.mesh import Mesh
-from shardwright.lowering.prediction import Collective
-from shardwright.report.names import condensed, elided, grouped, merged, pattern
+from shardwright.prediction.simulator import Collective
+from shardwright.report.names import condensed, elided, grouped, merged
 from shardwright.search.summary import Placed, Summary
 
 WIDTH = 110

@@ -90,7 +90,7 @@ class Pipeline(Stage):
         given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._tied]))
 
         run, (ahead,) = Interpreter(self, seed, given), self._runs_ahead
-        keeps = bool(self.differentiable) and (pieces.staging.keeps or len(self._like) == 1)
+        keeps = bool(self.differentiable) and pieces.keeps
         if ahead:
             zeros = {v: self.new(v, None, layout=pieces.joining(v)).zero_() for v in self._shared()}
             one = torch.ones((), dtype=graph.outputs[ahead[0]].dtype, device=self.device)

@@ -43,7 +43,7 @@ def solve_together(world: World, graph: Graph, request: Request) -> Solved:
 
     def search() -> tuple[Summary, Sent]:
         summary, outcome = solve_or_recall(prepared, request)
-        return summary, _sent(outcome.program.solution)
+        return summary, _sent(outcome.solution)
 
     summary, sent = world.from_first(search)
     return Solved(summary, _received(sent, prepared, request), prepared)

@@ -39,7 +39,7 @@ class Stage:
         self._axis = mesh.names.index(staging.axis) if staging.axis and staging.stages > 1 else None
         self.peers = groups(() if self._axis is None else (self._axis,))  # this rank's place in each stage
         self.stage, self._here, self.sources = self.peers.index, coordinates(mesh, rank), graph.sources()
-        self.differentiable = tuple(i for i, output in enumerate(graph.outputs) if output.requires_grad)
+        self.differentiable = graph.differentiable()
         self.is_random = any(is_random(node) or s.rule.opaque for node, s in solution.strategies.items())
 
         # Micro-batches of one size share a program, and only the last may be shorter.

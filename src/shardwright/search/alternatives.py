@@ -63,7 +63,7 @@ class Alternatives(list[Alternative]):
 
 
 def alternatives(outcome: Outcome, module: str) -> Alternatives:
-    problem, solution = outcome.problem, outcome.program.solution
+    problem, solution = outcome.problem, outcome.solution
     node, mesh = _main_operator(outcome, module), problem.mesh
     made = max(node.results, key=lambda value: value.bytes)
     kinds = dict(
@@ -120,7 +120,7 @@ def alternatives(outcome: Outcome, module: str) -> Alternatives:
 
 def _main_operator(outcome: Outcome, module: str) -> Node:
     """The one with the most arithmetic, the module's own before its children's."""
-    strategies = outcome.program.solution.strategies
+    strategies = outcome.solution.strategies
     operators = [node for node in strategies if node.op not in (fork, parameter)]
     inside = [node for node in operators if not module or f"{node.module}.".startswith(f"{module}.")]
     if not inside:

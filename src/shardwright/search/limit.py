@@ -2,18 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from shardwright.errors import ShardwrightError
 from shardwright.formatting import size
-from shardwright.graph.blocks import KEPT
-from shardwright.graph.model import parameter
-from shardwright.lowering.prediction import Figures, figures
-from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
-from shardwright.lowering.unfolding import Repeated, unfolded
-from shardwright.pipeline.prediction import Stages
+from shardwright.prediction.simulator import Figures, Simulation
+from shardwright.prediction.steps import simulate
+from shardwright.prediction.unfolding import simulate_folded
 from shardwright.search.plain import plain_memory
 from shardwright.search.problem import Problem
 from shardwright.search.progress import stage
@@ -31,9 +27,16 @@ class NoPlanFits(ShardwrightError):
 
 class Outcome(NamedTuple):
     problem: Problem
-    program: Program | Stages  # the busiest rank's
-    figures: Figures
+    simulation: Simulation
     gap: float
+
+    @property
+    def solution(self) -> Solution:
+        return self.simulation.solution
+
+    @property
+    def figures(self) -> Figures:
+        return self.simulation.figures
 
     @property
     def peak(self) -> int:
@@ -56,20 +59,18 @@ class Trial(NamedTuple):
 def solution_of(estimate: Estimate) -> Solution:
     problem = estimate.problem
     strategies = problem.strategies(estimate.chosen)
-    staged = (estimate.staging, problem.propagation.row_cuts(strategies)) if estimate.staging else ()
-    solution = Solution(problem.graph, problem.prices, strategies, estimate.policy, *staged)
-    return replace(solution, accumulates=bool(problem.request.memory))  # the user's limit must hold for any loop
+    # The user's limit must hold for any loop. Plain Python's forecast has all gradients in any case.
+    accumulates = bool(problem.request.memory) and not problem.graph.plain
+    rows = problem.propagation.row_cuts(strategies) if estimate.staging else {}
+    return Solution(
+        problem.graph, problem.prices, strategies, estimate.policy, estimate.staging, rows, accumulates=accumulates
+    )
 
 
 def lower(estimate: Estimate) -> Outcome:
     stage(f"Scheduling a plan on {estimate.problem.mesh}")
-    solution = solution_of(estimate)
-    program = Stages(solution) if estimate.staging else Program(solution, 0)
-    found = program.figures() if isinstance(program, Stages) else figures(program)
-    if solution.graph.plain:
-        memory, offloaded = plain_memory(estimate.problem, solution)
-        found = found._replace(memory=memory, offloaded=offloaded)
-    return Outcome(estimate.problem, program, found, estimate.gap)
+    problem, solution = estimate.problem, solution_of(estimate)
+    return Outcome(problem, simulate(solution, plain_memory(problem, solution)), estimate.gap)
 
 
 def exactly(estimate: Estimate) -> Trial:
@@ -82,28 +83,9 @@ def tried(estimate: Estimate) -> Trial:
     if estimate.staging or not problem.folding.runs:
         return exactly(estimate)
     stage(f"Scheduling a plan's blocks on {problem.mesh}")
-    (graph, copies), recomputed, repeated = problem.folding.graph, set(estimate.policy.recomputed), []
-    for first, periods, last in problem.folding.runs:
-        # Early blocks are recomputed first. So one period stands for those, and the other for the rest.
-        states = [[name in estimate.policy.recomputed for name in period.names] for period in periods]
-        early = states.count(states[0]) if states[0] != states[-1] else 1
-        one, other = periods[:KEPT]
-        recomputed -= set(other.names)
-        recomputed |= set(itertools.compress(other.names, states[-1]))
-        for before, period, after, count in (
-            ((first,), one, other.names, early),
-            (one.names, other, (last,), len(periods) - early),
-        ):
-            parameters = [copies[node].result for node in period.nodes if node.op is parameter]
-            repeated.append(Repeated(before, period.names, after, parameters, count - 1))
-    strategies = {copies[node]: s for node, s in problem.strategies(estimate.chosen).items() if node in copies}
-    whole = solution_of(estimate)
-    policy = whole.policy._replace(recomputed=frozenset(recomputed))
-    program = Program(replace(whole, graph=graph, strategies=strategies, policy=policy), 0)
-    seconds, peak = unfolded(program, repeated)
-    if problem.graph.plain:
-        peak = sum(plain_memory(problem, whole)[0].values())
-    return Trial(estimate, seconds, peak, None)
+    whole, folding = solution_of(estimate), problem.folding
+    figures = simulate_folded(whole, folding.runs, *folding.graph, plain_memory(problem, whole)).figures
+    return Trial(estimate, sum(figures.seconds.values()), sum(figures.memory.values()), None)
 
 
 def ranked(trials: Iterable[Trial], limit: int) -> list[Trial]:

@@ -1,16 +1,15 @@
 """The peak of a step with plain Python, which no program shows. Every rank repeats such code on whole tensors."""
 
-import re
 from collections import Counter
 
 import numpy as np
 
-from shardwright.cost.update import MOMENTS, with_state
 from shardwright.graph.ir import Node, Value
-from shardwright.graph.model import as_stored, block_of, fork, parameter
+from shardwright.graph.model import as_stored, block_of, fork, parameter, pattern
 from shardwright.layout.layout import largest_share
-from shardwright.lowering.prediction import on_device, or_update
+from shardwright.lowering.policy import ACTIVATIONS
 from shardwright.lowering.solution import Solution
+from shardwright.prediction.state import GATHERED_WEIGHTS
 from shardwright.search.problem import Problem
 from shardwright.search.saved import origin
 
@@ -19,25 +18,12 @@ BESIDE_WEIGHT = 2  # times the largest weight: its gradient, and a copy in trans
 GATHERED = 2  # times the largest of them, that the weights which plain code has let go of may take
 
 
-def plain_memory(problem: Problem, solution: Solution) -> tuple[dict[str, int], dict[str, int]]:
-    """And what is offloaded. It has all gradients beside all activations, as a running call's count does."""
-    graph, mesh = solution.graph, solution.mesh
-    stored, homes = set(graph.parameters.values()), solution.staging.homes if solution.staging else {}
-    shards = {value: round(as_stored(value).bytes * largest_share(solution.layout(value), mesh)) for value in stored}
-    stages = ([value for value in stored if homes.get(value.name, home) == home] for home in {0, *homes.values()})
-    own = max(stages, key=lambda values: sum(with_state(shards[value], value.requires_grad) for value in values))
-    trained = [shards[value] for value in own if value.requires_grad]
+def plain_memory(problem: Problem, solution: Solution) -> dict[str, int] | None:
+    """Beside the parameters, their gradients and the optimizer's state. Nothing if all is captured."""
+    if not solution.graph.plain:
+        return None
     entries = _entries(solution)
-    memory = {
-        "parameters": sum(map(shards.__getitem__, own)),
-        "optimizer state": MOMENTS * sum(trained),
-        "buffers and inputs": sum(value.bytes for value in graph.sources() if value not in stored),
-        "gradients": sum(trained),
-        "activations": _activations(problem, solution, entries),
-        "gathered weights": _gathered(solution, entries),
-    }
-    offload = solution.policy.offload
-    return or_update(on_device(memory, offload), trained, offload), {kind: memory[kind] for kind in offload.kinds}
+    return {ACTIVATIONS: _activations(problem, solution, entries), GATHERED_WEIGHTS: _gathered(solution, entries)}
 
 
 def _entries(solution: Solution) -> dict[Node, str]:
@@ -46,9 +32,9 @@ def _entries(solution: Solution) -> dict[Node, str]:
     if graph.is_local:  # ranks whose calls part ways run all of them plainly
         return {}
     # Capture copies a block that it has seen twice, and names only those two.
-    repeated = {name for name, count in Counter(map(_unnumbered, graph.plain)).items() if count > 1}
+    repeated = {name for name, count in Counter(map(pattern, graph.plain)).items() if count > 1}
     modules = {prefix for node in solution.strategies for prefix in _prefixes(node.module)}
-    causes = [*graph.plain, *(module for module in modules if _unnumbered(module) in repeated)]
+    causes = [*graph.plain, *(module for module in modules if pattern(module) in repeated)]
     plain = {prefix for module in causes for prefix in _prefixes(module)}
     holders = {prefix for name in graph.parameters for prefix in _prefixes(name)} - plain
     return {
@@ -56,10 +42,6 @@ def _entries(solution: Solution) -> dict[Node, str]:
         for node in solution.strategies
         if (entry := next((prefix for prefix in _prefixes(node.module) if prefix in holders), None))
     }
-
-
-def _unnumbered(module: str) -> str:
-    return re.sub(r"\b\d+\b", "*", module)
 
 
 def _prefixes(name: str) -> list[str]:

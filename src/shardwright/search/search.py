@@ -12,10 +12,11 @@ from shardwright.graph.garbage import no_garbage_collection
 from shardwright.graph.model import as_stored, block_of, fork, parameter
 from shardwright.layout.layout import largest_share
 from shardwright.layout.mesh import Mesh
-from shardwright.lowering.policy import GRADIENTS, PARAMETERS, STATE
-from shardwright.lowering.prediction import Figures, on_device
+from shardwright.lowering.policy import PARAMETERS, STATE
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import Staging, possible_count
+from shardwright.prediction.simulator import Figures
+from shardwright.prediction.state import on_device, state_sizes
 from shardwright.rules.experts import mixture
 from shardwright.rules.strategy import Cut, Strategy
 from shardwright.search.candidates import check_decisions
@@ -172,7 +173,7 @@ def _strictly(estimate: Estimate, solution: Solution, peak: int, growing: float,
     trained *= any(output.requires_grad for output in graph.outputs)
     state, offload = planned.memory[STATE] + planned.offloaded.get(STATE, 0), solution.policy.offload
     own, resting = (
-        sum(on_device({PARAMETERS: weights, GRADIENTS: gradients, STATE: MOMENTS * gradients}, offload).values())
+        sum(on_device(state_sizes(weights, gradients), offload).values())
         for weights, gradients in (
             (sum(shards.values()) // stages, trained),
             (planned.memory[PARAMETERS], state // MOMENTS),

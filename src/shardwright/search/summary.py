@@ -11,10 +11,9 @@ from shardwright.graph.model import parameter
 from shardwright.layout.layout import PARTIAL_GRAD, Held, Layout, Shape, unheld
 from shardwright.layout.mesh import Mesh
 from shardwright.lowering.policy import Policy
-from shardwright.lowering.prediction import Figures
 from shardwright.lowering.staging import Staging
 from shardwright.passes.tokens import Region, may_gain
-from shardwright.pipeline.prediction import Stages
+from shardwright.prediction.simulator import Figures
 from shardwright.rules.attention import attention
 from shardwright.rules.registry import NO_RULE
 from shardwright.rules.strategy import Cut, Strategy
@@ -67,10 +66,10 @@ def can_pack(request: Request, decisions: Mapping[str, Decision], staging: Stagi
 
 
 def summarise(outcome: Outcome, request: Request) -> Summary:
-    solution, propagation = outcome.program.solution, outcome.problem.propagation
+    solution, propagation = outcome.solution, outcome.problem.propagation
     graph, strategies = solution.graph, solution.strategies
     reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
-    staging, program = solution.staging, outcome.program
+    staging, simulation = solution.staging, outcome.simulation
     group = request.model_parallel_axes(solution.mesh) if graph.is_local else range(len(solution.mesh.shape))
     is_divided = math.prod(solution.mesh.shape[axis] for axis in group) > (staging.stages if staging else 1)
     planned = (pair for pair in strategies.items() if pair[0].op is not parameter)
@@ -88,7 +87,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         solution.mesh,
         replace(request, mesh=solution.mesh, precedent=None),
         {name: Placed(value.shape, stored(name, value)) for name, value in graph.parameters.items()},
-        {name: Placed(value.shape, outcome.program.input_layout(value)) for name, value in graph.inputs.items()},
+        {name: Placed(value.shape, simulation.input_layout(value)) for name, value in graph.inputs.items()},
         decisions,
         solution.policy,
         outcome.figures,
@@ -98,7 +97,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         outcome.gap,
         (*sorted({strategy.rule.assumes for strategy in strategies.values()} - {""}), *tokens),
         staging,
-        tuple(program.by_stage()) if isinstance(program, Stages) else (),
+        tuple(zip(simulation.busy, simulation.peaks, strict=True)) if staging else (),
     )
 
 

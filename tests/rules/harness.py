@@ -36,7 +36,7 @@ def solutions(model, prepared, mesh, sample=None):
     (problem,) = build_problems(prepared, make_request(model, {"mesh": mesh, "cluster": compute_bound(mesh.size)}))
     by_kind = [problem.candidates.unconstrained(kind) for kind in problem.propagation.kinds]
     shuffler = random.Random(0)
-    candidates = [shuffler.sample(by_kind[kind], len(by_kind[kind])) for kind in problem.propagation.kind_of]
+    candidates = [shuffler.sample(by_kind[kind], len(by_kind[kind])) for kind in problem.propagation.kind_of.values()]
     for turn in range(max(map(len, candidates)))[:sample]:
         chosen = {node: some[turn % len(some)] for node, some in zip(prepared.planned, candidates, strict=True)}
         yield Solution(prepared.graph, problem.prices, chosen)

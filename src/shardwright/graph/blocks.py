@@ -95,8 +95,7 @@ def folded(graph: Graph, found: Sequence[Run]) -> tuple[Graph, dict[Node, Node]]
 
     for node in graph.nodes:
         if node not in stand_ins:
-            results = [Value.like(result, result.name) for result in node.results]
-            copies[node] = Node(node.op, *node.arguments(copy_of), results, node.module, node.packed)
+            copies[node] = node.copy(copy_of)
     outputs = [copy_of(output) for output in graph.outputs if output.node not in stand_ins]
     parts = {"parameters": kept(graph.parameters), "inputs": kept(graph.inputs), "updates": kept(graph.updates)}
     return replace(graph, nodes=list(copies.values()), outputs=outputs, **parts), copies  # type: ignore[arg-type]

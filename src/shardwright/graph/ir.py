@@ -75,6 +75,11 @@ class Node:
         node.results = self.results
         return node
 
+    def copy(self, replace: Callable[[Value], Value]) -> "Node":
+        """With results of its own, and each operand replaced."""
+        results = [Value.like(result, result.name) for result in self.results]
+        return Node(self.op, *self.arguments(replace), results, self.module, self.packed)
+
     def arguments(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each operand replaced in order."""
         return map_values(self.args, replace), {key: map_values(arg, replace) for key, arg in self.kwargs.items()}

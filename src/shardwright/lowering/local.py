@@ -1,6 +1,6 @@
 """One node's work on one rank, forward and backward. Backward is PyTorch's own, traced from autograd."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +8,6 @@ import torch
 from shardwright import symbols
 from shardwright.graph.ir import DEVICE, Node, Op, Value, is_view, needed, signature
 from shardwright.graph.tracer import Tracer, Untraceable, undisturbed
-from shardwright.layout.layout import Shape
 from shardwright.lowering.instructions import Eager, at_example, differentiate, run_share
 from shardwright.rules.implementation import WrittenOut
 from shardwright.rules.registry import RULES
@@ -67,13 +66,16 @@ def _try_tracing(share: Share) -> LocalCode | None:
         return None
 
 
-def _values(wholes: Sequence[Value], shapes: Sequence[Shape]) -> list[Value]:
-    return [Value(shape, whole.dtype) for whole, shape in zip(wholes, shapes, strict=True)]
+def _values(share: Share) -> tuple[list[Value], list[Value]]:
+    """The rank's operands and results."""
+    operands = zip(share.operand_shapes, share.node.operands, strict=True)
+    results = zip(share.result_shapes, share.node.results, strict=True)
+    return [Value(shape, v.dtype) for shape, v in operands], [Value(shape, v.dtype) for shape, v in results]
 
 
 def _traced(share: Share) -> LocalCode:
     node, tracer = share.node, Tracer()
-    shards = _values(node.operands, share.operand_shapes)
+    shards, _ = _values(share)
     tensors = [shard.meta().requires_grad_(v.requires_grad) for shard, v in zip(shards, node.operands, strict=True)]
     operands = tracer.inputs(tensors)
     with tracer:
@@ -100,7 +102,7 @@ def _traced(share: Share) -> LocalCode:
 
 def _written(share: Share, write: Callable[..., WrittenOut]) -> LocalCode:
     node = share.node
-    operands, (seed,) = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
+    operands, (seed,) = _values(share)
     nodes, result, made, departures, remaking = write(share, operands, seed)
     seeds = {0: seed} if node.result.requires_grad else {}
     gradients = {i: grad for i, grad in enumerate(made) if grad and seeds and node.operands[i].requires_grad}
@@ -158,7 +160,7 @@ def _eager(share: Share) -> LocalCode:
     priced = at_example(share)
     saves = priced.strategy.rule.implementation.saves
     tape = Value((saves.more(priced) if differentiable else 0,), torch.uint8, name="tape")
-    operands, results = _values(node.operands, share.operand_shapes), _values(node.results, share.result_shapes)
+    operands, results = _values(share)
     forward = [Node(Eager(share), operands, {"device": DEVICE}, [*results, tape], packed=True)]
     seeds = [Value.like(v) if whole.requires_grad else None for v, whole in zip(results, node.results, strict=True)]
     gradients = [
@@ -184,10 +186,7 @@ def zeros(like: Value) -> Node:
 
 def empty_code(share: Share, usual: LocalCode) -> LocalCode:
     """For a rank whose shard is empty, which many kernels refuse. All it adds to any sum is zero."""
-    operands, results = (
-        _values(share.node.operands, share.operand_shapes),
-        _values(share.node.results, share.result_shapes),
-    )
+    operands, results = _values(share)
     gradients = [grad and Value.like(operand) for operand, grad in zip(operands, usual.gradients, strict=True)]
     return replace(
         usual,

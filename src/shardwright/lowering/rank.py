@@ -71,21 +71,16 @@ class Rank:
         if (key := self._keys.get(use)) is None:
             key = self._keys[use] = as_key((signature(node), *use[1:]))
         if key not in self._jobs:
-            first = Share(
-                node, strategy, self.mesh, self._first, self._first_groups, self.solution.prices.flops_per_byte
-            )
+            prices = self.solution.prices
+            first = Share(node, strategy, self.mesh, self._first, self._first_groups, prices.flops_per_byte)
             share, usual = replace(first, here=self.here, groups=self._groups), local_code(first)
             exchanges = at_example(share).exchanges
             if share.is_empty and not any(exchanges):
                 code = empty_code(share, usual)
             else:
                 code = usual if share == first else local_code(share)
-            self._jobs[key] = Job(exchanges, code, usual, self.work(node, strategy))
+            self._jobs[key] = Job(exchanges, code, usual, prices.work(at_example(first)))
         return self._jobs[key]
-
-    def work(self, node: Node, strategy: Strategy) -> Work:
-        share = Share(node, strategy, self.mesh, self._first, self._first_groups)
-        return self.solution.prices.work(at_example(share))
 
     def regathers(self, value: Value) -> bool:
         """A norm's weight takes less to keep than a collective is worth."""

@@ -36,6 +36,10 @@ def part_of(module: str) -> str:
     return block_of(module) or module
 
 
+def part_with(parameter: str) -> str:
+    return part_of(parameter.rpartition(".")[0])
+
+
 def possible_count(rows: int, wanted: int) -> int:
     """Rows are chunked as any factor is, and an empty micro-batch is left out."""
     return max(1, -(-rows // max(1, -(-rows // wanted))))

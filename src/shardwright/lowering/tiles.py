@@ -15,8 +15,8 @@ from torch import Tensor
 from shardwright.backend.codegen import to_function
 from shardwright.backend.reuse import reuse_buffers
 from shardwright.graph.ir import DEVICE, Node, Routine, Value, needed, signature
-from shardwright.layout.layout import REPLICATED, Shape, replicated
-from shardwright.layout.mesh import Mesh, coordinates
+from shardwright.layout.layout import REPLICATED, Shape
+from shardwright.layout.mesh import coordinates
 from shardwright.lowering.accumulation import Additions, Sum
 from shardwright.lowering.instructions import Seed, Seeded, Sized, at_sizes, default_generator, run_share
 from shardwright.lowering.liveness import is_eager, liveness
@@ -28,12 +28,11 @@ from shardwright.passes.tiling import Region, wide_regions
 from shardwright.rules.implementation import WrittenOut
 from shardwright.rules.registry import is_random
 from shardwright.rules.rule import all_whole
-from shardwright.rules.strategy import Choice, Share, Strategy, unconnected_groups
+from shardwright.rules.strategy import Choice, Share, Strategy, planned_share, whole_share
 from shardwright.symbols import Numbers, as_key, example, symbolic_in, with_numbers
 
 aten = torch.ops.aten
 LEAST_TOKENS = 256  # in a slice, so that its arithmetic outweighs reading the weights again
-ALONE = Mesh(alone=1)
 RANDOM = (torch.Tag.nondeterministic_seeded,)
 
 
@@ -96,9 +95,7 @@ class Slice:
         operands = [Value(sliced(shape, at), dtype, trained) for (shape, dtype), at, trained in described]
         result = Value(sliced(last.result_shapes[0], dim), last.node.result.dtype, last.node.result.requires_grad)
         node = Node(body, operands, {}, [result])
-        whole = replicated(ALONE)
-        strategy = Strategy(all_whole(node), (REPLICATED,), (whole,) * len(operands), (whole,))
-        self.code: LocalCode = local_code(Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))))
+        self.code: LocalCode = local_code(whole_share(node, all_whole(node)))
         code, seed = self.code, Value((0,), torch.uint8, name="seed")
         steps = [
             step.calling(Seeded(step.op, hash((number, *body.place)), True), (seed, *step.args), step.kwargs)
@@ -204,8 +201,7 @@ def tiled(solution: Solution, rank: int) -> Solution:
 
 
 def _share(solution: Solution, node: Node, rank: int) -> Share:
-    mesh, here = solution.mesh, coordinates(solution.mesh, rank)
-    return Share(node, solution.strategies[node], mesh, here, unconnected_groups(mesh, here))
+    return planned_share(node, solution.strategies[node], solution.mesh, rank)
 
 
 def _as_one(solution: Solution, region: Region, rank: int) -> tuple[Node, Strategy] | None:
@@ -234,10 +230,7 @@ def _as_one(solution: Solution, region: Region, rank: int) -> tuple[Node, Strate
         return Body.of(members, dims, tuple(x.requires_grad for x in operands), solution.policy.tiles, place)
 
     end, bodies = region.end, {each: body_of(each) for each in {0, rank}}
-    usual, node = (
-        bodies[0].at(example),
-        Node(bodies[0], operands, {}, [Value.like(region.end.result)], region.end.module),
-    )
+    usual, node = bodies[0].at(example), Node(bodies[0], operands, {}, [Value.like(end.result)], end.module)
     if any(is_eager(step) for member in usual.members for step in local_code(member.share).forward):
         return None
 

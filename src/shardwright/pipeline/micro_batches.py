@@ -11,11 +11,11 @@ import torch
 from shardwright.graph.ir import Node, Value, needed, op_name, signature
 from shardwright.graph.model import fork, is_loss, parameter
 from shardwright.layout.layout import PARTIAL_GRAD, REPLICATED, Layout, data_layout
-from shardwright.layout.mesh import Mesh, coordinates
+from shardwright.layout.mesh import Mesh
 from shardwright.lowering.local import local_code
 from shardwright.lowering.solution import Solution
 from shardwright.lowering.staging import with_micro_batches
-from shardwright.rules.strategy import Choice, Cut, Share, Strategy, make_strategy, unconnected_groups
+from shardwright.rules.strategy import Choice, Cut, Strategy, make_strategy, planned_share
 from shardwright.symbols import as_key
 
 
@@ -62,9 +62,8 @@ class MicroBatches:
         needs_scale = any(n.result.dtype == torch.float16 or _may_clip(n, s) for n, s in self.strategies.items())
         if index is None or self.mesh.shape[0] == 1 or needs_scale:
             return None
-        here = coordinates(self.mesh, 0)
         for node in needed(list(self.tail), [outputs[index]]):
-            code = local_code(Share(node, self.strategies[node], self.mesh, here, unconnected_groups(self.mesh, here)))
+            code = local_code(planned_share(node, self.strategies[node], self.mesh))
             if code.kept or any(node.operands[read].node in self.strategies for read in code.reads):
                 return None
         return index

@@ -230,12 +230,11 @@ class Pieces:
             table = graph.buffers if not value.node and value not in self.graph.inputs.values() else table
             table[str(number)], wholes[own] = own, value
         for node in nodes:
-            results = [Value.like(result, result.name) for result in node.results]
-            graph.nodes.append(Node(node.op, *node.arguments(copies.__getitem__), results, node.module, node.packed))
-            copies.update(zip(node.results, results, strict=True))
-            positions[graph.nodes[-1]] = self._positions[node]
+            graph.nodes.append(copy := node.copy(copies.__getitem__))
+            copies.update(zip(node.results, copy.results, strict=True))
+            positions[copy] = self._positions[node]
             if node in self.strategies:
-                strategies[graph.nodes[-1]] = self.strategies[node]
+                strategies[copy] = self.strategies[node]
         graph.outputs = [through_fork(copies[v], layout, v.node.module if v.node else "") for v, layout in ends]
         policy = self._whole.policy._replace(regather=self._regather)
         solution = Solution(graph, self.prices, strategies, policy, positions=positions)

@@ -8,7 +8,7 @@ from torch import fx
 from shardwright.errors import ShardwrightError, did_you_mean
 from shardwright.layout.layout import Pin, as_pin
 from shardwright.layout.mesh import Mesh, checked_rank
-from shardwright.lowering.staging import part_of
+from shardwright.lowering.staging import part_with
 from shardwright.planning.plan_file import read_plan, write_plan
 from shardwright.prediction.simulator import Collective
 from shardwright.prediction.steps import first_program
@@ -32,11 +32,11 @@ class Plan:
     @property
     def step_seconds(self) -> float:
         """Of forward, backward and an AdamW update."""
-        return sum(self._summary.figures.seconds.values())
+        return self._summary.figures.step
 
     @property
     def peak_bytes(self) -> int:
-        return sum(self._summary.figures.memory.values())
+        return self._summary.figures.peak
 
     @property
     def host_bytes(self) -> int:
@@ -57,7 +57,7 @@ class Plan:
         """For each stage of the pipeline, the names of its modules. Without a pipeline there is one stage."""
         if staging := self._summary.staging:
             return [staging.modules(stage) for stage in range(staging.stages)]
-        return [list(dict.fromkeys(part_of(name.rpartition(".")[0]) for name in self._summary.parameters))]
+        return [list(dict.fromkeys(map(part_with, self._summary.parameters)))]
 
     @property
     def micro_batches(self) -> int:

@@ -38,6 +38,14 @@ class Figures(NamedTuple):
     collectives: list[Collective]
     offloaded: Mapping[str, int] = {}  # by kind, the most that lies in a tier
 
+    @property
+    def step(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def peak(self) -> int:
+        return sum(self.memory.values())
+
 
 class Span(NamedTuple):
     phase: Phase

@@ -131,19 +131,19 @@ def _comparison(summary: Summary, outcome: Outcome) -> Markup:
     chosen = Entry(summary.mesh, summary.figures, len(summary.policy.recomputed))
     entries = {"This plan": chosen, **rivals(summary, outcome)}
     figures = [entry.figures for entry in entries.values() if isinstance(entry, Entry)]
-    slowest, largest = max(sum(f.seconds.values()) for f in figures), max(sum(f.memory.values()) for f in figures)
+    slowest, largest = max(each.step for each in figures), max(each.peak for each in figures)
     rows = []
     for name, entry in entries.items():
         if isinstance(entry, str):
             rows.append(tag("tr", tag("td", tag("b", name)), tag("td", entry, colspan=4, class_="refusal")))
             continue
         seconds, memory, collectives, _ = entry.figures
-        step, ours = sum(seconds.values()), sum(chosen.figures.seconds.values())
+        step, ours = entry.figures.step, chosen.figures.step
         ratio = f" ({step / ours:.2f}×)" if entry is not chosen and ours else ""
         cells = [
             join([tag("b", name), tag("small", str(entry.mesh))]),
             join([duration(step) + ratio, _bar(seconds, slowest)]),
-            join([size(sum(memory.values())), _bar(memory, largest)]),
+            join([size(entry.figures.peak), _bar(memory, largest)]),
             size(sum(collective.bytes for collective in collectives)),
             str(entry.recomputed),
         ]

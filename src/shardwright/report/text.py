@@ -21,7 +21,9 @@ APPROXIMATE = "These figures are only approximate: they may miss the work, activ
 
 def headline(summary: Summary) -> list[str]:
     figures = summary.figures
-    seconds, memory, collectives = figures.seconds, figures.memory, figures.collectives
+    collectives = figures.collectives
+    times = [f"{duration(part)} {kind}" for kind, part in figures.seconds.items() if part]
+    sizes = [f"{size(part)} {kind}" for kind, part in figures.memory.items() if part]
     reserve = summary.request.cluster.device.memory - summary.request.limit
     savings = ["weights are gathered again for backward"] * summary.policy.regather
     savings += ["keeps only the products' results"] * summary.policy.selective
@@ -33,14 +35,8 @@ def headline(summary: Summary) -> list[str]:
         lying += _wrapped(f"  {lead}  {total}: ", [f"{size(figures.offloaded[kind])} {kind}" for kind in kinds])
     return [
         f"Plan for {summary.mesh}. Predicted for the busiest rank:",
-        *_wrapped(
-            f"  step    {duration(sum(seconds.values()))}: ",
-            [f"{duration(part)} {kind}" for kind, part in seconds.items() if part],
-        ),
-        *_wrapped(
-            f"  memory  {size(sum(memory.values()))} of {size(summary.request.limit)}: ",
-            [f"{size(part)} {kind}" for kind, part in memory.items() if part],
-        ),
+        *_wrapped(f"  step    {duration(figures.step)}: ", times),
+        *_wrapped(f"  memory  {size(figures.peak)} of {size(summary.request.limit)}: ", sizes),
         *lying,
         *_wrapped("  reserve ", [f"{size(reserve)} of the device, for the runtime and the allocator"] * (reserve > 0)),
         f"  sends   {size(sum(c.bytes for c in collectives))} in {counted(len(collectives), 'collective')}",
@@ -118,13 +114,9 @@ def _stages(summary: Summary) -> list[str]:
 
 
 def _blocks(summary: Summary) -> list[str]:
-    every, recomputed, rows = (
-        [name for block in summary.blocks for name in block.names],
-        set(summary.policy.recomputed),
-        [],
-    )
+    every, rows = [name for block in summary.blocks for name in block.names], []
     for names, operators in sorted(summary.blocks, key=lambda block: -len(block.names) * block.operators)[:MAX_BLOCKS]:
-        again = len(recomputed.intersection(names))
+        again = len(summary.policy.recomputed.intersection(names))
         shown = elided(", ".join(condensed(names, every)), WIDTH // 2)
         rows.append((f"{len(names)} x", shown, counted(operators, "operator"), f"{again} recomputed" * bool(again)))
     rest = len(summary.blocks) - len(rows)

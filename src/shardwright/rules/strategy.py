@@ -21,7 +21,7 @@ from shardwright.layout.layout import (
     largest_share,
     local_shape,
 )
-from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes
+from shardwright.layout.mesh import Coordinates, Mesh, chunk_sizes, coordinates
 from shardwright.rules.implementation import Exchanges
 from shardwright.rules.rule import OWN_ROUTES, Place, Rule
 from shardwright.symbols import cached, span
@@ -179,3 +179,15 @@ def unconnected_groups(mesh: Mesh, here: Coordinates) -> Groups:
         return Group(tuple(mesh.names[axis] for axis in axes), size, index)
 
     return group
+
+
+def planned_share(node: Node, strategy: Strategy, mesh: Mesh, rank: int = 0) -> Share:
+    here = coordinates(mesh, rank)
+    return Share(node, strategy, mesh, here, unconnected_groups(mesh, here))
+
+
+def whole_share(node: Node, rule: Rule) -> Share:
+    """All of the work, on a single device."""
+    whole: tuple[Layout] = ((REPLICATED,),)
+    strategy = Strategy(rule, (REPLICATED,), whole * len(node.operands), whole * len(node.results))
+    return planned_share(node, strategy, Mesh(alone=1))

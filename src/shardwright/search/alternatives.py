@@ -66,13 +66,7 @@ def alternatives(outcome: Outcome, module: str) -> Alternatives:
     problem, solution = outcome.problem, outcome.solution
     node, mesh = _main_operator(outcome, module), problem.mesh
     made = max(node.results, key=lambda value: value.bytes)
-    kinds = dict(
-        zip(
-            problem.propagation.prepared.planned,
-            (problem.propagation.kinds[kind] for kind in problem.propagation.kind_of),
-            strict=True,
-        )
-    )
+    kinds = {node: problem.propagation.kinds[kind] for node, kind in problem.propagation.kind_of.items()}
     strategies = problem.candidates.unconstrained(kinds[node])
     allowed = {_identity(strategy) for strategy in problem.candidates.allowed(kinds[node])}
     own = problem.node_table(node, problem.folding.saved.of(node), strategies)
@@ -91,10 +85,8 @@ def alternatives(outcome: Outcome, module: str) -> Alternatives:
     ]
     found = []
     for strategy, costs in zip(strategies, own.T, strict=True):
-        operands, result = (
-            list(zip(node.operands, strategy.operands, strict=True)),
-            strategy.results[node.results.index(made)],
-        )
+        operands = list(zip(node.operands, strategy.operands, strict=True))
+        result = strategy.results[node.results.index(made)]
         summed = tuple(REPLICATED if placement == PARTIAL else placement for placement in result)
         sums = seconds(made, result, summed) + sum(seconds(v, data_layout(x), x) for v, x in operands)
         moves = sum(seconds(made, result, x) for x in wanted)

@@ -150,7 +150,7 @@ def check_decisions(propagation: Propagation, precedent: Precedent | None) -> No
         return
     # In another mode labels shift, so a light operator may have another's decision.
     anywhere = _names([rule for rules in propagation.rules for rule in rules])
-    for number, node in dict(zip(propagation.kind_of, propagation.prepared.planned, strict=True)).items():
+    for number, node in {number: node for node, number in propagation.kind_of.items()}.items():
         if not (decision := propagation.kinds[number].decision):
             continue
         rules = propagation.rules_of(node)

@@ -30,13 +30,12 @@ class Edge(NamedTuple):
 
 class Folding:
     def __init__(self, propagation: Propagation, saved: Saved) -> None:
-        self.propagation, self.saved, planned = propagation, saved, propagation.prepared.planned
-        kinds = dict(zip(planned, propagation.kind_of, strict=True))
+        self.propagation, self.saved, kinds = propagation, saved, propagation.kind_of
 
         def describe(node: Node) -> tuple[int, int | None]:
             return propagation.shape_of(node), kinds.get(node)
 
-        self.runs = runs(propagation.graph, describe) if len(planned) >= MIN_NODES else []
+        self.runs = runs(propagation.graph, describe) if len(kinds) >= MIN_NODES else []
         firsts = {
             node: first
             for run in self.runs
@@ -44,7 +43,7 @@ class Folding:
             for node, first in zip(period.nodes, run.periods[0].nodes, strict=True)
         }
         numbers: dict[Node, int] = {}
-        self.variables = {node: numbers.setdefault(firsts.get(node, node), len(numbers)) for node in planned}
+        self.variables = {node: numbers.setdefault(firsts.get(node, node), len(numbers)) for node in kinds}
         self.kinds = [kinds[node] for node in numbers]  # of each variable
         # An edge from one period to the next leads from the shared output back to the shared input.
         self.terms = Counter[tuple[tuple[int, ...], Own | Edge]]()

@@ -40,11 +40,7 @@ class Outcome(NamedTuple):
 
     @property
     def peak(self) -> int:
-        return sum(self.figures.memory.values())
-
-    @property
-    def seconds(self) -> float:
-        return sum(self.figures.seconds.values())
+        return self.figures.peak
 
 
 class Trial(NamedTuple):
@@ -75,7 +71,7 @@ def lower(estimate: Estimate) -> Outcome:
 
 def exactly(estimate: Estimate) -> Trial:
     outcome = lower(estimate)
-    return Trial(estimate, outcome.seconds, outcome.peak, outcome)
+    return Trial(estimate, outcome.figures.step, outcome.peak, outcome)
 
 
 def tried(estimate: Estimate) -> Trial:
@@ -85,7 +81,7 @@ def tried(estimate: Estimate) -> Trial:
     stage(f"Scheduling a plan's blocks on {problem.mesh}")
     whole, folding = solution_of(estimate), problem.folding
     figures = simulate_folded(whole, folding.runs, *folding.graph, plain_memory(problem, whole)).figures
-    return Trial(estimate, sum(figures.seconds.values()), sum(figures.memory.values()), None)
+    return Trial(estimate, figures.step, figures.peak, None)
 
 
 def ranked(trials: Iterable[Trial], limit: int) -> list[Trial]:

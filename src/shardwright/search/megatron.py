@@ -20,7 +20,7 @@ def wanted_splits(propagation: Propagation) -> dict[Kind, Wanted]:
     """Nodes of one kind that want different splits are left to the costs."""
     by_node = dict(_pairs(propagation)) | dict(_logits(propagation))
     by_kind: dict[Kind, set[Wanted]] = {}
-    for node, kind in zip(propagation.prepared.planned, propagation.kind_of, strict=True):
+    for node, kind in propagation.kind_of.items():
         if node in by_node:
             by_kind.setdefault(propagation.kinds[kind], set()).add(by_node[node])
     return {kind: wanted.pop() for kind, wanted in by_kind.items() if len(wanted) == 1}

@@ -11,7 +11,7 @@ from shardwright.graph.ir import Node
 from shardwright.graph.model import block_of, fork, parameter
 from shardwright.layout.layout import largest_share
 from shardwright.lowering.solution import held_for
-from shardwright.lowering.staging import part_of
+from shardwright.lowering.staging import part_of, part_with
 from shardwright.search.elimination import Table
 from shardwright.search.problem import Cost, Problem
 from shardwright.search.propagation import Propagation
@@ -34,7 +34,7 @@ class Parts:
 
     def __init__(self, propagation: Propagation) -> None:
         graph, numbers, latest = propagation.graph, dict[str, int](), 0
-        holders, self._graph = dict.fromkeys(map(_holder, graph.parameters)), graph
+        holders, self._graph = dict.fromkeys(map(part_with, graph.parameters)), graph
         self._numbers: dict[Node, int] = {}  # of the part that each node counts towards
         for node in propagation.prepared.planned:
             name = part_of(node.module)
@@ -43,7 +43,9 @@ class Parts:
             self._numbers[node] = latest
         for name in holders:
             numbers.setdefault(name, len(numbers))
-        self._numbers |= {value.node: numbers[_holder(value.name)] for value in graph.parameters.values() if value.node}
+        self._numbers |= {
+            value.node: numbers[part_with(value.name)] for value in graph.parameters.values() if value.node
+        }
         self.names = list(numbers) or [""]
         self.are_blocks = np.array([bool(block_of(name)) for name in self.names])
 
@@ -83,10 +85,6 @@ class Parts:
     def homes(self, stages: Sequence[int]) -> dict[str, int]:
         """Each parameter's stage, given each part's. A tied one is stored with the first of its modules."""
         named, position = self._graph.parameters, {name: index for index, name in enumerate(self.names)}
-        last_first = sorted(named, key=lambda name: -position[_holder(name)])
-        firsts = {named[name]: int(stages[position[_holder(name)]]) for name in last_first}
+        last_first = sorted(named, key=lambda name: -position[part_with(name)])
+        firsts = {named[name]: int(stages[position[part_with(name)]]) for name in last_first}
         return {name: firsts[value] for name, value in named.items() if value.ndim and value.bytes}
-
-
-def _holder(parameter_name: str) -> str:
-    return part_of(parameter_name.rpartition(".")[0])

@@ -74,7 +74,7 @@ class Propagation:
                 tagged.setdefault(value, set()).update((split, tag) for split in splits)
         self._tagged = {value: frozenset(pairs) for value, pairs in tagged.items()}
         kinds: dict[Kind, int] = {}
-        self.kind_of = [kinds.setdefault(self._kind(node, precedent), len(kinds)) for node in prepared.planned]
+        self.kind_of = {node: kinds.setdefault(self._kind(node, precedent), len(kinds)) for node in prepared.planned}
         self.kinds = list(kinds)
         self._row_cut = functools.cache(self._find_row_cut)
 
@@ -99,8 +99,7 @@ class Propagation:
 
     def row_cuts(self, strategies: Mapping[Node, Strategy]) -> dict[Node, Cut]:
         """For the nodes that treat the batch's rows one by one, the cut that parts them."""
-        kinds = dict(zip(self.prepared.planned, self.kind_of, strict=True))
-        found = ((node, self._row_cut(kinds[node], strategy.rule)) for node, strategy in strategies.items())
+        found = ((node, self._row_cut(self.kind_of[node], strategy.rule)) for node, strategy in strategies.items())
         return {node: cut for node, cut in found if cut and node.op is not parameter}
 
     def replicas(self, kind: int, strategy: Strategy, mesh: Mesh) -> int:

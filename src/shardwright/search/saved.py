@@ -5,13 +5,9 @@ from typing import NamedTuple
 
 from shardwright.graph.ir import Node, Value, is_view
 from shardwright.graph.model import block_of, fork, parameter
-from shardwright.layout.layout import REPLICATED
-from shardwright.layout.mesh import Mesh
 from shardwright.lowering.local import local_code
-from shardwright.rules.strategy import Share, make_strategy, unconnected_groups
+from shardwright.rules.strategy import whole_share
 from shardwright.search.propagation import Propagation
-
-ALONE = Mesh(alone=1)
 
 
 class Kept(NamedTuple):
@@ -82,13 +78,9 @@ def _trace(node: Node, propagation: Propagation) -> tuple[list[int], int]:
     """The operands and results that backward reads, itself or through a view, and the bytes of what else it keeps."""
     if node.op is parameter or not any(result.requires_grad for result in node.results):
         return [], 0
-    strategy = make_strategy(node, propagation.rules_of(node)[0], (REPLICATED,), ALONE)
-    assert strategy
-    share, saves = (
-        Share(node, strategy, ALONE, (0,), unconnected_groups(ALONE, (0,))),
-        strategy.rule.implementation.saves,
-    )
-    if strategy.rule.eager:
+    rule = propagation.rules_of(node)[0]
+    share, saves = whole_share(node, rule), rule.implementation.saves
+    if rule.eager:
         results = [len(node.operands) + index for index in range(len(node.results)) if saves.result(index)]
         return [*filter(saves.operand, range(len(node.operands))), *results], saves.more(share)
     code = local_code(share)

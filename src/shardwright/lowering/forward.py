@@ -40,13 +40,14 @@ class Rows(NamedTuple):
 
 
 class Forward:
-    def __init__(self, rank: Rank, tasks: list[Task]) -> None:
+    def __init__(self, rank: Rank, tasks: list[Task], again: bool = False) -> None:
         self.rank, self.solution, self.tasks = rank, rank.solution, tasks
         self._parts: dict[tuple[Value, Layout], Local] = {}
         self.gathered: dict[tuple[Value, Layout], Value] = {}  # the parameters that come from other ranks
         self.gathering: set[Node] = set()  # and what brings them
         self._runs: dict[Hashable, Run] = {}
         self._rows: dict[Node, Local] = {}  # that a product works on
+        self._buckets = rank.parameter_buckets(again)
 
     def fetch(self, value: Value, layout: Layout, module: str) -> Local:
         """This rank's part of a value. Users that want the same layout share it."""
@@ -57,7 +58,7 @@ class Forward:
             elif self._cuts_micro_batches(layout) and not value.node:
                 self._parts[use] = self._cut(*use, module)
             else:
-                uses = self.rank.gathered_with.get(use, [use])
+                uses = self._buckets.get(use, [use])
                 wholes, paths = [v for v, _ in uses], [forward_path(self.solution.layout(v), to) for v, to in uses]
                 start, for_weights = len(self.tasks), value in self.rank.weights
                 parts = [self.result(whole) for whole in wholes]
@@ -180,7 +181,7 @@ class Replay(Forward):
     """Makes again what the first pass dropped: the insides of recomputed blocks, and gathered weights."""
 
     def __init__(self, first: Forward, tasks: list[Task]) -> None:
-        super().__init__(first.rank, tasks)
+        super().__init__(first.rank, tasks, again=True)
         self.first, self._rows = first, first._rows
         self._leaving = first.rank.graph.leaving_blocks() if self.solution.policy.recomputes else set()
 

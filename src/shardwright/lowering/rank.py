@@ -63,7 +63,6 @@ class Rank:
         }
         self.is_mixed = any(part.dtype != value.dtype for value, part in self.given.items())
         self.tables = looked_up_tables(solution)
-        self.gathered_with = self._bucket_parameters()
 
     def job(self, node: Node, strategy: Strategy) -> Job:
         # A later condition may simplify the node's sizes, so it keeps the key that it first had.
@@ -92,13 +91,14 @@ class Rank:
         is_tiny = value.ndim < 2 and value.bytes <= TINY * self.solution.layer_bytes
         return self.solution.policy.regather and value in self.weights and not is_tiny
 
-    def _bucket_parameters(self) -> dict[Use, list[Use]]:
+    def parameter_buckets(self, again: bool) -> dict[Use, list[Use]]:
+        """Those that backward gathers `again` must not drag along a weight that it keeps or doesn't read."""
         buckets, filled = Buckets[Use](self.solution), []
         for node, strategy in self.solution.strategies.items():
             for value, layout in zip(node.operands, strategy.operands, strict=True):
                 if value in self.weights and value.node and value.node.op is parameter and value not in self.tables:
                     steps = forward_path(self.solution.layout(value), layout)
-                    is_gathered_once = strategy.rule.eager or strategy.rule.looks_up  # and backward's must not drag it
+                    is_gathered_once = strategy.rule.eager or strategy.rule.looks_up
                     is_gathered_once |= self.solution.policy.regather and not self.regathers(value)
-                    filled.append(buckets.add((value, data_layout(layout)), value, steps, is_gathered_once))
+                    filled.append(buckets.add((value, data_layout(layout)), value, steps, again and is_gathered_once))
         return {use: bucket for bucket in (*filled, *buckets.rest()) for use in bucket}

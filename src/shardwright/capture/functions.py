@@ -3,6 +3,7 @@
 The operator runs apart from the Python that was around the call, and perhaps for another rank.
 """
 
+import functools
 import types
 from collections.abc import Container
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardwright import torch_private
+from shardwright.capture.foreign import kernels_of
 from shardwright.capture.opaque import as_one_operator
 from shardwright.capture.reach import reachable
 from shardwright.capture.recorder import Recorder
@@ -25,13 +27,14 @@ from shardwright.symbols import SYMBOLIC, Symbols, symbolic_in
 
 
 class Functions:
-    """One that needs no gradient is traced like other code, unless it is known to loop over a size that varies."""
+    """One that needs no gradient is traced like other code, unless it has kernels or loops over a size that varies."""
 
     def __init__(self, recorder: Recorder, symbols: Symbols, watches: list[Watch], target: Target) -> None:
         self._recorder, self._symbols, self._watches, self._target = recorder, symbols, watches, target
         self._calls: list[tuple[str, str, Watch]] = []  # the function's name, its module, and what it has read
         self._kept: dict[int, tuple[Any, str, str]] = {}  # what operators hold on to, with such a name and module
         self.found_looping: set[type] = set()
+        self._kernels_of = functools.cache(kernels_of)
 
     def __call__(self, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
         if cls is CheckpointFunction:  # what to recompute is the plan's choice
@@ -46,6 +49,7 @@ class Functions:
         if (
             trains
             or cls in ROW_WISE_FUNCTIONS
+            or (tensors and self._kernels_of(cls))
             or (cls in self._target.looping and symbolic_in(tuple(tuple(x.shape) for x in tensors)))
         ):
             return self._watched(apply, cls, (args, kwargs))
@@ -92,9 +96,13 @@ class Functions:
 
         self._watches.append(watch)
         try:
+            kernels = {id(kernel): kernel for kernel in self._kernels_of(cls)}
             for each in self._watches:
+                each.met |= kernels  # what they keep from compiling and tuning is no state of the model's
                 each.meet((cls.forward, cls.setup_context, *kept))
-            result = as_one_operator(self._recorder, apply, cls, arguments, target.precision, rehearse_backward)
+            result = as_one_operator(
+                self._recorder, apply, cls, arguments, target.precision, rehearse_backward, bool(kernels)
+            )
         finally:
             self._watches.remove(watch)
         for _, changed in watch.writes():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.capture.call import PLAIN
+from shardwright.capture.foreign import equivalents
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.state import own_attributes
@@ -22,9 +23,18 @@ from shardwright.symbols import symbolic_in, with_numbers
 
 
 def as_one_operator(
-    recorder: Recorder, apply: Any, cls: type, arguments: Any, precision: str | None, then: Callable[[Any], None]
+    recorder: Recorder,
+    apply: Any,
+    cls: type,
+    arguments: Any,
+    precision: str | None,
+    then: Callable[[Any], None],
+    has_kernels: bool,
 ) -> Any:
-    """`then` is given the function's result, and what it does to tensors is not recorded either."""
+    """`then` is given the function's result, and what it does to tensors is not recorded either.
+
+    Kernels get copies: they often write over gradients and saved tensors, which a program may read later.
+    """
     leaves, spec = torch_private.tree_flatten(arguments)
     for leaf in leaves:
         if not isinstance(leaf, (Tensor, *PLAIN, type, torch.SymInt, torch.SymFloat)) and not _is_bare_function(leaf):
@@ -33,6 +43,7 @@ def as_one_operator(
     others = with_numbers(tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves), torch_private.fixed)
     attributes, device = list(map(own_attributes, tensors)), recorder.device.type
     casting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    are_weights, launches = [isinstance(x, torch.nn.Parameter) for x in tensors], recorder.launches
 
     def call(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
@@ -43,17 +54,20 @@ def as_one_operator(
         """A program has its casts as operators, and runs without the modes that made them."""
         mixing = MixedPrecision() if precision == "bf16" else contextlib.nullcontext()
         with torch.autocast(*casting, cache_enabled=False), mixing:
-            return torch_private.tree_tensors(call(*map(_with_attributes, tensors, attributes)))
+            given = (x.clone() if has_kernels and not kept else x for x, kept in zip(tensors, are_weights, strict=True))
+            results = torch_private.tree_tensors(call(*map(_with_attributes, given, attributes)))
+        return list(map(_apart, results)) if has_kernels else results
 
     function.__name__, before = cls.__name__, list(map(likeness, tensors))
     with_rows = [x for position, x in enumerate(arguments[0]) if position in ROW_WISE_FUNCTIONS.get(cls, ())]
     given = (leaf for leaf in leaves if isinstance(leaf, Tensor))
     if rows := [index for index, x in enumerate(given) if any(x is other for other in with_rows)]:
-        vars(function)["row_operands"] = rows
+        vars(function)["row_operands"], has_kernels = rows, False  # it is known to write only to its own
         return _by_rows(recorder, cls, call, function, tensors, rows)
     # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
     with recorder.paused(cls.__name__), torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
         then(result := call(*tensors))
+    has_kernels |= recorder.launches > launches
     if list(map(likeness, tensors)) != before or any(map(own_attributes, torch_private.tree_tensors(result))):
         raise recorder.refuse(f"{cls.__name__} sets an attribute of a tensor")
     result = torch_private.tree_map_only(
@@ -86,6 +100,14 @@ def _by_rows(recorder: Recorder, cls: type, call: Op, function: Op, tensors: lis
     return result
 
 
+def _apart(result: Tensor) -> Tensor:
+    """Backward then has the result and its gradient to itself."""
+    if not result.requires_grad:
+        return result
+    result.register_hook(lambda grad: None if grad is None else grad.clone())
+    return result.clone()
+
+
 def _with_attributes(x: Tensor, attributes: dict[str, Any]) -> Tensor:
     if attributes:
         vars(x := x.view_as(x)).update(attributes)
@@ -104,7 +126,7 @@ def _result_check(function: Op, like: list[Tensor]) -> Op:
         mode = torch_private.StandInMode()
         tensors = [torch_private.stand_in(mode, shape, None, *kind) for shape, kind in zip(shapes, kinds, strict=True)]
         try:
-            with torch_private.on_fake_tensors(mode), torch_private.compiling_nothing():
+            with torch_private.on_fake_tensors(mode), torch_private.compiling_nothing(), equivalents():
                 return _described(function(*tensors)) == expected
         except Exception:  # the next capture will say why
             return False

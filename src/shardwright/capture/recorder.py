@@ -44,6 +44,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self.guesses: list[tuple[str, str]] | None = None  # a list allows them: each module, and the reason
         self.failure: Exception | None = None  # which the model may have caught
         self.is_detaching = self.is_in_reentrant_checkpoint = False
+        self.launches = 0  # of kernels that take addresses
         self._pause: tuple[str, list[Tensor]] | None = None  # who runs unrecorded, and the known tensors that it used
         self._outside, self._grad_enabled, self.device = outside, grad_enabled, device
         self._values: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay unique

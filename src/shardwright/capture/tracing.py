@@ -15,6 +15,7 @@ from shardwright.capture import patches
 from shardwright.capture.call import PLAIN, Call
 from shardwright.capture.draws import without_random_decisions
 from shardwright.capture.effects import note_check
+from shardwright.capture.foreign import equivalents
 from shardwright.capture.functional import Functional
 from shardwright.capture.functions import Functions
 from shardwright.capture.gradients import BesideOperators
@@ -68,7 +69,7 @@ class Tracing:
 
     def run(self) -> Returned:
         """Fills the graph."""
-        with torch.inference_mode(False), torch.set_grad_enabled(self.call.grad_enabled):
+        with torch.inference_mode(False), torch.set_grad_enabled(self.call.grad_enabled), equivalents():
             changes = [(slot, self._source(name, slot, is_parameter)) for name, slot, is_parameter in self._held()]
             numbers = self.symbols.variables[len(self.variables.dims) + len(self.variables.arguments) :]
             with replaced([*changes, *zip(self.variables.slots, numbers, strict=True)]):

@@ -193,7 +193,7 @@ def _attached(kind: type) -> Any:
 
 class _Trials:
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """The plan's programs fuse what Liger's kernels would, and capture can't see into those."""
+        """The programs fuse what Liger's kernels would, and its patch would replace the sharded model's forward."""
         with overriding(sys.modules["transformers.trainer"], apply_liger_kernel=lambda *args, **kwargs: None):
             return super().train(*args, **kwargs)  # type: ignore[misc]
 

@@ -19,6 +19,7 @@ from shardwright.graph.ir import Op
 # What capture runs in a function's place, by its owner and name. It may decline by returning NotImplemented.
 EQUIVALENTS: dict[tuple[str, str], Op] = {}
 KERNELS: list[str] = []  # the classes of those that take tensors' addresses
+CAST_OPERANDS: dict[type, int] = {}  # the argument of an autograd function's that it reads only in autocast's type
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardwright import torch_private
-from shardwright.capture.foreign import kernels_of
+from shardwright.capture.foreign import CAST_OPERANDS, kernels_of
 from shardwright.capture.opaque import as_one_operator
 from shardwright.capture.reach import reachable
 from shardwright.capture.recorder import Recorder
@@ -52,7 +52,7 @@ class Functions:
             or (tensors and self._kernels_of(cls))
             or (cls in self._target.looping and symbolic_in(tuple(tuple(x.shape) for x in tensors)))
         ):
-            return self._watched(apply, cls, (args, kwargs))
+            return self._watched(apply, cls, (self._with_cast(cls, args), kwargs))
         fixed, result = self._symbols.fixed(), apply(cls, *args, **kwargs)
         if self._symbols.fixed() != fixed and cls not in self._target.looping:
             self.found_looping.add(cls)
@@ -75,6 +75,19 @@ class Functions:
                 if type(x) in (torch_private.FakeTensor, *SYMBOLIC) or id(x) in own:
                     kind = "module" if isinstance(x, nn.Module) else "tensor" if isinstance(x, Tensor) else "number"
                     raise Unsupported(f"{name} holds a {kind} of the model's. Pass what it needs to apply", module)
+
+    def _with_cast(self, cls: type, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A weight that is cast before the function can be gathered in 16 bits, unless something else reads it."""
+        index, device = CAST_OPERANDS.get(cls, len(args)), self._recorder.device.type
+        if index >= len(args) or not torch.is_autocast_enabled(device):
+            return args
+        weight = self._recorder.value(args[index])
+        # In float16 a scaled gradient could overflow, where the function's own in float32 doesn't.
+        if torch.get_autocast_dtype(device) != torch.bfloat16 or any(
+            weight in x.node.operands for x in self._recorder.trace
+        ):
+            return args
+        return *args[:index], args[index].bfloat16(), *args[index + 1 :]
 
     def _watched(self, apply: Any, cls: Any, arguments: Any) -> Any:
         watch, place, target = Watch(), (cls.__name__, self._recorder.module), self._target

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from shardwright.capture.foreign import CAST_OPERANDS
 from shardwright.checkpoint.libraries import Library
 from shardwright.rules.selections import ROW_WISE_FUNCTIONS
 
@@ -20,3 +21,5 @@ class FusedLosses(Library):
             names = list(inspect.signature(function.forward).parameters)[1:]
             if set(names) <= WITH_ROWS | WITHOUT:
                 ROW_WISE_FUNCTIONS[function] = tuple(index for index, name in enumerate(names) if name in WITH_ROWS)
+                if "get_autocast_dtype" in function.forward.__code__.co_names:
+                    CAST_OPERANDS[function] = names.index("weight")

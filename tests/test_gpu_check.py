@@ -26,13 +26,14 @@ def test_a_rehearsal_fills_every_table(request, tmp_path, monkeypatch):
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert status == 0, text
     assert "local | fsdp | autocast |" in text and "| DPO | Shardwright |" in text
+    assert "| replayed ms |" in text or not emulated_gpu.IS_POSSIBLE
     assert "| optimizer state, gradients, parameters, activations, in tiles |" in text
     for expected in ("| ring | bf16 |", "| pipeline | float32 |", "| DDP |", "| FSDP2 |", "forecast GiB", "| window |"):
         assert expected in text
 
 
 @pytest.mark.parametrize("form", ["quick", "full"])
-@pytest.mark.parametrize(("devices", "sizes"), [(1, [1, 2, 1, 1, 1, 1]), (8, [1, 8, 8, 8, 8, 8])])
+@pytest.mark.parametrize(("devices", "sizes"), [(1, [1, 2, 1, 1, 1, 1, 1]), (8, [1, 8, 8, 8, 8, 8, 8])])
 def test_failures_and_misses_are_reported_and_stop_nothing(tmp_path, form, devices, sizes):
     started = []
 

@@ -34,6 +34,7 @@ def parts(devices, form):
     """`form` is "full", "quick", or "tiny" for a rehearsal on CPU ranks."""
     from benchmarks.gpu.attention import kernels
     from benchmarks.gpu.common import Job
+    from benchmarks.gpu.graphs import graphs
     from benchmarks.gpu.offload import CASES, offload
     from benchmarks.gpu.parity import parity
     from benchmarks.gpu.speed import speed
@@ -48,6 +49,7 @@ def parts(devices, form):
     lengths, heads, repeats = (2048, 8192), 32, 3
     trainers, tuned, steps = ["SFT"], Job(large, 4, 1024, "padded"), 15
     places, squeezed = CASES, Job((2048, 5632, 2, 16, 4, 32000), 1, 8192)
+    replayed = Job(large, 1, 512)
     if form == "full":
         compiled = padded._replace(compile=True)
         alone += itertools.product([compiled], [None], PRECISIONS)
@@ -66,6 +68,7 @@ def parts(devices, form):
         lengths, heads, repeats = (12,), 4, 1
         trainers, tuned, steps = ["LoRA", "DPO"], Job(padded.sizes, 2, 12), 4
         places, squeezed = CASES[::2], Job((16, 32, 1, 2, 2, 23), 1, 12)
+        replayed = Job(padded.sizes, 1, 12)
     ranks = max(devices, 2)
     every = [
         Part("Parity on one rank", parity, 1, (alone,)),
@@ -74,6 +77,7 @@ def parts(devices, form):
         Part("Attention", kernels, devices, (lengths, heads, repeats)),
         Part("Whole jobs", race, devices, (trainers, tuned, steps)),
         Part("Offloading and tiles", offload, devices, (places, squeezed, repeats)),
+        Part("CUDA graphs", graphs, devices, (["fsdp", "tensor"], replayed, repeats)),
     ]
     return [part for part in every if part.args[0]]
 

@@ -46,13 +46,13 @@ class Counts(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if op is aten.detach.default or op.namespace == "profiler":  # autograd detaches only because a mode is on
             return result
-        name, given, made = op.overloadpacket.__name__, _tensors((args, kwargs)), _tensors(result)
+        name, given, made = op.overloadpacket.__name__, tensors_in((args, kwargs)), tensors_in(result)
         self.operators[name] += 1
         if "c10d" in op.namespace:
             self._note_collective(name, args)
         elif any(x.is_cuda for x in (*given, *made)):
             self.kernels += not (op.is_view or "empty" in name or name == "_unsafe_view")
-            self.waits += _waits(op, args, kwargs or {}, made)
+            self.waits += waits(op, args, kwargs or {}, made)
         self.made_logits |= any(x.ndim == 3 and x.shape[2] == self._vocabulary for x in made)
         frame = sys._getframe()
         while frame := frame.f_back:
@@ -67,14 +67,14 @@ class Counts(TorchDispatchMode):
             group = next(boxed, None) or args[-1]
             group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
             self.collectives[name] += 1
-            self.bytes += round(sum(x.nbytes for x in _tensors(args[place])) * share(group.size()))
+            self.bytes += round(sum(x.nbytes for x in tensors_in(args[place])) * share(group.size()))
 
 
-def _tensors(tree):
+def tensors_in(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
-def _waits(op, args, kwargs, made):
+def waits(op, args, kwargs, made):
     """Whether the host needs the device's result before it can go on."""
     if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(x is not None and x.dtype == torch.bool for x in args[1])

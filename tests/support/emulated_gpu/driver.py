@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.support.emulated_gpu.graphs import Graph
+
 GPU = torch.device("cuda", 0)
 PROPERTIES = SimpleNamespace(
     name="Emulated H100",
@@ -75,6 +77,7 @@ def install(library):
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     vars(torch.cuda).update(_initialized=True, default_generators=(Generator(),), Stream=Stream, Event=Event)
+    vars(torch.cuda).update(CUDAGraph=Graph, graph=lambda graph, **options: graph)
     torch.cuda.random.device_count = torch.cuda.device_count
     torch.cuda.random.current_device = torch.cuda.current_device
     torch.backends.cuda.can_use_flash_attention = lambda question: question.query.dtype.itemsize == 2

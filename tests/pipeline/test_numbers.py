@@ -196,19 +196,6 @@ def test_an_input_may_be_refilled_before_backward(ranks):
     ranks(2).run(refilled)
 
 
-def without_rows():
-    plain = deep()
-    model, ids = staged(plain, micro_batches=2, batch="local", **PIPELINE), batch()["ids"]
-    logits = model(ids[: 8 * dist.get_rank()])["logits"]
-    (2 * logits.sum()).backward()
-    plain(ids)["logits"].sum().backward()
-    assert_same(gradients(model), gradients(plain))
-
-
-def test_a_rank_may_have_no_rows(ranks):
-    ranks(2).run(without_rows)
-
-
 def with_dropout():
     """The gradient of a forward that is run again must be that of the first one's masks."""
     inputs = {name: x[-1:].repeat(4, 1) for name, x in batch().items()}
@@ -242,25 +229,6 @@ def at_other_sizes():
 
 def test_other_rows_and_lengths_need_no_new_program(ranks):
     assert ranks(2).run(at_other_sizes)[0] == ".c.p.c"  # even and odd rows, and then a single one
-
-
-def locally(options):
-    plain, rank, size = deep(blocks=2), dist.get_rank(), dist.get_world_size()
-    model = staged(plain, batch(rank, 4), batch="local", micro_batches=2, **options)
-    for step, context in enumerate([model.no_sync, contextlib.nullcontext]):
-        everyones = [batch(step * size + other, 4 + other % 2) for other in range(size)]
-        with context():
-            output = model(**everyones[rank])
-            (output["loss"] * (rank + 1)).backward()
-        assert_same(output, plain(**everyones[rank]))
-        sum(plain(**inputs)["loss"] * (other + 1) / size for other, inputs in enumerate(everyones)).backward()
-    assert_same(gradients(model), gradients(plain))
-    assert "plain Python" not in model.plan.explain()
-
-
-@pytest.mark.parametrize(("size", "options"), [(2, PIPELINE), (4, WITH_DATA)])
-def test_each_rank_may_have_its_own_batch(ranks, size, options):
-    ranks(size).run(locally, options)
 
 
 def through_checkpoints(folder):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardwright.cost.time import Prices
 from shardwright.graph.ir import Node, Value
@@ -35,11 +35,18 @@ class Solution:
     staging: Staging | None = None
     rows: dict[Node, Cut] = field(default_factory=dict)
     positions: dict[Node, int] | None = None  # for a piece of one, each node's place in the whole graph
+    calls: int = 1  # of the ranks of a model-parallel group, which one step serves
     accumulates: bool = False  # its memory is forecast for a call that starts with an earlier one's gradients
 
     @property
     def mesh(self) -> Mesh:
         return self.prices.mesh
+
+    @property
+    def schedule(self) -> Staging:
+        """Its staging, with the micro-batches of all the calls."""
+        assert self.staging
+        return replace(self.staging, micro_batches=self.staging.micro_batches * self.calls)
 
     def layout(self, value: Value) -> Layout:
         if value.node not in self.strategies:

@@ -22,6 +22,7 @@ from shardwright.symbols import as_key
 class MicroBatches:
     def __init__(self, solution: Solution, count: int) -> None:
         self.graph, self.mesh = solution.graph, with_micro_batches(solution.mesh, count)
+        self.are_several = count * solution.calls > 1
         self.strategies: dict[Node, Strategy] = {}
         self.tail: dict[Node, None] = {}
         self._lifted: dict[Hashable, Strategy | None] = {}
@@ -60,7 +61,7 @@ class MicroBatches:
         outputs = self.graph.outputs
         index = next((i for i, output in enumerate(outputs) if is_loss(output) and output.requires_grad), None)
         needs_scale = any(n.result.dtype == torch.float16 or _may_clip(n, s) for n, s in self.strategies.items())
-        if index is None or self.mesh.shape[0] == 1 or needs_scale:
+        if index is None or not self.are_several or needs_scale:
             return None
         for node in needed(list(self.tail), [outputs[index]]):
             code = local_code(planned_share(node, self.strategies[node], self.mesh))

@@ -47,11 +47,13 @@ class Pieces:
         self.staging, self.graph, self._whole = solution.staging, solution.graph, solution
         self.batching = MicroBatches(solution, self.staging.micro_batches)
         self.mesh, self.strategies = self.batching.mesh, self.batching.strategies
-        self.prices, self.tail = Prices(solution.prices.cluster, self.mesh), len(self.staging.chunks)
+        self.prices, self.tail = (
+            Prices(solution.prices.cluster, self.mesh, solution.prices.density),
+            len(self.staging.chunks),
+        )
         self.weights = dict.fromkeys(self.graph.parameters.values())
-        # Ranks with batches of their own run different numbers of micro-batches, and can't meet in them.
-        self._regather = solution.policy.regather and not self.graph.is_local
-        self.keeps = self.staging.keeps or self.staging.micro_batches == 1  # activations, where backward comes later
+        self._regather = solution.policy.regather
+        self.keeps = self.staging.keeps or not self.batching.are_several  # activations, where backward comes later
         self._positions = {node: position for position, node in enumerate(self.graph.nodes)}
         self._users = users(self.strategies)
         self._places = self._place()
@@ -113,7 +115,7 @@ class Pieces:
 
     def as_summed(self, value: Value) -> Value:
         """A source's gradient while micro-batches add to it. In 16 bits, each addition would round it."""
-        stored, has_terms = as_stored(value), self.mesh.shape[0] > 1 and not isinstance(self.layout(value)[0], Split)
+        stored, has_terms = as_stored(value), self.batching.are_several and not isinstance(self.layout(value)[0], Split)
         return Value(stored.shape, precise(stored.dtype)) if has_terms else stored
 
     def prologue(self, stage: int) -> Piece:
@@ -236,6 +238,5 @@ class Pieces:
             if node in self.strategies:
                 strategies[copy] = self.strategies[node]
         graph.outputs = [through_fork(copies[v], layout, v.node.module if v.node else "") for v, layout in ends]
-        policy = self._whole.policy._replace(regather=self._regather)
-        solution = Solution(graph, self.prices, strategies, policy, positions=positions)
+        solution = Solution(graph, self.prices, strategies, self._whole.policy, positions=positions)
         return Piece(solution, [wholes[value] for value in graph.sources()], [value for value, _ in ends])

@@ -152,6 +152,15 @@ class Simulation:
         return max(memory, updating, key=lambda moment: sum(moment.values()))
 
 
+def in_turns(forward: Cost, backward: Cost, solution: Solution) -> dict[Action, Cost]:
+    """Without stages, every call's forward runs and then every backward. The first leaves gradients to add to."""
+    calls = range(solution.calls)
+    adding = backward._replace(leaves=0) if calls[1:] else backward
+    backwards = {call: adding if solution.accumulates or call != calls[-1] else backward for call in reversed(calls)}
+    forwards = {Action("forward", 0, call): forward for call in calls}
+    return forwards | {Action("backward", 0, call): cost for call, cost in backwards.items()}
+
+
 def _played(stages: list[Stage]) -> list[list[Run]]:
     schedules, start = [list[tuple[Action, Cost, float, float]]() for _ in stages], 0.0
     for orders in zip(*(stage.segments for stage in stages), strict=True):

@@ -31,6 +31,7 @@ class Stages:
     def __init__(self, solution: Solution) -> None:
         self._solution, self._pieces, self._jobs = solution, Pieces(solution), Jobs()
         pieces, outputs = self._pieces, solution.graph.outputs
+        self._schedule = solution.schedule
         self._staging, self._here = pieces.staging, coordinates(pieces.mesh, 0)
         self._axes = (pieces.mesh.names.index(self._staging.axis),) if self._staging.axis else ()
         differentiable = solution.graph.differentiable()
@@ -58,7 +59,7 @@ class Stages:
         gathering, reducing, _ = self._costs(pieces.prologue(stage), self._reached, spends=True).values()
         throughout = {
             GRADIENTS: max(sum(sums), state.gradients),
-            ACTIVATIONS: copies + sum(self._joined_bytes(value, is_running=True) for value in joined),
+            ACTIVATIONS: self._solution.calls * (copies + sum(self._joined_bytes(v, is_running=True) for v in joined)),
             GATHERED_WEIGHTS: gathering.leaves + borrowed,
         }
 
@@ -78,7 +79,7 @@ class Stages:
         return Stage(state, [first, second], throughout)
 
     def _actions(self, stage: int, kinds: Kinds, is_kept: bool) -> dict[Action, Cost]:
-        costs = {action: self._chunks[action.chunk][action.kind] for action in order(self._staging, stage, kinds)}
+        costs = {action: self._chunks[action.chunk][action.kind] for action in order(self._schedule, stage, kinds)}
         return costs if is_kept else {action: cost._replace(leaves=0) for action, cost in costs.items()}
 
     def _costs(self, piece: Piece, seeded: Collection[Value], is_chunk: bool = False, spends: bool = False) -> Costs:
@@ -142,13 +143,15 @@ class Stages:
         sizes = (self._joined_bytes(value) * (stages - 1) // stages for value in pieces.joined if value not in outputs)
         shared = [self._transfer("forward", "broadcast", count, "") for count in sizes if stages > 1]
         forward, backward, _ = self._costs(pieces.tail_piece(), self._reached.keys() & outputs).values()
+        calls = self._solution.calls
+        peak = max(forward.peak, backward.peak) + (calls - 1) * forward.leaves
         return Cost(
-            computing=forward.computing + backward.computing,
-            communicating=_seconds(shared) + forward.communicating + backward.communicating,
-            collectives=[*shared, *forward.collectives, *backward.collectives],
-            peak=max(forward.peak, backward.peak),
-            leaves=forward.leaves,
-            curve=[(0.0, max(forward.peak, backward.peak))],
+            computing=calls * (forward.computing + backward.computing),
+            communicating=calls * (_seconds(shared) + forward.communicating + backward.communicating),
+            collectives=calls * [*shared, *forward.collectives, *backward.collectives],
+            peak=peak,
+            leaves=calls * forward.leaves,
+            curve=[(0.0, peak)],
         )
 
     def _with_tied(self, cost: Cost, stage: int, phase: Phase) -> Cost:

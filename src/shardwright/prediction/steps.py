@@ -5,9 +5,8 @@ from shardwright.layout.mesh import coordinates
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
 from shardwright.pipeline.pieces import Pieces
-from shardwright.pipeline.schedules import Action
-from shardwright.prediction.profile import PHASES, whole_step
-from shardwright.prediction.simulator import Bytes, Simulation, Stage
+from shardwright.prediction.profile import whole_step
+from shardwright.prediction.simulator import Bytes, Simulation, Stage, in_turns
 from shardwright.prediction.stages import Stages
 from shardwright.prediction.state import State
 
@@ -19,7 +18,7 @@ def simulate(solution: Solution, plain: Bytes | None = None) -> Simulation:
     program = Program(solution, 0)
     (profile, parked), weights = whole_step(program), list(dict.fromkeys(solution.graph.parameters.values()))
     state = State(solution, weights, program.backward(program.usual).taps)
-    actions = {Action(phase, 0, 0): profile.cost(phase) for phase in PHASES}
+    actions = in_turns(profile.cost("forward"), profile.cost("backward"), solution)
     return Simulation(solution, [Stage(state, [actions], parked=parked)], program.input_layout, plain)
 
 

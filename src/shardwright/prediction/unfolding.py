@@ -11,9 +11,8 @@ from shardwright.graph.model import Graph, block_of, parameter
 from shardwright.lowering.policy import GRADIENTS
 from shardwright.lowering.program import Program
 from shardwright.lowering.solution import Solution
-from shardwright.pipeline.schedules import Action
 from shardwright.prediction.profile import Profile, end_of, whole_step
-from shardwright.prediction.simulator import Bytes, Cost, Phase, Simulation, Span, Stage
+from shardwright.prediction.simulator import Bytes, Cost, Simulation, Span, Stage, in_turns
 from shardwright.prediction.state import State
 
 
@@ -52,11 +51,11 @@ def simulate_folded(
     left_out = (value for period in repeated for value in period.parameters * period.more)
     weights = [*dict.fromkeys(graph.parameters.values()), *left_out]
     state = State(solution, weights, program.backward(program.usual).taps)
-    actions = {Action(phase, 0, 0): cost for phase, cost in _unfolded(whole_step(program)[0], repeated, state)}
-    return Simulation(solution, [Stage(state, [actions])], program.input_layout, plain)
+    forward, backward = _unfolded(whole_step(program)[0], repeated, state)
+    return Simulation(solution, [Stage(state, [in_turns(forward, backward, solution)])], program.input_layout, plain)
 
 
-def _unfolded(profile: Profile, repeated: Sequence[Repeated], state: State) -> Iterator[tuple[Phase, Cost]]:
+def _unfolded(profile: Profile, repeated: Sequence[Repeated], state: State) -> Iterator[Cost]:
     """A period takes from the last product of its neighbour to its own, which holds each transfer once."""
     program, solution, nodes = profile.program, profile.program.solution, profile.nodes
     positions = {node: position for position, node in enumerate(nodes)}
@@ -91,7 +90,8 @@ def _unfolded(profile: Profile, repeated: Sequence[Repeated], state: State) -> I
         extra[released] += more * (gradients - saved)
     totals = [total + more for total, more in zip(profile.totals, itertools.accumulate(extra), strict=False)]
     for phase, places in profile.places.items():
-        yield phase, Cost(seconds[phase], peak=max((totals[position] for position in places), default=0))
+        held = [totals[position] for position in places] or [0]
+        yield Cost(seconds[phase], peak=max(held), leaves=held[-1])
 
 
 def _last_of(spans: list[Span], names: tuple[str, ...]) -> int | None:

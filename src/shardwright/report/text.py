@@ -108,7 +108,8 @@ def _stages(summary: Summary) -> list[str]:
         rows.append((str(stage), duration(seconds), size(peak), elided(names, WIDTH - 32)))
     rows = rows if len(rows) <= MAX_ROWS + 3 else [*rows[: MAX_ROWS - 2], ("...", "", "", ""), *rows[-2:]]
     how = f"{staging.micro_batches} micro-batches: {staging.schedule}"
-    how = how if staging.micro_batches > 1 else f"no micro-batches{f', as {staging.unsplit}' * bool(staging.unsplit)}"
+    whole = f"a call is one micro-batch{f', as {staging.unsplit}' * bool(staging.unsplit)}"
+    how = how if staging.micro_batches > 1 else whole
     lines = textwrap.wrap(how, WIDTH, initial_indent="  ", subsequent_indent="   ")
     return [f"Stages over {staging.axis}" if staging.axis else "One stage", *lines, *table(rows, numeric=(0, 1, 2))]
 

@@ -16,6 +16,7 @@ from shardwright.ranks.control import digest
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.gradients import Delivery, takes_own_terms
 from shardwright.runtime.output_hooks import NO_HOOK, Hook, OutputHooks
+from shardwright.runtime.pipeline import Joint
 from shardwright.runtime.replay import NO_OWN, NO_SECOND, Replay
 from shardwright.tensors.averaging import is_whole
 
@@ -32,12 +33,17 @@ class Wanted(NamedTuple):
 
 class Run:
     def __init__(
-        self, binding: Binding, replay: Replay | None, is_nested: bool = False, journey: Journey | None = None
+        self,
+        binding: Binding,
+        replay: Replay | None,
+        is_nested: bool = False,
+        journey: Journey | None = None,
+        joint: tuple[Joint, int] | None = None,
     ) -> None:
         """Another rank's call has no `replay`. One that `is_nested` comes from plain Python that each runs alone."""
         self._binding, self._sharded, self._replay, self._is_mine = binding, binding.sharded, replay, bool(replay)
         self._requests = binding.sharded.requests if is_nested else None
-        self._journey = journey
+        self._journey, self._joint = journey, joint
         self.differentiable = binding.executable.differentiable
         self._number = self._sharded.world.control.meetings
         self._saved: dict[Any, Any] = {}
@@ -71,7 +77,11 @@ class Run:
     def forward(self, seed: Seed, weights: list[Tensor] | None, tensors: Sequence[Tensor]) -> list[Tensor]:
         binding = self._binding
         with self._sharded.running(binding.activity):
-            results, self._saved, watched = binding.executable.forward(seed, binding.shardings, tensors, weights)
+            results, self._saved, watched = (
+                Joint.forward(*self._joint)
+                if self._joint
+                else binding.executable.forward(seed, binding.shardings, tensors, weights)
+            )
             self._journey.confirm() if self._journey else None
         self._watched, self._versions = watched, torch_private.versions(watched)
         return [result.detach() for result in results]  # a saved output would hold its own autograd node
@@ -174,6 +184,10 @@ class Run:
         self, saved: dict[Any, Any], grads: Grads, own: frozenset[Value], is_mine: bool
     ) -> list[Tensor | None]:
         binding, sharded, executable = self._binding, self._sharded, self._binding.executable
+        if self._joint and own:
+            self._joint[0].disband()
+        if self._joint and self._joint[0].defers(saved, grads):
+            return [None] * len(executable.sources)
         if requests := sharded.requests:
             for leaf in own:
                 requests.averaging.watch(binding.parameters[leaf])

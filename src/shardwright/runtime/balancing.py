@@ -51,7 +51,9 @@ class Balancer:
         pool = max(count for count in range(1, most + 1) if size % count == 0)
         self._mesh = Mesh(pools=size // pool, pool=pool)
         self._link = Prices(self._cluster, self._mesh).link((1,), True)
-        self._is_possible = pool > 1 and sharded.packs_tokens and sharded.model_group.size == 1
+        self._is_possible = (
+            pool > 1 and sharded.packs_tokens and sharded.model_group.size == 1 and not sharded.summary.staging
+        )
         self._replicas, self._in_vain = Replicas(sharded.parameters), 0
 
     def arrange(self, entry: Capturing, call: Call, facts: dict[str, int], fix: str) -> Arranged:

@@ -1,7 +1,7 @@
-"""Runs one stage's actions and messages for one call, under any schedule."""
+"""Runs one stage's actions and messages, under any schedule."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +20,34 @@ from shardwright.pipeline.schedules import SENDS_IN_FLIGHT, Action, Kinds, Messa
 from shardwright.runtime.stage import Stage
 
 
+def execute(calls: Sequence["Interpreter"], kinds: Kinds, keep: bool = True, join: bool = True) -> None:
+    """The calls' micro-batches, one call's after another's, in one schedule.
+
+    Without `keep` a forward saves nothing, and without `join` its results have been had before.
+    """
+    owners = [(call, own) for call in calls for own in range(call.stage.pieces.staging.micro_batches)]
+    sending = deque[Arriving]()
+    for item in calls[0].stage.schedule(kinds, len(owners)):
+        action = item.source if isinstance(item, Message) else item
+        call, own = owners[action.micro_batch]
+        if isinstance(item, Message):
+            sending += call.post(Message(action._replace(micro_batch=own), item.chunk))
+            while len(sending) > SENDS_IN_FLIGHT:
+                sending.popleft().wait()
+        else:
+            call.act(action._replace(micro_batch=own), keep, join)
+    for send in sending:
+        send.wait()
+
+
 class Interpreter:
-    def __init__(self, stage: Stage, seed: Seed, given: Mapping[Value, Tensor]) -> None:
-        """`given` has the graph's sources, with the weights as chunks use them."""
-        self._stage, self._pieces, self._seed, self._given = stage, stage.pieces, seed, given
-        self.joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
-        self.sums: dict[Value, Sum] = {}  # of the weights' and the inputs' gradients
+    """For one call."""
+
+    def __init__(self, stage: Stage, seed: Seed, given: Mapping[Value, Tensor], sums: dict[int, Sum]) -> None:
+        """`given` has the graph's sources, with the weights as chunks use them. Calls may share their `sums`."""
+        self.stage, self._pieces, self._seed, self._given = stage, stage.pieces, seed, given
+        self._joined: dict[Value, Tensor] = {}  # for the tail, from this stage's chunks
+        self.sums = sums  # of the sources' gradients, by their places
         self._terms: dict[Value, list[Tensor]] = {}  # a running sum, or the deferred rows of each micro-batch
         self._saved: dict[tuple[int, int], dict[Value, Any]] = {}
         self._delayed: dict[tuple[int, int], Callable[[], object]] = {}
@@ -33,23 +55,17 @@ class Interpreter:
         self._reached: Mapping[Value, set[int]] = {}
         self._seeds: Mapping[Value, Tensor] = {}
 
-    def execute(self, kinds: Kinds, keep: bool = True, join: bool = True) -> None:
-        """Without `keep` a forward saves nothing, and without `join` its results have been had before."""
-        sending = deque[Arriving]()
-        for item in self._stage.schedule(kinds):
-            if isinstance(item, Message):
-                sending += self._post(item)
-                while len(sending) > SENDS_IN_FLIGHT:
-                    sending.popleft().wait()
-            elif item.kind == "forward":
-                self._forward(item, keep, join)
-            elif item.kind == "backward":
-                self._backward(item)
-            else:
-                self._delayed.pop(item[1:], lambda: None)()
-        for send in sending:
-            send.wait()
-        self.joined |= {value: self._together(value, self._terms.pop(value)) for value in list(self._terms)}
+    def act(self, action: Action, keep: bool, join: bool) -> None:
+        if action.kind == "forward":
+            self._forward(action, keep, join)
+        elif action.kind == "backward":
+            self._backward(action)
+        else:
+            self._delayed.pop(action[1:], lambda: None)()
+
+    def take_joined(self) -> dict[Value, Tensor]:
+        joined, self._joined = self._joined, {}
+        return joined | {value: self._together(value, self._terms.pop(value)) for value in list(self._terms)}
 
     def aim(self, reached: Mapping[Value, set[int]], seeds: Mapping[Value, Tensor]) -> None:
         """Before a backward. `seeds` has the gradients of what is joined for the tail."""
@@ -64,13 +80,13 @@ class Interpreter:
     def take(self, value: Value) -> Tensor:
         """The finished sum, rounded to the type of its source."""
         total = self.total(value)
-        del self.sums[value]
+        del self.sums[self.stage.places[value]]
         return total.to(as_stored(value).dtype)
 
     def _sum(self, value: Value) -> Sum:
-        if value not in self.sums:
-            self.sums[value] = Sum(self._stage.new(value, None, self._pieces.as_summed(value).dtype))
-        return self.sums[value]
+        if (place := self.stage.places[value]) not in self.sums:
+            self.sums[place] = Sum(self.stage.new(value, None, self._pieces.as_summed(value).dtype))
+        return self.sums[place]
 
     def _contents(self, message: Message) -> list[Value]:
         (kind, chunk, _), other = message
@@ -78,8 +94,8 @@ class Interpreter:
             return list(self._pieces.links[chunk, other])
         return [value for value in self._pieces.links[other, chunk] if chunk in self._reached.get(value, ())]
 
-    def _post(self, message: Message) -> list[Arriving]:
-        stage, stages = self._stage, self._pieces.staging.stages
+    def post(self, message: Message) -> list[Arriving]:
+        stage, stages = self.stage, self._pieces.staging.stages
         if message.chunk % stages != stage.peers.index:
             tensors: list[Any] = self._mail.pop(message)
             return [collectives.send(stage.peers, x, message.chunk % stages) for x in tensors]
@@ -89,7 +105,7 @@ class Interpreter:
 
     def _collect(self, action: Action) -> list[tuple[Value, Tensor]]:
         """What other chunks have sent for this action."""
-        others = self._stage.neighbours(action.chunk, later=action.kind == "backward")
+        others = self.stage.neighbours(action.chunk, later=action.kind == "backward")
         messages = [Message(action._replace(chunk=other), action.chunk) for other in others]
         return [
             (value, x if isinstance(x, Tensor) else x.wait())
@@ -98,11 +114,11 @@ class Interpreter:
         ]
 
     def _hand_on(self, action: Action, tensors: Mapping[Value, Tensor]) -> None:
-        for other in self._stage.neighbours(action.chunk, later=action.kind == "forward"):
+        for other in self.stage.neighbours(action.chunk, later=action.kind == "forward"):
             self._mail[Message(action, other)] = [tensors[value] for value in self._contents(Message(action, other))]
 
     def _forward(self, action: Action, keep: bool, join: bool) -> None:
-        stage, (_, chunk, micro_batch) = self._stage, action
+        stage, (_, chunk, micro_batch) = self.stage, action
         piece, program = stage.chunks[chunk], stage.program(chunk, micro_batch)
         arrived = dict(self._collect(action))
         given = [arrived[v] if v in arrived else self._source(v, micro_batch) for v in piece.sources]
@@ -117,7 +133,7 @@ class Interpreter:
     def _source(self, value: Value, micro_batch: int) -> Tensor:
         """An input that needs a gradient is cut here. A chunk cuts the others by itself."""
         if value.node and isinstance((layout := self._pieces.layout(value))[0], Split):
-            return self._stage.cut(value, layout, self._given[value], micro_batch)
+            return self.stage.cut(value, layout, self._given[value], micro_batch)
         return self._given[value]
 
     def _join(self, value: Value, x: Tensor, micro_batch: int) -> None:
@@ -130,13 +146,13 @@ class Interpreter:
             self._terms.setdefault(value, []).append(x)
         elif isinstance(layout[0], Split):
             if not micro_batch:
-                self.joined[value] = self._stage.new(value, None, layout=layout)
-            self._stage.put(value, self.joined[value], x, micro_batch)
+                self._joined[value] = self.stage.new(value, None, layout=layout)
+            self.stage.put(value, self._joined[value], x, micro_batch)
         elif not micro_batch:  # a chunk's result may show a source's memory
-            self.joined[value] = x if isinstance(x, Deferred) else x.clone(memory_format=torch.contiguous_format)
+            self._joined[value] = x if isinstance(x, Deferred) else x.clone(memory_format=torch.contiguous_format)
 
     def _together(self, value: Value, terms: list[Tensor]) -> Tensor:
-        stage, layout = self._stage, self._pieces.joining(value)
+        stage, layout = self.stage, self._pieces.joining(value)
         if layout[0] == PARTIAL:
             return terms[0].to(value.dtype)
 
@@ -152,12 +168,12 @@ class Interpreter:
         if (grad := self._seeds.get(value)) is None:
             return None
         if isinstance((layout := self._pieces.joining(value))[0], Split):
-            return self._stage.cut(value, layout, grad, micro_batch)
+            return self.stage.cut(value, layout, grad, micro_batch)
         # Of a value that all micro-batches make alike, only the first's was used.
         return grad if layout[0] == PARTIAL or not micro_batch else torch.zeros_like(grad)
 
     def _backward(self, action: Action) -> None:
-        stage, (_, chunk, micro_batch) = self._stage, action
+        stage, (_, chunk, micro_batch) = self.stage, action
         piece, program, terms = stage.chunks[chunk], stage.program(chunk, micro_batch), dict[Value, Tensor]()
         for value, x in self._collect(action):
             terms[value] = terms[value] + x if value in terms else x

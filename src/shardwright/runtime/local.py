@@ -1,10 +1,12 @@
 """`batch="local"`: each rank's call is its own, and a parameter's gradient is the mean over the ranks.
 
-The ranks of a model-parallel group divide a call between them, and serve their members' calls in turn. Only weights and
-their gradients pass between groups. If the groups' programs wouldn't pass those in one order, all run plain Python.
+The ranks of a model-parallel group divide each of their members' calls between them. With stages, those are the
+micro-batches of one schedule. Only weights and their gradients pass between groups. If the groups' programs wouldn't
+pass those in one order, all run plain Python.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +17,7 @@ from shardwright import torch_private
 from shardwright.capture import Call
 from shardwright.capture.gradients import TAKES_GRADIENTS
 from shardwright.comm import collectives
+from shardwright.lowering.instructions import Seed
 from shardwright.ops.travel import Journey
 from shardwright.ranks.agreement import BACKWARD
 from shardwright.ranks.world import World
@@ -23,6 +26,7 @@ from shardwright.runtime.balancing import Balancer, Capturing
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.captures import Known
 from shardwright.runtime.model import ShardedModel
+from shardwright.runtime.pipeline import Arguments, Joint, Pipeline
 from shardwright.runtime.replay import Caller, Replay
 from shardwright.runtime.requests import OnRequest
 from shardwright.runtime.wrapping import Wrapping
@@ -92,7 +96,7 @@ class LocalCalls:
         binding = entry.binding_for(call) if self._model_group.size == 1 and not call.obstacle() else None
         if not binding or not binding.fits:
             return self._sharded.plain.run(call)
-        return self._in_turns(entry, [call], [binding], None)
+        return self._serve(entry, [call], [binding], None)
 
     def while_reading(self, entry: Entry, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Plain Python that has the weights whole. A program would draw other random numbers than it does."""
@@ -103,7 +107,7 @@ class LocalCalls:
                 if binding and binding.fits and binding.is_pure:
                     plain.write_back()
                     weights = [plain.read(name).detach().to(dtype) for name, dtype, _ in binding.gathered]
-                    if (result := same.finish(self._in_turns(entry, [call], [binding], weights or None))) is not None:
+                    if (result := same.finish(self._serve(entry, [call], [binding], weights or None))) is not None:
                         return result
         return forward(*args, **kwargs)
 
@@ -169,7 +173,7 @@ class LocalCalls:
         found = [binding for binding in bindings if binding]
         is_captured, puts_off = len(found) == self._model_group.size, is_new and sharded.accumulation.puts_off
         orders = [(binding.order_of_weights, binding.order_of_tokens(None, bool(journey))) for binding in found]
-        order = hash((puts_off, *orders)) % TOO_LARGE if is_captured else 0
+        order = hash((puts_off, _may_join(found), *orders)) % TOO_LARGE if is_captured else 0
         order = order if all(binding.fits for binding in found) else TOO_LARGE
         keys = found[0].gathered if is_captured and self._model_group.size == 1 else []
         has_weights = sharded.accumulation.has_weights(keys)
@@ -187,7 +191,7 @@ class LocalCalls:
         if is_new:
             self._gatherer.averaging.before_call()
         with sharded.accumulation.weights(keys, all_have=bool(least % 2)) as weights:
-            return self._in_turns(entry, calls, found, weights, journey)
+            return self._serve(entry, calls, found, weights, journey)
 
     def _calls_of_group(self, entry: Entry, call: Call) -> list[Call]:
         """Or none, if some can't be captured."""
@@ -209,7 +213,7 @@ class LocalCalls:
             calls.append(call if member == model_group.rank else theirs.with_tensors(given))
         return calls
 
-    def _in_turns(
+    def _serve(
         self,
         entry: Entry,
         calls: list[Call],
@@ -217,18 +221,35 @@ class LocalCalls:
         weights: list[Tensor] | None,
         journey: Journey | None = None,
     ) -> Any:
-        model_group, sharded, turns = self._model_group, self._sharded, []
+        model_group, sharded = self._model_group, self._sharded
         own = {model_group.rank: Replay(entry, calls[model_group.rank], sharded)}
-        runs = [
-            Run(binding, own.get(member), sharded.plain.is_running, journey) for member, binding in enumerate(bindings)
+        inputs = [
+            [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors] + call.token_map
+            for call in calls
         ]
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(model_group, is_random, own=model_group.rank) as seeds:
-            for call, run, seed in zip(calls, runs, seeds, strict=True):
-                inputs = [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors]
-                turns.append(run.start(seed, inputs + call.token_map, weights))
-        outputs = _Own.apply(model_group, self._world.size, list(map(len, turns)), *(x for turn in turns for x in turn))
+            joint = Joint(list(map(_arguments, bindings, seeds, inputs))) if _may_join(bindings) else None
+            runs = [
+                Run(binding, own.get(member), sharded.plain.is_running, journey, (joint, member) if joint else None)
+                for member, binding in enumerate(bindings)
+            ]
+            parts = [run.start(seed, given, weights) for run, seed, given in zip(runs, seeds, inputs, strict=True)]
+        outputs = _Own.apply(model_group, self._world.size, list(map(len, parts)), joint, *itertools.chain(*parts))
         return runs[model_group.rank].result(outputs, calls[model_group.rank].tensors)
+
+
+def _may_join(bindings: Sequence[Binding]) -> bool:
+    """Whether they can be the micro-batches of one schedule."""
+    first, *others = (binding.executable for binding in bindings) if bindings else [None]
+    if not (others and isinstance(first, Pipeline)) or len({binding.order_of_weights for binding in bindings}) > 1:
+        return False
+    return all(isinstance(other, Pipeline) and first.may_join(other) for other in others)
+
+
+def _arguments(binding: Binding, seed: Seed, inputs: list[Tensor]) -> Arguments:
+    assert isinstance(binding.executable, Pipeline)
+    return Arguments(binding.executable, seed, binding.shardings, binding.sources(inputs))
 
 
 def _from(model_group: World, member: int, x: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -237,16 +258,15 @@ def _from(model_group: World, member: int, x: Tensor | None, shape: Sequence[int
 
 
 class _Own(torch.autograd.Function):
-    """Of all turns' outputs, this rank's. Backward gives each turn its owner's gradients, as a share of the mean."""
+    """Of all calls' outputs, this rank's. Backward gives each call its owner's gradients, as a share of the mean."""
 
     @staticmethod
-    def forward(ctx: Any, model_group: World, ranks: int, counts: list[int], *outputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, model_group: World, ranks: int, counts: list[int], joint: Joint | None, *outputs: Tensor
+    ) -> Any:
         owners = [member for member, count in enumerate(counts) for _ in range(count)]
-        ctx.model_group, ctx.ranks, ctx.outputs = (
-            model_group,
-            ranks,
-            [(m, x.shape, x.dtype) for m, x in zip(owners, outputs, strict=True)],
-        )
+        ctx.model_group, ctx.ranks, ctx.joint = model_group, ranks, joint
+        ctx.outputs = [(member, x.shape, x.dtype) for member, x in zip(owners, outputs, strict=True)]
         own = [
             (x.detach(), x.requires_grad)
             for member, x in zip(owners, outputs, strict=True)
@@ -261,15 +281,15 @@ class _Own(torch.autograd.Function):
         model_group, own = ctx.model_group, iter(grads)
         if torch.is_grad_enabled():  # each rank then makes its own call again
             mine = (next(own) if member == model_group.rank else None for member, *_ in ctx.outputs)
-            return None, None, None, *(None if grad is None else grad / ctx.ranks for grad in mine)
-        reached = [
-            flag for flags in model_group.gather([grad is not None for grad in grads], BACKWARD) for flag in flags
-        ]
+            return None, None, None, None, *(None if grad is None else grad / ctx.ranks for grad in mine)
+        reached = model_group.gather(tuple(grad is not None for grad in grads), BACKWARD)
+        if ctx.joint and len(set(reached)) > 1:
+            ctx.joint.disband()
         shares: list[Tensor | None] = []
-        for (member, shape, dtype), is_reached in zip(ctx.outputs, reached, strict=True):
+        for (member, shape, dtype), is_reached in zip(ctx.outputs, itertools.chain(*reached), strict=True):
             grad = next(own) if member == model_group.rank else None
             shares.append(_from(model_group, member, grad, shape, dtype) / ctx.ranks if is_reached else None)
-        return None, None, None, *shares
+        return None, None, None, None, *shares
 
 
 class _Scaled(torch.autograd.Function):

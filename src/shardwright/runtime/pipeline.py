@@ -6,9 +6,8 @@ work is done again from its inputs and its seed, and later calls don't run ahead
 """
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,35 +18,117 @@ from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored
 from shardwright.layout.layout import REPLICATED, Held, Layout, unheld
 from shardwright.layout.reshard import backward_path
-from shardwright.lowering.accumulation import NONE, Taps
+from shardwright.lowering.accumulation import NONE, Sum, Taps
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
 from shardwright.pipeline.pieces import Piece
 from shardwright.pipeline.schedules import BACKWARD, BOTH, FORWARD
 from shardwright.runtime.executable import Executable, Sums, local_part
-from shardwright.runtime.interpreter import Interpreter
+from shardwright.runtime.interpreter import Interpreter, execute
 from shardwright.runtime.stage import Stage
 from shardwright.tensors.shards import Sharding
 
+Grads = Sequence[Tensor | None]
 
-@dataclass
-class Progress:
+
+class Arguments(NamedTuple):
+    """Of a call's forward."""
+
+    pipeline: "Pipeline"
+    seed: Seed
+    shardings: dict[Value, Sharding]
+    tensors: Sequence[Tensor]
+
+
+class Progress(NamedTuple):
     """What a call leaves for its backward."""
 
+    joint: "Joint"
+    place: int  # among the joint's calls
+    pipeline: "Pipeline"
     seed: Seed
     given: dict[Value, Tensor]
     tail: dict[Value, Any]
-    run: Interpreter | None  # until a backward has used it up
-    ahead: Outputs | None  # whose backward has run already
+
+
+class Joint:
+    """Calls whose micro-batches share a schedule, one gathering of the weights and one sum of their gradients.
+
+    The first to be asked for its forward runs all of theirs, and the last to be asked for its backward does.
+    """
+
+    def __init__(self, calls: Sequence[Arguments]) -> None:
+        self._calls, self._count, self._results = calls, len(calls), dict[int, tuple[Any, ...]]()
+        self._runs: list[Interpreter] = []  # until a backward has used them up
+        self._ahead: Outputs | None = None  # whose backward has run already
+        self._waiting: dict[int, tuple[Progress, Grads]] = {}
+
+    def forward(self, place: int) -> tuple[Any, ...]:
+        if self._calls:
+            self._results = dict(enumerate(self._forward()))
+        return self._results.pop(place)
+
+    def _forward(self) -> Iterator[tuple[Any, ...]]:
+        calls, self._calls = self._calls, []
+        first, sums = calls[0].pipeline, dict[int, Sum]()
+        givens = [call.pipeline.local_sources(call) for call in calls]
+        weights = {first.places[value]: x for value, x in first.weights_as_used(calls[0].seed, givens[0]).items()}
+        self._ahead = first.runs_ahead[0] if len({call.pipeline.runs_ahead[0] for call in calls}) == 1 else None
+        keeps, runs = bool(self._ahead or (first.differentiable and first.pieces.keeps)), []
+        for (pipeline, seed, *_), given in zip(calls, givens, strict=True):
+            given |= {pipeline.sources[place]: x for place, x in weights.items()}
+            runs.append(Interpreter(pipeline, seed, given, sums))
+            if self._ahead:
+                runs[-1].aim(pipeline.reaching(self._ahead), pipeline.unit_seeds(self._ahead, seed, given))
+        execute(runs, BOTH if self._ahead else FORWARD, keeps)
+        self._runs = runs * keeps
+        for place, (call, given, run) in enumerate(zip(calls, givens, runs, strict=True)):
+            outputs, tail, watched = call.pipeline.finish(call, given, run.take_joined())
+            yield outputs, {None: Progress(self, place, call.pipeline, call.seed, given, tail)}, watched
+
+    def disband(self) -> None:
+        """From now on each backward runs alone, and so gives its own call's gradients."""
+        if self._count > 1:
+            self._count, self._runs = 1, []
+
+    def defers(self, saved: dict[Any, Progress], grads: Grads) -> bool:
+        """Whether this backward is left to a later call's."""
+        if is_early := len(self._waiting) + 1 < self._count:
+            self._waiting[saved[None].place] = saved[None], grads
+            saved.clear()
+        return is_early
+
+    def backward(self, last: Progress, grads: Grads, stops: Taps, earlier: Sums) -> dict[Value, Tensor]:
+        """Its calls' losses must use the same outputs."""
+        calls = [call for _, call in sorted((self._waiting | {last.place: (last, grads)}).items())]
+        runs, self._runs, self._waiting, outputs = self._runs, [], {}, last.pipeline.reached(grads)
+        is_scaled = outputs == last.pipeline.loss and _are_equal([each[outputs[0]] for _, each in calls])
+        for progress, _ in calls:
+            progress.pipeline.runs_ahead[0] = outputs if is_scaled and progress.pipeline.loss == outputs else None
+        if runs and self._ahead and is_scaled:
+            torch_private.scale_all([total.tensor for total in runs[0].sums.values()], grads[outputs[0]])
+        else:
+            is_kept, sums = bool(runs) and not self._ahead, dict[int, Sum]()
+            runs = runs if is_kept else [Interpreter(each.pipeline, each.seed, each.given, sums) for each, _ in calls]
+            for run, (progress, own) in zip(runs, calls, strict=True):
+                run.aim(progress.pipeline.reaching(outputs), progress.pipeline.seeds(dict(progress.tail), own))
+            execute(runs, BACKWARD if is_kept else BOTH, join=False)
+        run = runs[[progress.place for progress, _ in calls].index(last.place)]
+        return last.pipeline.deliver(run, last.pipeline.reaching(outputs), stops, earlier)
+
+
+def _are_equal(numbers: Sequence[Any]) -> bool:
+    """Several cost a wait for the device."""
+    return len(numbers) == 1 or bool((torch.stack(list(numbers)) == numbers[0]).all())
 
 
 class Pipeline(Stage):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         pieces, masks, loss = self.pieces, self._masks, self.pieces.batching.linear_loss()
-        self._loss = None if loss is None else (loss,)
-        self._runs_ahead = [self._loss]  # which the copies for other sizes share
-        self._reached = functools.cache(lambda outputs: pieces.reached(outputs, masks))
+        self.loss = None if loss is None else (loss,)
+        self.runs_ahead = [self.loss]  # which the copies for other sizes share
+        self.reaching = functools.cache(lambda outputs: pieces.reached(outputs, masks))
         self._tied, self._way = pieces.tied(), functools.cache(self._find_way)
         self.gathered: list[tuple[Value, Layout]] = []  # none are kept from call to call
 
@@ -59,17 +140,17 @@ class Pipeline(Stage):
         stage = Held(self.pieces.joined[value] % self.peers.size)
         return tuple(stage if axis == self._axis else x for axis, x in enumerate(self.pieces.joining(value)[1:]))
 
-    def reached(self, grads: Sequence[Tensor | None]) -> Outputs:
+    def reached(self, grads: Grads) -> Outputs:
         return tuple(index for index in self.differentiable if grads[index] is not None)
 
     def order_of_weights(self, model_group: set[str], outputs: Outputs | None = None) -> tuple[list[Value], Any]:
         """The weights that move, and the layouts from which each stage's transfers follow."""
-        reached = None if outputs is None else self._reached(outputs)
+        reached = None if outputs is None else self.reaching(outputs)
         moved = [value for value in self.pieces.weights if reached is None or value in reached]
         return moved, [self.pieces.layout(value)[1:] for value in moved]
 
     def ways(self, outputs: Outputs) -> dict[Value, list[Layout]]:
-        reached = self._reached(outputs)
+        reached = self.reaching(outputs)
         return {value: self._way(value) for value in self.pieces.weights if value in reached}
 
     def _find_way(self, value: Value) -> list[Layout]:
@@ -78,32 +159,50 @@ class Pipeline(Stage):
         held_by = {} if home is None else {self._axis: Held(home)}
         return [tuple(held_by.get(axis, x) for axis, x in enumerate(layout)) for layout in way]
 
+    def may_join(self, other: "Pipeline") -> bool:
+        """Given that they use the same weights in the same layouts. An input's gradient can't wait for other calls."""
+        has_inputs = any(x.requires_grad for each in (self, other) for x in each.graph.inputs.values())
+        mine, theirs = ((each.links, each.differentiable, len(each.pieces.weights)) for each in (self, other))
+        return not has_inputs and mine == theirs
+
     def forward(
         self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor], weights: object = None
     ) -> tuple[Any, ...]:
-        graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, tensors, strict=True))
-        given = {value: local_part(x, shardings.get(value), self.device) for value, x in callers.items()}
-        # A second run reads inputs and buffers again, which their owners may change meanwhile.
-        given |= {value: torch_private.snapshot(given[value]) for value in graph.buffers.values()}
-        given |= {value: given[value].clone() for value in graph.inputs.values()}
-        given |= self._run("prologue", self._prologue, seed, given)[0]
-        given |= dict(self._exchange([(v, given[v], pieces.as_used(v).dtype, a, b) for v, a, b in self._tied]))
+        return Joint([Arguments(self, seed, shardings, tensors)]).forward(0)
 
-        run, (ahead,) = Interpreter(self, seed, given), self._runs_ahead
-        keeps = bool(self.differentiable) and pieces.keeps
-        if ahead:
-            zeros = {v: self.new(v, None, layout=pieces.joining(v)).zero_() for v in self._shared()}
-            one = torch.ones((), dtype=graph.outputs[ahead[0]].dtype, device=self.device)
-            grads = [one if index in ahead else None for index in range(len(graph.outputs))]
-            run.aim(self._reached(ahead), self._seeds(self._run("tail", self._tail, seed, given | zeros)[1], grads))
-        run.execute(BOTH if ahead else FORWARD, keep=bool(ahead) or keeps)
+    def backward(
+        self, saved: dict[Any, Progress], grads: Grads, stops: Taps = NONE, sums: Sums = NONE
+    ) -> dict[Value, Tensor]:
+        return (progress := saved.pop(None)).joint.backward(progress, grads, stops, sums)
 
-        joined, run.joined = run.joined, {}
+    def local_sources(self, call: Arguments) -> dict[Value, Tensor]:
+        """A second run reads inputs and buffers again, which their owners may change meanwhile."""
+        pairs = zip(self.sources, call.tensors, strict=True)
+        given = {value: local_part(x, call.shardings.get(value), self.device) for value, x in pairs}
+        given |= {value: torch_private.snapshot(given[value]) for value in self.graph.buffers.values()}
+        return given | {value: given[value].clone() for value in self.graph.inputs.values()}
+
+    def weights_as_used(self, seed: Seed, given: dict[Value, Tensor]) -> dict[Value, Tensor]:
+        """Those that aren't used as they are stored."""
+        made = self._run("prologue", self._prologue, seed, given)[0]
+        parcels = [(v, made.get(v, given[v]), self.pieces.as_used(v).dtype, a, b) for v, a, b in self._tied]
+        return made | dict(self._exchange(parcels))
+
+    def unit_seeds(self, loss: Outputs, seed: Seed, given: dict[Value, Tensor]) -> dict[Value, Tensor]:
+        """For a gradient of 1, before the tail's operands are known."""
+        zeros = {v: self.new(v, None, layout=self.pieces.joining(v)).zero_() for v in self._shared()}
+        one = torch.ones((), dtype=self.graph.outputs[loss[0]].dtype, device=self.device)
+        grads = [one if index in loss else None for index in range(len(self.graph.outputs))]
+        return self.seeds(self._run("tail", self._tail, seed, given | zeros)[1], grads)
+
+    def finish(self, call: Arguments, given: dict[Value, Tensor], joined: dict[Value, Tensor]) -> tuple[Any, ...]:
+        """Runs the tail. Gives the outputs, what the tail has saved, and the tensors that must not change."""
+        graph, pieces, callers = self.graph, self.pieces, dict(zip(self.sources, call.tensors, strict=True))
         for value in self._shared():
             own = joined[value] if value in joined else self.new(value, None, layout=pieces.joining(value))
             maker = pieces.joined[value] % self.peers.size
             joined[value] = collectives.broadcast(self.peers, own, own.shape, maker).wait()
-        results, saved = self._run("tail", self._tail, seed, given | joined)
+        results, saved = self._run("tail", self._tail, call.seed, given | joined)
         for value, update in zip(graph.updated(), graph.updates.values(), strict=True):
             callers[value].copy_(results[update])
         results |= {
@@ -111,32 +210,12 @@ class Pipeline(Stage):
             for value in graph.outputs
             if value in pieces.joined
         }
-        progress = Progress(seed, given, saved, run if ahead or keeps else None, ahead)
         read = {value for _, sources in pieces.contents for value in sources if value in pieces.weights}
         watched = [
             *(x for value, x in callers.items() if value in read),
             *(x for x in saved.values() if isinstance(x, Tensor)),
         ]
-        return [results[value] for value in graph.outputs], {None: progress}, watched
-
-    def backward(
-        self,
-        saved: dict[Any, Progress],
-        grads: Sequence[Tensor | None],
-        stops: Taps = NONE,
-        sums: Sums = NONE,
-    ) -> dict[Value, Tensor]:
-        progress, outputs = saved.pop(None), self.reached(grads)
-        run, progress.run, reached = progress.run, None, self._reached(outputs)
-        self._runs_ahead[0] = self._loss if outputs == self._loss else None
-        if run and progress.ahead == outputs:
-            torch_private.scale_all([total.tensor for total in run.sums.values()], grads[outputs[0]])
-        else:
-            is_kept = run is not None and not progress.ahead
-            run = run if run and is_kept else Interpreter(self, progress.seed, progress.given)
-            run.aim(reached, self._seeds(dict(progress.tail), grads))
-            run.execute(BACKWARD if is_kept else BOTH, join=False)
-        return self._deliver(run, reached, stops, sums)
+        return [results[value] for value in graph.outputs], saved, watched
 
     def _shared(self) -> list[Value]:
         return [value for value in self._tail.sources if value in self.pieces.joined]
@@ -160,7 +239,7 @@ class Pipeline(Stage):
         found = program.backward(saved, [grads.pop(value, None) for value in piece.results], own_stops, own_sums)
         return {wholes[value]: grad for value, grad in found.items()}
 
-    def _seeds(self, saved: dict[Value, Any], grads: Sequence[Tensor | None]) -> dict[Value, Tensor]:
+    def seeds(self, saved: dict[Value, Any], grads: Grads) -> dict[Value, Tensor]:
         given = {
             v: grad for v, grad in zip(self.graph.outputs, grads, strict=True) if grad is not None and v.requires_grad
         }
@@ -178,7 +257,7 @@ class Pipeline(Stage):
         done = [(value, target, transfer.wait()) for value, target, transfer in arriving]
         return [(value, x) for value, target, x in done if target == self.stage]
 
-    def _deliver(
+    def deliver(
         self, run: Interpreter, reached: dict[Value, set[int]], stops: Taps, earlier: Sums
     ) -> dict[Value, Tensor]:
         """From the stages' sums to each source's gradient, as it is stored."""

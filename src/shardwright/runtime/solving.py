@@ -81,5 +81,5 @@ def _received(sent: Sent, prepared: Prepared, request: Request) -> Solution:
         for node, (name, choices, operands, results) in zip(prepared.planned, sent.strategies, strict=True)
     }
     rows = {node: cut for node, cut in zip(prepared.planned, sent.rows, strict=True) if cut}
-    prices = Prices(request.cluster, sent.mesh)
-    return Solution(prepared.graph, prices, strategies, sent.policy, sent.staging, rows)
+    prices, calls = Prices(request.cluster, sent.mesh), request.calls(prepared.graph, sent.mesh)
+    return Solution(prepared.graph, prices, strategies, sent.policy, sent.staging, rows, calls=calls)

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -22,6 +23,8 @@ from shardwright.rules.strategy import Groups
 from shardwright.runtime.chunks import Chunk
 from shardwright.runtime.executable import Executable
 from shardwright.symbols import Number, Symbols, with_numbers
+
+KEPT_SCHEDULES = 16
 
 
 class Stage:
@@ -68,8 +71,11 @@ class Stage:
         self._programs["tail"] = Executable(lowered(self._tail, aliases=False), device, None, symbols)
         self.numbers = self._programs["tail"].numbers
         self._masks = pieces.gradient_masks(jobs[0], rank, within)
-        self._links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
-        self.schedule = functools.cache(lambda kinds: with_messages(staging, self.stage, kinds, self._links))
+        self.links = links = [link for link in sorted(pieces.links) if link[1] != pieces.tail]
+        self.places, stage = {value: place for place, value in enumerate(self.sources)}, self.stage
+        self.schedule = functools.lru_cache(KEPT_SCHEDULES)(
+            lambda kinds, total: with_messages(replace(staging, micro_batches=total), stage, kinds, links)
+        )
 
     def at(self, values: Sequence[Number]) -> Self:
         sized = copy.copy(self)
@@ -78,7 +84,7 @@ class Stage:
         return sized
 
     def neighbours(self, chunk: int, later: bool) -> list[int]:
-        return [link[later] for link in self._links if link[not later] == chunk]
+        return [link[later] for link in self.links if link[not later] == chunk]
 
     def program(self, chunk: int, micro_batch: int) -> Chunk:
         return self._programs[chunk, self._like[micro_batch]]

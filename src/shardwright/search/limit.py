@@ -58,9 +58,8 @@ def solution_of(estimate: Estimate) -> Solution:
     # The user's limit must hold for any loop. Plain Python's forecast has all gradients in any case.
     accumulates = bool(problem.request.memory) and not problem.graph.plain
     rows = problem.propagation.row_cuts(strategies) if estimate.staging else {}
-    return Solution(
-        problem.graph, problem.prices, strategies, estimate.policy, estimate.staging, rows, accumulates=accumulates
-    )
+    decided = strategies, estimate.policy, estimate.staging, rows
+    return Solution(problem.graph, problem.prices, *decided, calls=problem.calls, accumulates=accumulates)
 
 
 def lower(estimate: Estimate) -> Outcome:

@@ -63,6 +63,16 @@ def usual_recipes(meshes: list[Mesh], has_experts: bool) -> Iterator[Narrowed]:
                 yield {name: axes for name, axes in ((style, (*outer, *shared)), (within, (inner,))) if axes}, mesh
 
 
+def model_groups(meshes: list[Mesh]) -> Iterator[Narrowed]:
+    """For ranks with calls of their own: groups that divide each, and shard the weights among themselves."""
+    for mesh in (mesh for mesh in meshes if mesh.size > 1):
+        *outer, inner = mesh.names
+        replicas: Recipe = {"data": tuple(outer)} if outer else {}
+        yield {**replicas, "tensor": (inner,)}, mesh
+        for style in ("ulysses", "ring"):
+            yield {**replicas, "fsdp": (inner,), style: (inner,)}, mesh
+
+
 def pipelines(request: Request, rows: int, blocks: int, has_experts: bool) -> Iterator[Narrowed]:
     """Stages outermost, as they send the least. Within a host, the search or the experts have the innermost axis."""
     ranks, host = request.cluster.size, request.cluster.devices_per_host

@@ -25,7 +25,7 @@ class Priced(NamedTuple):
 
     costs: Table  # by part and kind
     operators: Table
-    outputs: Table  # the bytes of those beside the loss, which outlive their micro-batch
+    outputs: Table  # the bytes of those that outlive their micro-batch
     replicas: int  # the ranks that share a micro-batch's rows
 
 
@@ -60,7 +60,8 @@ class Parts:
         for node, variable in problem.folding.variables.items():
             costs[self._numbers[node]] += columns[variable]
             operators[self._numbers[node]] += node.op not in (parameter, fork) and columns[variable][Cost.COMPUTE] > 0
-        for node in propagation.prepared.beside_loss & strategies.keys():
+        whole = propagation.prepared.whole if problem.calls > 1 else set()  # which pile up, call by call
+        for node in (propagation.prepared.beside_loss | whole) & strategies.keys():
             value, layout = held_for(node.result, strategies) or (node.result, strategies[node].results[0])
             outputs[self._numbers[node]] += value.bytes * largest_share(layout, problem.mesh)
         for kind in Cost:  # what the edges add goes with the weights, or the work, or the blocks

@@ -49,7 +49,7 @@ class Cost(enum.IntEnum):
 class Problem:
     def __init__(self, folding: Folding, request: Request, mesh: Mesh) -> None:
         self.folding, self.propagation, self.request, self.mesh = folding, folding.propagation, request, mesh
-        self.graph = self.propagation.graph
+        self.graph, self.calls = self.propagation.graph, request.calls(self.propagation.graph, mesh)
         self.prices = Prices(request.cluster, mesh, self.graph.density)
         self.candidates = Candidates(self.propagation, request, mesh)
         self._groups = unconnected_groups(mesh, coordinates(mesh, 0))

@@ -1,6 +1,7 @@
 """The user's options, checked."""
 
 import itertools
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from shardwright.cost.cluster import Cluster
 from shardwright.cost.units import parse_bytes
 from shardwright.errors import ShardwrightError, did_you_mean
+from shardwright.graph.model import Graph
 from shardwright.layout.layout import Layout, Shape
 from shardwright.layout.mesh import Mesh
 from shardwright.limits import MAX_MICRO_BATCHES, check_limit
@@ -86,6 +88,11 @@ class Request:
         dividing = {axis for style, axes in self.recipe.items() if style not in apart for axis in axes}
         dividing |= set(self.named_axes()) - {axis for style in apart for axis in self.recipe.get(style, ())}
         return tuple(axis for axis, name in enumerate(mesh.names) if name in dividing or name == self.stages_axis())
+
+    def calls(self, graph: Graph, mesh: Mesh) -> int:
+        """That one step of a program serves."""
+        axes = self.model_parallel_axes(mesh) if graph.is_local and not graph.plain else ()
+        return math.prod(mesh.shape[axis] for axis in axes)
 
     def named_axes(self) -> Axes:
         in_pins = (axis for pin in self.pins.values() for axes in pin for axis in axes)

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +24,14 @@ from shardwright.search.candidates import check_decisions
 from shardwright.search.folding import Folding
 from shardwright.search.forks import Prepared
 from shardwright.search.limit import Outcome, Trial, exactly, lower, ranked, solution_of, too_large, tried, within_limit
-from shardwright.search.meshes import candidate_meshes, for_own_calls, pipelines, three_axes, usual_recipes
+from shardwright.search.meshes import (
+    candidate_meshes,
+    for_own_calls,
+    model_groups,
+    pipelines,
+    three_axes,
+    usual_recipes,
+)
 from shardwright.search.offloading import beyond_the_device
 from shardwright.search.problem import Cost, Problem
 from shardwright.search.progress import progress, stage
@@ -45,6 +53,7 @@ GROWTH = (
     2  # times its saved activations, by which a peak is taken to grow with the batch, as it has their gradients too
 )
 WORTH_STAGING = 0.95  # of the best plan without, as a pipeline is the more sensitive to uneven and small batches
+WORTH_GROUPS = 0.9  # of the best plan on which ranks stay apart, and so can do all that they can under DDP
 TIE = 0.002  # of a step's time
 Contender = tuple[Trial, list[Tradeoffs]]  # with the spaces that it is the best of
 TOO_LARGE = "This batch is predicted to need {:,} bytes a device, and the limit is {:,}. {}, or allow that much memory."
@@ -76,21 +85,14 @@ def search(prepared: Prepared, request: Request) -> Outcome:
         stage(f"Pricing {mesh} with {recipe}")
         return _space(Problem(problems[0].folding, replace(request, recipe=recipe), mesh), blocks)
 
-    is_open = (
-        request.search
-        and not request.recipe
-        and not request.pins
-        and bool(prepared.graph.outputs)
-        and not prepared.graph.is_local
-    )
+    is_free = request.search and not request.recipe and not request.pins and bool(prepared.graph.outputs)
+    is_open, has_experts = is_free and not prepared.graph.is_local, problems[0].propagation.has_experts
     if is_open and not request.mesh:
         wider = (narrowed(*pair) for pair in three_axes(request, prepared.graph.rows()))
         spaces += [space for space in wider if space.problem.solver.is_exact]
     contenders, recipes = [(within_limit(spaces, request.limit), spaces)], []
     # Tables only estimate what the schedule will hide, so a recipe that might do better is scheduled too.
-    pairs = (
-        usual_recipes([problem.mesh for problem in problems], problems[0].propagation.has_experts) if is_open else ()
-    )
+    pairs = usual_recipes([problem.mesh for problem in problems], has_experts) if is_open else ()
     for pair in itertools.islice(pairs, RECIPE_VARIABLES // max(len(problems[0].sizes), 1)):
         recipe, best = narrowed(*pair), ranked((trial for trial, _ in contenders), request.limit)[0]
         recipes += [recipe] * (best.peak > request.limit)
@@ -105,8 +107,11 @@ def search(prepared: Prepared, request: Request) -> Outcome:
                 contenders, [space for space in micro_batched if space.has_rows_to_cut()], request.limit
             )
         if is_open and not request.mesh:
-            pairs = pipelines(request, prepared.graph.rows(), len(blocks), problems[0].propagation.has_experts)
+            pairs = pipelines(request, prepared.graph.rows(), len(blocks), has_experts)
             contenders = _challenged(contenders, [narrowed(*pair) for pair in pairs], request.limit, WORTH_STAGING)
+    best = ranked((trial for trial, _ in contenders), request.limit)[0]
+    if is_free and not is_open and not prepared.graph.plain and _is_short_of_memory(best, request):
+        contenders = _challenged(contenders, list(_groups(problems[0], blocks)), request.limit, WORTH_GROUPS)
     winner = _settled(contenders, request.limit)
     # Plain Python may checkpoint itself or take another branch, so its forecast refuses only under the user's limit.
     is_doubtful, shortage = bool(prepared.graph.plain and not request.memory), ""
@@ -120,6 +125,8 @@ def search(prepared: Prepared, request: Request) -> Outcome:
     if is_refused(winner):
         raise too_large(winner, request, shortage)
     _warn_if_over(winner.peak, request.limit)
+    if winner.solution.calls > 1:  # whose groups its own request names
+        return winner
     # Whatever found it, the plan is explained against all that the user's own request allows.
     return winner._replace(problem=next((p for p in problems if p.mesh == winner.problem.mesh), winner.problem))
 
@@ -191,6 +198,20 @@ def _strictly(estimate: Estimate, solution: Solution, peak: int, growing: float,
     return Forecast(math.sqrt(1 + (limit - peak) / max(min(growing or math.inf, peak - resting), 1)), working)
 
 
+def _groups(apart: Problem, blocks: list[str]) -> Iterator[Tradeoffs]:
+    """Ranks that divide each other's calls, as micro-batches, hold only a share of the activations."""
+    request, rows, has_experts = apart.request, apart.graph.rows(), apart.propagation.has_experts
+    if request.micro_batches == 1 or any(value.requires_grad for value in apart.graph.inputs.values()):
+        return
+    meshes, everyones = candidate_meshes(request, request.cluster.size), rows * request.cluster.size
+    staged = () if request.mesh else pipelines(request, everyones, len(blocks), has_experts)
+    for recipe, mesh in (*model_groups(meshes), *staged):
+        stage(f"Pricing {mesh} with {recipe}")
+        problem = Problem(apart.folding, replace(request, recipe=recipe), mesh)
+        if not _unused_axes(problem):
+            yield Staged(problem, blocks)
+
+
 def _space(problem: Problem, blocks: list[str]) -> Tradeoffs:
     return (Staged if problem.request.is_staged else Tradeoffs)(problem, blocks)
 
@@ -202,7 +223,12 @@ def _is_short_of_memory(best: Trial, request: Request) -> bool:
 def _staging_might_pay(best: Trial, request: Request) -> bool:
     """Stages and micro-batches do no less arithmetic. They can only spare waiting, recomputing and memory."""
     problem = best.estimate.problem
-    if not request.search or request.micro_batches == 1 or request.stages_axis() or problem.graph.rows() < 2:
+    if (
+        not request.search
+        or request.micro_batches == 1
+        or request.stages_axis()
+        or problem.graph.rows() * problem.calls < 2
+    ):
         return False
     arithmetic = problem.totals(best.estimate.chosen)[Cost.COMPUTE]
     is_repeated = any(not any(isinstance(c, Cut) for c in s.choices) for s in _products(best)) and problem.mesh.size > 1
@@ -282,12 +308,17 @@ def build_problems(prepared: Prepared, request: Request) -> list[Problem]:
 
 
 def _check_recipe(problem: Problem) -> None:
-    for axis, use in enumerate(problem.candidates.uses):
-        if use.name and problem.mesh.shape[axis] > 1 and axis not in problem.candidates.honoured:
-            raise ShardwrightError(
-                f"The recipe's {use.name!r} finds nothing to split on {problem.mesh.names[axis]!r}: it needs "
-                f"{use.needs}. Change the example inputs or the style, or leave the axis to the search."
-            )
+    for axis in _unused_axes(problem):
+        use = problem.candidates.uses[axis]
+        raise ShardwrightError(
+            f"The recipe's {use.name!r} finds nothing to split on {problem.mesh.names[axis]!r}: it needs "
+            f"{use.needs}. Change the example inputs or the style, or leave the axis to the search."
+        )
+
+
+def _unused_axes(problem: Problem) -> list[int]:
+    named = (axis for axis, use in enumerate(problem.candidates.uses) if use.name and problem.mesh.shape[axis] > 1)
+    return [axis for axis in named if axis not in problem.candidates.honoured]
 
 
 def _blocks(prepared: Prepared, request: Request) -> list[str]:

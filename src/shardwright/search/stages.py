@@ -50,6 +50,8 @@ class Offer(NamedTuple):
 
 
 class Staged(Tradeoffs):
+    _held_calls = 1
+
     def __init__(self, problem: Problem, blocks: list[str]) -> None:
         request, self._rows = problem.request, max(1, problem.graph.rows())
         self._axis, self._parts = request.stages_axis(), Parts(problem.propagation)
@@ -62,17 +64,25 @@ class Staged(Tradeoffs):
             )
         self._priced = functools.cache(lambda chosen: self._parts.priced(problem, chosen, self._found[chosen]))
         self._offers = functools.cache(lambda chosen, regather: list(self._offer(self._priced(chosen), regather)))
-        self._cuttings = functools.cache(self._cut)
-        self._in_flight = min(self._stages, request.micro_batches or self._rows)
-        self._micro_batches = request.micro_batches or min(self._rows, 4 * self._stages)  # as the solver is to assume
+        self._cuttings, self._batching = functools.cache(self._cut), functools.cache(self._micro_batched)
+        self._is_ahead = functools.cache(self._runs_ahead)
+        self._calls = problem.calls
+        self._in_flight = min(self._stages, (request.micro_batches or self._rows) * self._calls)
+        # Of each call, as the solver is to assume.
+        self._micro_batches = request.micro_batches or min(self._rows, -(-4 * self._stages // self._calls))
         super().__init__(problem, blocks)
 
     def _regathers(self) -> tuple[bool, ...]:
-        graph = self.problem.graph
-        return (False,) if graph.is_local else (True,) if graph.plain else (False, True)
+        """Groups of ranks with batches of their own run different numbers of micro-batches, and can't meet in them."""
+        problem, graph = self.problem, self.problem.graph
+        group, uses = problem.request.model_parallel_axes(problem.mesh), problem.candidates.uses
+        apart = (use for axis, use in enumerate(uses) if axis not in group and problem.mesh.shape[axis] > 1)
+        if graph.is_local and (graph.plain or any(use.name != "data" for use in apart)):
+            return (False,)
+        return (True,) if graph.plain else (False, True)
 
     def has_rows_to_cut(self) -> bool:
-        return any(self._counts(self._priced(chosen).replicas)[-1] > 1 for chosen in self._found)
+        return self._calls > 1 or any(self._counts(self._priced(chosen).replicas)[-1] > 1 for chosen in self._found)
 
     def explore(self, limit: float) -> None:
         """The solver weighs one micro-batch, which can't show when the limit is met. So try a few prices of memory."""
@@ -109,22 +119,24 @@ class Staged(Tradeoffs):
         return Estimate(*figures, self.problem, list(chosen), policy, self._gaps[chosen], offer.staging)
 
     @functools.cached_property
-    def _tail(self) -> tuple[str, bool]:
-        """Why the rows can't be cut, and whether backward can run in the call."""
-        problem, graph = self.problem, self.problem.graph
-        for module, reason in graph.plain.items():
-            return f"{module or 'the model'} runs as plain Python, because {reason}", False
-        if self._rows < 2:
-            return "the batch has one row", False
-        strategies = problem.strategies(next(iter(self._found)))
-        batching = MicroBatches(
-            Solution(graph, problem.prices, strategies, rows=problem.propagation.row_cuts(strategies)), 2
-        )
-        return batching.why_unsplit(), batching.linear_loss() is not None
+    def _unsplit(self) -> str:
+        """Why the rows can't be cut."""
+        for module, reason in self.problem.graph.plain.items():
+            return f"{module or 'the model'} runs as plain Python, because {reason}"
+        return "the batch has one row" if self._rows < 2 else self._batching(2).why_unsplit()
+
+    def _micro_batched(self, count: int) -> MicroBatches:
+        problem, strategies = self.problem, self.problem.strategies(next(iter(self._found)))
+        rows = problem.propagation.row_cuts(strategies)
+        return MicroBatches(Solution(problem.graph, problem.prices, strategies, rows=rows, calls=self._calls), count)
+
+    def _runs_ahead(self, count: int) -> bool:
+        """Whether backward can run in the call."""
+        return count * self._calls > 1 and self._batching(count).linear_loss() is not None
 
     def _counts(self, replicas: int) -> list[int]:
         """Of micro-batches. Those that give all replicas the same rows, and a few others in case there are none."""
-        unsplit, _ = self._tail
+        unsplit = self._unsplit
         if self._earlier:
             return [1 if unsplit else possible_count(self._rows, self._earlier.micro_batches)]
         if wanted := self.problem.request.micro_batches:
@@ -138,14 +150,17 @@ class Staged(Tradeoffs):
             return [wanted]
         each = -(-self._rows // replicas)
         wanted_counts = (n for n in range(1, min(each, MOST_MICRO_BATCHES) + 1) if not each % n or n.bit_count() == 1)
-        counts = {possible_count(self._rows, count) for count in wanted_counts if count > 1 or self._stages > 1}
+        counts = {
+            possible_count(self._rows, count) for count in wanted_counts if count * self._stages * self._calls > 1
+        }
         return [1] if unsplit or not counts else sorted(counts)
 
     def _schedules(self, replicas: int) -> Iterator[tuple[int, bool, bool]]:
-        earlier, (_, is_ahead) = self._earlier, self._tail
+        earlier = self._earlier
         for count in self._counts(replicas):
+            is_alone, is_ahead = count * self._calls == 1, self._is_ahead(min(count, 2))
             zero_bubble = [earlier.zero_bubble] if earlier else [False, True][: 1 + (self._stages > 1)]
-            keeps = [earlier.keeps] if earlier else [True] if count == 1 else [False] if is_ahead else [True, False]
+            keeps = [earlier.keeps] if earlier else [True] if is_alone else [False] if is_ahead else [True, False]
             yield from itertools.product([count], zero_bubble, keeps)
 
     def _cut(self) -> list[Chunks]:
@@ -156,7 +171,7 @@ class Staged(Tradeoffs):
         seconds = costs[:, Cost.COMPUTE] + costs[:, Cost.EXPOSED]
         activations = (costs[:, Cost.BLOCK_BYTES] + costs[:, Cost.OTHER_BYTES]) / self._micro_batches
         resting = costs[:, Cost.STATE_BYTES] + outputs
-        sizes = [resting + min(self._micro_batches, stages - stage) * activations for stage in range(stages)]
+        sizes = [resting + min(self._in_flight, stages - stage) * activations for stage in range(stages)]
         each = (n for n in CHUNKS_A_STAGE if n == 1 or 1 < stages <= len(seconds) / n)
         return list(dict.fromkeys(map(self._parts.cut, (*([seconds] * (stages * n) for n in each), sizes))))
 
@@ -172,7 +187,7 @@ class Staged(Tradeoffs):
         return Savings(np.arange(len(counts)) > 0, are_blocks & (places <= np.array(counts)[:, None]))
 
     def _offer(self, priced: Priced, regather: bool) -> Iterator[Offer]:
-        problem, stages, (unsplit, is_ahead) = self.problem, self._stages, self._tail
+        problem, stages, calls = self.problem, self._stages, self._calls
         cost, device, are_blocks = priced.costs.T, problem.prices.device, self._parts.are_blocks
         link = problem.prices.link((problem.mesh.names.index(self._axis),)) if self._axis and stages > 1 else None
         crossing = cost[Cost.BOUNDARY_BYTES].sum() / max(self.blocks, 1)  # from one block to the next
@@ -193,25 +208,22 @@ class Staged(Tradeoffs):
 
             blocks = np.maximum(1, members.astype(float) @ are_blocks)
             gathered = own[Cost.GATHERED_BYTES] * (np.minimum(1, 2 / blocks) if regather else 3)
-            resting = own[Cost.STATE_BYTES] + members @ priced.outputs + gathered
+            resting = own[Cost.STATE_BYTES] + calls * members @ priced.outputs + gathered
             kept = np.where(again, cost[Cost.BOUNDARY_BYTES], cost[Cost.BLOCK_BYTES])
             kept = np.where(selective, cost[Cost.SELECTIVE_BYTES], kept) + cost[Cost.OTHER_BYTES]
             replaying = own[Cost.BLOCK_BYTES] / blocks * (again | selective).any(1, keepdims=True)
             started = _started(stages, len(chunks))[chunk_of]
 
-            for count, zero_bubble, keeps in self._schedules(priced.replicas):
-                rows = -(-self._rows // count)
+            for cuts, zero_bubble, keeps in self._schedules(priced.replicas):
+                rows, count, is_ahead = -(-self._rows // cuts), cuts * calls, self._is_ahead(min(cuts, 2))
                 ragged = count * -(-rows // priced.replicas) / -(-self._rows // priced.replicas)
                 busy = ragged * work * (1 if is_ahead or keeps else 4 / 3) + count * each_micro_batch
                 busy += np.maximum(0.0, count * weights_travel - COVER * busy) if regather else weights_travel
-                idle = (
-                    (stages - 1)
-                    / (each * count)
-                    * (DELAYED_BUBBLE if zero_bubble and is_ahead else 1 - zero_bubble / 3)
-                )
+                bubble = DELAYED_BUBBLE if zero_bubble and is_ahead else 1 - zero_bubble / 3
+                idle = bubble * (stages - 1) / (each * count)
                 seconds = busy.max(1) * (1 + idle + (-count % stages) / count * (each > 1))
                 if link:
-                    hop = link.latency + crossing / count / link.bandwidth
+                    hop = link.latency + crossing / cuts / link.bandwidth
                     seconds = np.maximum(seconds, each * count * hop) + 2 * (len(chunks) - 1) * hop
                     seconds += 2 * each * count * hop * (1 - link.overlap)
                 waiting = DELAYED_BYTES * zero_bubble * (chunk_of % stages) / each
@@ -219,7 +231,7 @@ class Staged(Tradeoffs):
                 # A delayed weight gradient holds its product's input and its result's gradient, whatever is recomputed.
                 held = kept * in_flight + (cost[Cost.BLOCK_BYTES] - kept).clip(0) * np.minimum(count, waiting)
                 sizes = (resting + (held @ members.T + replaying) * rows / self._rows).max(1)
-                staging = Staging(self._axis, stages, chunks, homes, count, zero_bubble, keeps, unsplit)
+                staging = Staging(self._axis, stages, chunks, homes, cuts, zero_bubble, keeps, self._unsplit)
                 yield Offer(staging, savings, seconds, sizes)
 
 

@@ -62,12 +62,13 @@ def can_pack(request: Request, decisions: Mapping[str, Decision], staging: Stagi
     """A list of tokens has no rows to split or to pin, so its attention can only be divided by heads."""
     layers = (decision for label, decision in decisions.items() if f": {op_name(attention)}" in label)
     factors = {(factor or "").partition("[")[0] for decision in layers for factor in decision.factors}
-    return not (staging or request.pins) and factors <= {"", PARTIAL_GRAD, "heads"}
+    return not (request.pins or (staging and staging.micro_batches > 1)) and factors <= {"", PARTIAL_GRAD, "heads"}
 
 
 def summarise(outcome: Outcome, request: Request) -> Summary:
     solution, propagation = outcome.solution, outcome.problem.propagation
     graph, strategies = solution.graph, solution.strategies
+    request = replace(request, recipe=outcome.problem.request.recipe) if solution.calls > 1 else request
     reasons = {node: _why_replicated(node, strategy, request) for node, strategy in strategies.items()}
     staging, simulation = solution.staging, outcome.simulation
     group = request.model_parallel_axes(solution.mesh) if graph.is_local else range(len(solution.mesh.shape))
@@ -76,6 +77,8 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
     decisions = {propagation.labels[node]: decision_of(strategy) for node, strategy in planned}
     packs = can_pack(request, decisions, staging) and not graph.plain
     tokens = [str(Region(graph))] if packs and may_gain(graph) else []
+    together = "as the micro-batches of one schedule" if staging else "one after another"
+    calls = [f"groups of {solution.calls} ranks serve their calls {together}"] * (solution.calls > 1)
 
     def stored(name: str, value: Value) -> Layout:
         if not staging or name not in staging.homes:
@@ -95,7 +98,7 @@ def summarise(outcome: Outcome, request: Request) -> Summary:
         dict(graph.plain),
         tuple(blocks(graph)),
         outcome.gap,
-        (*sorted({strategy.rule.assumes for strategy in strategies.values()} - {""}), *tokens),
+        (*sorted({strategy.rule.assumes for strategy in strategies.values()} - {""}), *tokens, *calls),
         staging,
         tuple(zip(simulation.busy, simulation.peaks, strict=True)) if staging else (),
     )

@@ -45,13 +45,19 @@ class Tradeoffs:
             self.selectives = (precedent.policy.selective,)
             count = len(set(blocks) & set(precedent.policy.recomputed))
             self.order = sorted(blocks, key=lambda block: block not in precedent.policy.recomputed)
-            self.regathers, self.recomputed = (precedent.policy.regather,), range(count, count + 1)
+            self.regathers = (precedent.policy.regather and True in self.regathers,)
+            self.recomputed = range(count, count + 1)
         self._found: dict[tuple[int, ...], Table] = {}
         self._gaps: dict[tuple[int, ...], float] = {}
         self._corner = functools.cache(self._solve_corner)
         self.best = functools.cache(self._best)
         for exposure in (1.0, 0.1):
             self._corner(self.regathers[0], self.recomputed[0], 0.0, exposure)
+
+    @property
+    def _held_calls(self) -> int:
+        """Without a schedule, every call's forward comes before any backward."""
+        return self.problem.calls
 
     def _frugal_bytes(self) -> int:
         """Activations may be kept within these: less than DDP needs, if it could run the model at all."""
@@ -83,7 +89,7 @@ class Tradeoffs:
         totals, (_, selective, recomputed, *_) = self._found[tuple(estimate.chosen)], estimate.policy
         weights = self.time_weights(False, len(recomputed), 0.0, selective)
         weights[[Cost.EXPOSED, Cost.CROWDING]] = 1 - self.problem.request.cluster.link.overlap, 0.0
-        return float(weights @ totals)
+        return self.problem.calls * float(weights @ totals)
 
     def activation_bytes(self, estimate: Estimate) -> float:
         """The part of its memory that grows with the batch."""
@@ -143,6 +149,7 @@ class Tradeoffs:
         weights[Cost.BLOCK_BYTES] = min(1.0, ((blocks - recomputed) * (not selective) + 1) / blocks)
         weights[Cost.SELECTIVE_BYTES] = selective * (blocks - recomputed) / blocks
         weights[Cost.BOUNDARY_BYTES] = 1.0 if selective else recomputed / blocks
+        weights[[*ACTIVATIONS, Cost.GATHERED_BYTES]] *= self._held_calls
         return weights
 
     def _fit(self, chosen: tuple[int, ...], regather: bool, limit: float) -> Estimate:
@@ -159,7 +166,7 @@ class Tradeoffs:
                 break
         count = min(sizes, key=sizes.__getitem__)
         hidden, exposed = (float(self.time_weights(regather, count, share, selective) @ totals) for share in (0.0, 1.0))
-        seconds = exposed - min(0.9 * (exposed - hidden), COVER * totals[Cost.COMPUTE])
+        seconds = self.problem.calls * (exposed - min(0.9 * (exposed - hidden), COVER * totals[Cost.COMPUTE]))
         precedent = self.problem.request.precedent
         policy = precedent.policy if precedent else Policy()
         policy = policy._replace(regather=regather, selective=selective, recomputed=frozenset(self.order[:count]))

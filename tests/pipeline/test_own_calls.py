@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
+from shardwright.ops.deferred import Deferred
 from shardwright.planning.plan import summary_of
 from shardwright.runtime.interpreter import Interpreter
+from tests.integrations.tiny import llama
 from tests.lowering.test_head import Shapes
 from tests.pipeline.small import PIPELINE, batch, deep, staged
 from tests.pipeline.test_numbers import WITH_DATA, WITH_FSDP, WITH_TENSOR
@@ -105,30 +107,50 @@ def test_the_ranks_share_one_ranks_work(ranks, style):
     assert 0.35 < first / (first + second) < 0.65
 
 
+def reading_logits_later(recipe):
+    rank, found = dist.get_rank(), []
+    plain = llama(vocab_size=256, use_cache=False)
+    first = {"input_ids": (ids := torch.arange(40).view(2, 20)[:, : 20 - 3 * rank] + rank), "labels": ids}
+    model = sw.parallelize(copy.deepcopy(plain), kwargs=first, batch="local", recipe=recipe, cluster=compute_bound(2))
+    for each in (model, torch.nn.parallel.DistributedDataParallel(plain)):
+        optimizer = torch.optim.SGD(each.parameters(), 1.0)
+        output = each(**first)
+        (output.loss + rank * output.logits.sin().mean()).backward()
+        output = each(**first)
+        output.loss.backward()
+        optimizer.step()
+        found.append((output.logits.detach() if rank else None, gradients(each.module)))
+        assert each is not model or (type(output.logits) is Deferred and output.logits.shape == (*ids.shape, 256))
+    assert_same(*found, 1e-4)
+
+
+@pytest.mark.parametrize("style", ["tensor", "ulysses", "pipeline"])
+def test_a_rank_makes_its_logits_alone_from_the_weight_as_it_was(ranks, style):
+    ranks(2).run(reading_logits_later, {style: "x"})
+
+
 def long_rows(length=512):
     ids = torch.arange(length)[None] * (1 + (dist.get_rank() if dist.is_initialized() else 0)) % 23
-    return {"ids": ids, "keys": ids >= 0, "labels": ids}
+    return {"input_ids": ids, "labels": ids}
 
 
-class Long(Random):
-    def __init__(self):
-        super().__init__([("nothing", "causal")] * 8, "loss")
-        self.place = torch.nn.Embedding(512, 8).double()
+def long():
+    return llama(num_hidden_layers=8, use_cache=False)
 
 
 def short_of_memory():
-    options, plain = {"batch": "local", "cluster": compute_bound(2)}, Long()
+    options, plain = {"batch": "local", "cluster": compute_bound(2)}, long()
     roomy = sw.plan(plain, kwargs=long_rows(), **options)
-    model = sw.parallelize(copy.deepcopy(plain), kwargs=long_rows(), memory=int(0.7 * roomy.peak_bytes), **options)
+    model = sw.parallelize(copy.deepcopy(plain), kwargs=long_rows(), memory=int(0.5 * roomy.peak_bytes), **options)
     for inputs in (long_rows(), long_rows(512 - 30 * dist.get_rank())):
-        (loss,) = model(**inputs)
+        loss = model(**inputs).loss
         loss.backward()
-        (expected,) = plain(**inputs)
-        assert_same(loss, expected)
+        expected = plain(**inputs).loss
+        assert_same(loss, expected, 1e-4)
         (expected / 2).backward()
     for grad in (p.grad for p in plain.parameters()):
         dist.all_reduce(grad)
-    assert_same(gradients(model), gradients(plain))
+    assert_same(gradients(model), gradients(plain), 1e-4)
     assert not summary_of(model.plan).policy.recomputed
     return " ".join(str(model.plan).split()), model.plan.step_seconds / roomy.step_seconds
 
@@ -140,6 +162,6 @@ def test_the_search_divides_calls_where_that_spares_recomputing(ranks):
 
 def test_a_forecast_counts_every_call_of_a_group():
     options = {"kwargs": long_rows(), "cluster": compute_bound(2), "recipe": {"ulysses": "x"}, "micro_batches": 1}
-    one, group = (sw.plan(Long(), batch=batch, **options) for batch in ("global", "local"))
+    one, group = (sw.plan(long(), batch=batch, **options) for batch in ("global", "local"))
     assert group.step_seconds == pytest.approx(2 * one.step_seconds, rel=0.02)
     assert group.peak_bytes > 1.5 * one.peak_bytes

@@ -40,6 +40,8 @@ class Graph:
     keeps_tokens: bool = False  # and none of them may compute a part of it
     density: float = 1.0  # the share of the example's work that its token map leaves
     probes: bool = False  # backward looks for the tokens of its list that have no gradient
+    # For logits that a group of ranks leaves unmade: their place among the outputs, and that of their head's operand.
+    handed_over: dict[int, int] = field(default_factory=dict)
     splits_outputs: bool = True  # or all are whole, as a submodule's are, which the model's own code goes on to use
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
     assumptions: list[list[Node]] = field(default_factory=list)
@@ -48,7 +50,8 @@ class Graph:
 
     def stays_split(self, output: Value) -> bool:
         """Beside a loss, outputs such as logits are seldom read, and too large to gather for nothing."""
-        return self.splits_outputs and output.ndim > 0 and any(map(is_loss, self.outputs))
+        is_handed_over = any(self.outputs[place] is output for pair in self.handed_over.items() for place in pair)
+        return is_handed_over or (self.splits_outputs and output.ndim > 0 and any(map(is_loss, self.outputs)))
 
     def differentiable(self) -> tuple[int, ...]:
         """The places of the outputs that may get gradients."""

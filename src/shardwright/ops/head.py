@@ -6,7 +6,7 @@ out there and then, and no chunk is kept or made twice. Rows whose label is igno
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,6 +45,14 @@ def in_spaced_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(x, weight.T, out=products) if bias is None else torch.addmm(bias, x, weight.T, out=products)
 
 
+def finished(steps: Sequence[Step], products: Tensor) -> Tensor:
+    return functools.reduce(lambda x, step: step[0](x, *step[1]), steps, products)
+
+
+def logits_of(steps: Sequence[Step], *operands: Tensor) -> Tensor:
+    return finished(steps, F.linear(*operands)).contiguous()
+
+
 class Head(NamedTuple):
     steps: tuple[Step, ...]  # from the product to the logits, such as a cap
     dtype: torch.dtype  # of the logits
@@ -57,15 +65,12 @@ class Head(NamedTuple):
         """The sum of the rows' losses in at least float32, on every rank of the group, and this rank's logits."""
         return _HeadLoss.apply(x, weight, bias, target, self)
 
-    def finished(self, products: Tensor) -> Tensor:
-        return functools.reduce(lambda x, step: step[0](x, *step[1]), self.steps, products)
-
     def pulled_back(self, products: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:
         """The products' gradient, given a function that writes over the logits with theirs."""
         if not self.steps:
             return gradient(products)
         with torch.enable_grad():
-            logits = self.finished(products := products.detach().requires_grad_())
+            logits = finished(self.steps, products := products.detach().requires_grad_())
         return torch.autograd.grad(logits, products, gradient(logits.detach().clone()))[0]
 
 
@@ -88,7 +93,8 @@ class _Logits:
 
     def __call__(self) -> Tensor:
         self._was_read = True
-        return self._head.finished(F.linear(*self._operands) if self._products is None else self._products).contiguous()
+        steps, products = self._head.steps, self._products
+        return logits_of(steps, *self._operands) if products is None else finished(steps, products).contiguous()
 
     def __del__(self) -> None:
         self._habit.reads = self._was_read
@@ -112,7 +118,7 @@ class _Sweep:
             else:
                 chunk = products.flatten(0, -2).index_select(0, rows)
             count = functools.partial(self._count, target=self._target[rows], length=length)
-            chunk = head.pulled_back(chunk, count) if trains else count(head.finished(chunk))
+            chunk = head.pulled_back(chunk, count) if trains else count(finished(head.steps, chunk))
             if trains and len(rows):
                 yield rows, chunk
             del chunk

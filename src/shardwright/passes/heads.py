@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from shardwright.graph.ir import CAST, Node, Op, Value, users
-from shardwright.graph.model import Graph, is_loss
+from shardwright.graph.ir import CAST, Node, Op, Value, made_by, users
+from shardwright.graph.model import Graph, fork, is_loss, parameter
 from shardwright.ops.head import Step
 from shardwright.rules.losses import cross_entropy, head_loss
 
@@ -18,6 +18,33 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList)
 def fuse_heads(graph: Graph) -> None:
     for loss in [node for node in graph.nodes if node.op is cross_entropy]:
         _Fusion(graph).try_at(loss)
+
+
+def hand_over_logits(graph: Graph) -> None:
+    """Where ranks divide another's call, that rank gets a head's operand in place of its logits."""
+    for place, logits in enumerate(list(graph.outputs)):
+        if (head := head_of(logits)) and stored_operands(head):
+            hidden = Value(head["x"].shape, head["x"].dtype)
+            graph.nodes.append(Node(aten.detach.default, (head["x"],), {}, [hidden], head.module))
+            graph.handed_over = graph.handed_over | {place: len(graph.outputs)}
+            graph.outputs = [*graph.outputs, hidden]
+
+
+def head_of(logits: Value) -> Node | None:
+    while forking := made_by(logits, fork):
+        logits = forking.operands[0]
+    return head if (head := made_by(logits, head_loss)) and logits is head.results[1] else None
+
+
+def stored_operands(head: Node) -> list[tuple[Value, Value]]:
+    """Its weight and bias, each after its parameter. Nothing if either is more than a cast of one."""
+    pairs = []
+    for used in head.operands[1:-1]:
+        stored = used
+        while step := made_by(stored, fork, CAST):
+            stored = step.operands[0]
+        pairs.append((stored, used))
+    return pairs if all(made_by(stored, parameter) for stored, _ in pairs) else []
 
 
 class _Fusion:

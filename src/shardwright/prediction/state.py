@@ -10,6 +10,7 @@ from shardwright.layout.layout import local_shape
 from shardwright.layout.mesh import coordinates
 from shardwright.lowering.policy import GRADIENTS, PARAMETERS, STATE, Offload
 from shardwright.lowering.solution import Solution
+from shardwright.passes.heads import head_of
 
 OTHERS, EARLIER, GATHERED_WEIGHTS = "buffers and inputs", "earlier gradients", "gathered weights"
 RESTING = (PARAMETERS, STATE, OTHERS)
@@ -37,6 +38,8 @@ class State:
         self.resting = on_device(self.sizes, self._offload)
         self.gradients = self.resting.pop(GRADIENTS)
         self.resting[OTHERS] = sum(value.bytes for value in {*graph.sources()} - {*graph.parameters.values()})
+        heads = (head_of(graph.outputs[place]) for place in graph.handed_over if solution.calls > 1)
+        self.resting[OTHERS] += sum(value.bytes for head in heads if head for value in head.operands)
         if solution.accumulates:
             self.resting[EARLIER] = self.gradients
 

@@ -15,6 +15,7 @@ from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.control import digest
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.gradients import Delivery, takes_own_terms
+from shardwright.runtime.handover import Wholes
 from shardwright.runtime.output_hooks import NO_HOOK, Hook, OutputHooks
 from shardwright.runtime.pipeline import Joint
 from shardwright.runtime.replay import NO_OWN, NO_SECOND, Replay
@@ -52,9 +53,11 @@ class Run:
         self._hooks = OutputHooks(binding.executable, ())  # of the outputs that the caller gets
         self._likes: list[tuple[torch.Size, torch.dtype]] = []
 
-    def start(self, seed: Seed, inputs: list[Tensor], weights: list[Tensor] | None = None) -> Sequence[Tensor]:
-        """This rank's part of each output."""
-        parts = _Node.apply(self, seed, weights, *self._binding.sources(inputs))
+    def start(
+        self, seed: Seed, inputs: list[Tensor], weights: list[Tensor] | None = None, heads: Wholes | None = None
+    ) -> Sequence[Tensor]:
+        """This rank's part of each output. It has the whole weights of the `heads` whose logits are handed over."""
+        parts = _Node.apply(self, (seed, weights, heads), *self._binding.sources(inputs))
         self._binding.owner.note_buffers()
         if self._replay:
             self._replay.has_drawn = bool(seed.drawn)
@@ -74,7 +77,9 @@ class Run:
         self._hooks = OutputHooks(self._binding.executable, outputs)
         return self._binding.returned(outputs, inputs)
 
-    def forward(self, seed: Seed, weights: list[Tensor] | None, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def forward(
+        self, seed: Seed, weights: list[Tensor] | None, heads: Wholes | None, tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
         binding = self._binding
         with self._sharded.running(binding.activity):
             results, self._saved, watched = (
@@ -83,6 +88,7 @@ class Run:
                 else binding.executable.forward(seed, binding.shardings, tensors, weights)
             )
             self._journey.confirm() if self._journey else None
+            results = binding.handover.outputs(results, heads if self._is_mine else None)
         self._watched, self._versions = watched, torch_private.versions(watched)
         return [result.detach() for result in results]  # a saved output would hold its own autograd node
 
@@ -184,6 +190,7 @@ class Run:
         self, saved: dict[Any, Any], grads: Grads, own: frozenset[Value], is_mine: bool
     ) -> list[Tensor | None]:
         binding, sharded, executable = self._binding, self._sharded, self._binding.executable
+        grads = binding.handover.gradients(grads)
         if self._joint and own:
             self._joint[0].disband()
         if self._joint and self._joint[0].defers(saved, grads):
@@ -215,8 +222,8 @@ class Run:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, seed: Seed, weights: Any, *tensors: Tensor) -> Any:
-        ctx.run, outputs = run, run.forward(seed, weights, tensors)
+    def forward(ctx: Any, run: Run, given: tuple[Seed, Any, Any], *tensors: Tensor) -> Any:
+        ctx.run, outputs = run, run.forward(*given, tensors)
         ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in run.differentiable))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -224,4 +231,4 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @torch_private.outside_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.run.backward(grads)
+        return None, None, *ctx.run.backward(grads)

@@ -12,6 +12,7 @@ from shardwright.layout.layout import canonical
 from shardwright.lowering.program import Outputs
 from shardwright.ranks.control import digest
 from shardwright.runtime.executable import Executable
+from shardwright.runtime.handover import Handover
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.programs import Built
 from shardwright.symbols import Number, with_numbers
@@ -42,12 +43,14 @@ class Binding:
         self.trained = {value: x for value, x in self.parameters.items() if value.requires_grad}
         self.gathered = [(own[value].name, value.dtype, layout) for value, layout in self.executable.gathered]
         split = tuple(
-            (v.shape, self.executable.output_layout(v)) if graph.stays_split(v) else None for v in graph.outputs
+            (v.shape, self.executable.output_layout(v)) if graph.splits_outputs and graph.stays_split(v) else None
+            for v in graph.outputs[: len(capture.graph.outputs)]
         )
         self._outputs = [
             placed and sharded.sharding(placed[0], canonical(placed[1], sharded.mesh) or placed[1])
             for placed in with_numbers(split, self.executable.numbers)
         ]
+        self.handover = Handover(sharded, self.executable, self.names)
         used = self.executable.ways(self.executable.differentiable)
         places = {value: place for place, value in enumerate(self.executable.sources)}
         self._unused = [places[value] for value in self.trained if value not in used]
@@ -62,7 +65,7 @@ class Binding:
         graph = self._capture.graph
         stored = set(graph.parameters.values())
         names = [(v.name, v.requires_grad) for node in graph.nodes for v in node.operands if v in stored]
-        return digest((names, self.order(None)))
+        return digest((names, self.order(None), self.handover.weights))
 
     def order(self, outputs: Outputs | None) -> int:
         if outputs not in self._orders:

@@ -137,7 +137,9 @@ class Interpreter:
         return self._given[value]
 
     def _join(self, value: Value, x: Tensor, micro_batch: int) -> None:
-        layout = self._pieces.joining(value)
+        layout, graph = self._pieces.joining(value), self._pieces.graph
+        if any(value is graph.outputs[place] for place in graph.handed_over):  # which would hold a gathered weight
+            return
         if layout[0] == PARTIAL and micro_batch:
             self._terms[value][0].add_(x)
         elif layout[0] == PARTIAL:

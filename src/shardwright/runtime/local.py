@@ -25,6 +25,7 @@ from shardwright.runtime.autograd import Run
 from shardwright.runtime.balancing import Balancer, Capturing
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.captures import Known
+from shardwright.runtime.handover import gathered
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.pipeline import Arguments, Joint, Pipeline
 from shardwright.runtime.replay import Caller, Replay
@@ -227,6 +228,9 @@ class LocalCalls:
             [_Scaled.apply(x, self._world.size) if x.requires_grad else x for x in call.tensors] + call.token_map
             for call in calls
         ]
+        wanted = [weight for binding in bindings for weight in binding.handover.weights]
+        with sharded.running(entry.activity) if wanted else contextlib.nullcontext():
+            heads = gathered(wanted, sharded.parameters)
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(model_group, is_random, own=model_group.rank) as seeds:
             joint = Joint(list(map(_arguments, bindings, seeds, inputs))) if _may_join(bindings) else None
@@ -234,7 +238,9 @@ class LocalCalls:
                 Run(binding, own.get(member), sharded.plain.is_running, journey, (joint, member) if joint else None)
                 for member, binding in enumerate(bindings)
             ]
-            parts = [run.start(seed, given, weights) for run, seed, given in zip(runs, seeds, inputs, strict=True)]
+            parts = [
+                run.start(seed, given, weights, heads) for run, seed, given in zip(runs, seeds, inputs, strict=True)
+            ]
         outputs = _Own.apply(model_group, self._world.size, list(map(len, parts)), joint, *itertools.chain(*parts))
         return runs[model_group.rank].result(outputs, calls[model_group.rank].tensors)
 

@@ -141,7 +141,12 @@ class Candidates:
         value, mesh, pin = node.result, self.mesh, kind.pin
         if pin:  # any factor of the dimension will do, so that a pin on a fused projection splits its heads
             return lambda layout: as_pin(value.ndim, layout, mesh) == as_pin(value.ndim, pin, mesh)
-        return lambda layout: kind.role != "beside loss" or is_chunked(value.shape, layout, mesh)
+        if kind.role != "beside loss":
+            return lambda layout: True
+        apart = self._apart  # on which a gradient is partial
+        return lambda layout: is_chunked(
+            value.shape, tuple(REPLICATED if a in apart else x for a, x in enumerate(layout)), mesh
+        )
 
 
 def check_decisions(propagation: Propagation, precedent: Precedent | None) -> None:

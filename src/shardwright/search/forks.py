@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardwright.graph.ir import Node, Value, op_name
 from shardwright.graph.model import Graph, fork, parameter
 from shardwright.passes import BEFORE_SEARCH, fuse_heads, run_passes
+from shardwright.passes.heads import hand_over_logits
 from shardwright.rules.losses import cross_entropy, head_loss
 from shardwright.rules.registry import is_random
 from shardwright.search.pins import Pinned, resolve_pins
@@ -33,6 +34,8 @@ def prepare(graph: Graph, request: Request) -> Prepared:
     pins = resolve_pins(graph, request)
     graph.pinned = set(pins)
     run_passes(graph, [each for each in BEFORE_SEARCH if each is not fuse_heads or _may_fuse(request)])
+    if graph.is_local and not (request.precedent and request.mesh and request.calls(graph, request.mesh) == 1):
+        hand_over_logits(graph)
     leaves = [Node(parameter, (), {}, [value]) for value in graph.inputs.values() if value.requires_grad]
     graph.nodes[:0] = leaves
     sources = {result for node in graph.nodes if node.op is parameter or is_random(node) for result in node.results}

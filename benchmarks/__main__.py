@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "planning",
+    "local_plans",
     "accuracy",
     "overlap",
     "long_memory",

@@ -1,7 +1,4 @@
-"""Real Triton kernels, Liger's among them, on the CPU. With triton and liger-kernel installed:
-
-TRITON_INTERPRET=1 pytest tests/integrations/test_triton.py
-"""
+"""Real Triton kernels, Liger's among them, on the CPU: `make kernels`."""
 
 import copy
 import importlib

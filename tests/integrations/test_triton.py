@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import shardwright as sw
-from shardwright.integrations.triton import launcher
+from shardwright.integrations.triton import run
 from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
 from tests.runtime.test_foreign_kernels import Block, trains_in_a_program
 
@@ -82,7 +82,7 @@ def scattered(source, table, through_helper, counter, blocked, count):
 def test_a_kernels_source_tells_what_it_may_write_to():
     tensors = [torch.empty(size) for size in range(5)]
     with mock.patch("shardwright.integrations.triton.launch") as launch:
-        launcher(triton.heuristics({})(scattered), (1,))(*tensors[:4], blocked=tensors[4], count=1)
+        run(triton.heuristics({})(scattered), *tensors[:4], grid=(1,), warmup=False, blocked=tensors[4], count=1)
     assert list(map(len, *launch.call_args.args)) == [2, 3, 4]
 
 

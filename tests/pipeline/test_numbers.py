@@ -1,6 +1,7 @@
 """Whatever the stages, the micro-batches and the schedule, the user's loop gets the plain model's numbers."""
 
 import contextlib
+import gc
 import io
 import os
 from unittest import mock
@@ -14,6 +15,7 @@ import shardwright as sw
 from shardwright.comm.pending import recording
 from shardwright.runtime import captures, programs
 from shardwright.runtime.interpreter import Interpreter
+from tests.integrations.tiny import llama
 from tests.pipeline.small import PIPELINE, batch, deep, staged
 from tests.runtime import small
 from tests.runtime.small import assert_same, gradients, train
@@ -229,6 +231,25 @@ def at_other_sizes():
 
 def test_other_rows_and_lengths_need_no_new_program(ranks):
     assert ranks(2).run(at_other_sizes)[0] == ".c.p.c"  # even and odd rows, and then a single one
+
+
+def copies_of_the_head():
+    plain, ids = llama(vocab_size=256, use_cache=False), torch.arange(32).view(4, 8)
+    inputs = {"input_ids": ids, "labels": ids}
+    model = staged(plain, inputs, micro_batches=4)
+    with torch.autocast("cpu"):
+        logits, expected = model(**inputs).logits, plain(**inputs).logits
+    gc.collect()
+    held = (
+        x for x in gc.get_objects() if type(x) is torch.Tensor and x.dtype == torch.bfloat16 and x.shape == (256, 16)
+    )
+    copies = len(list(held))
+    assert_same(whole(logits), expected, 1e-2)
+    return copies
+
+
+def test_micro_batches_unread_logits_hold_one_cast_of_the_weight(ranks):
+    assert ranks(1).run(copies_of_the_head) == [1]
 
 
 def through_checkpoints(folder):

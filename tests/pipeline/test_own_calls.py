@@ -129,6 +129,30 @@ def test_a_rank_makes_its_logits_alone_from_the_weight_as_it_was(ranks, style):
     ranks(2).run(reading_logits_later, {style: "x"})
 
 
+class ByLength(torch.nn.Sequential):
+    def forward(self, x, labels):
+        logits = super().forward(x) / x.shape[1]
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+
+def holding_outputs():
+    torch.manual_seed(0)
+    plain = ByLength(torch.nn.Linear(4, 4), torch.nn.Linear(4, 16))
+    calls = [(torch.randn(2, n, 4), torch.ones(2, n).long()) for n in range(3 + dist.get_rank(), 9, 2)]
+    options = {"batch": "local", "recipe": {"tensor": "x"}, "cluster": compute_bound(2)}
+    model = sw.parallelize(copy.deepcopy(plain), calls[0], **options)
+    outputs = [model(*call) for call in calls]
+    weights = {id(logits.maker.args[2]) for _, logits in outputs}
+    with torch.autocast("cpu", enabled=bool(dist.get_rank())):
+        assert_same(model(*calls[0]), plain(*calls[0]), 1e-5)
+    assert_same(outputs, [plain(*call) for call in calls], 1e-5)
+    return len(weights)
+
+
+def test_held_logits_share_their_weight_and_keep_their_own_scale(ranks):
+    assert ranks(2).run(holding_outputs) == [1, 1]
+
+
 def long_rows(length=512):
     ids = torch.arange(length)[None] * (1 + (dist.get_rank() if dist.is_initialized() else 0)) % 23
     return {"input_ids": ids, "labels": ids}

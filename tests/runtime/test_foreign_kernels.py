@@ -4,7 +4,7 @@ import contextlib
 import copy
 import ctypes
 import itertools
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 from shardwright.capture.foreign import EQUIVALENTS, KERNELS
-from shardwright.integrations.triton import launcher
+from shardwright.integrations.triton import run
 from shardwright.runtime import captures
 from tests.runtime.small import FSDP, TENSOR, assert_same, gradients, parallel
 from tests.support.compare import whole
@@ -79,6 +79,11 @@ def test_flash_attention_is_captured_and_divided(ranks, batch, options, window):
     assert "plain Python" not in explained and "no sharding rule" not in explained, explained
 
 
+def test_an_option_that_is_switched_off_leaves_flash_attention_captured(ranks):
+    explained, _ = ranks(2).run(with_flash_attention, FSDP, BATCHES["padded"] | {"deterministic": False})
+    assert "plain Python" not in explained
+
+
 def test_flash_attention_with_an_option_that_ours_lacks_runs_as_it_is_and_the_plan_names_it(ranks):
     explained, _ = ranks(2).run(with_flash_attention, FSDP, BATCHES["padded"] | {"deterministic": True})
     assert "self_attn" in explained.partition("plain Python")[2]
@@ -91,12 +96,15 @@ class Kernel:
         self.fn, self.launches = fn, 0
 
     def __getitem__(self, grid):
+        return lambda *tensors: self.run(*tensors, grid=grid, warmup=False)
+
+    def run(self, *tensors, grid, warmup):
         self.launches += 1
-        return lambda *tensors: self.fn(*(x.detach().numpy() for x in tensors))
+        self.fn(*(x.detach().numpy() for x in tensors))
 
 
 KERNELS.append(f"{__name__}:Kernel")
-EQUIVALENTS[KERNELS[-1], "__getitem__"] = launcher
+EQUIVALENTS[KERNELS[-1], "run"] = run
 
 
 def load(pointer):
@@ -200,6 +208,79 @@ def test_a_functions_kernels_run_inside_a_program_and_spoil_nothing_of_it(ranks,
 @pytest.mark.parametrize("activation", [in_place, bare])
 def test_a_kernel_whose_writes_a_program_would_miss_runs_as_plain_python(ranks, activation):
     assert ranks(2).run(trains_in_a_program, activation, "global") == [False, False]
+
+
+@cache
+def launcher():
+    return multiply[1]
+
+
+class Cached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, record):
+        launcher()(x, x, out := torch.empty_like(x))
+        ctx.save_for_backward(x)
+        ctx.record = record
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        launcher()(grad[0], grad[1], ctx.record)
+        return 2 * grad * ctx.saved_tensors[0], None
+
+
+class Striding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, stride):
+        multiply[1](x, torch.ones(x.shape), out := torch.empty(x.shape))
+        return out * (x.stride(0) == stride)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+class Known(Thrifty):
+    pass
+
+
+class Clamped(Known):
+    @staticmethod
+    def backward(ctx, grad):
+        return (2 * grad * ctx.saved_tensors[0]).clamp(-0.1, 0.1)
+
+
+EQUIVALENTS[f"{__name__}:Known", "apply"] = lambda x: x * x
+USES = {
+    "a kept launcher and a buffer that backward writes": lambda self, x: Cached.apply(x, self.record),
+    "strides as integers": lambda self, x: Striding.apply(half := x[:, :2], half.stride(0)),
+    "a subclass": lambda self, x: Known.apply(x) + Clamped.apply(x + 1),
+}
+
+
+class Using(nn.Linear):
+    def __init__(self, use):
+        super().__init__(4, 4)
+        self.use = use
+        self.register_buffer("record", torch.zeros(4))
+
+    def forward(self, x):
+        return USES[self.use](self, super().forward(x)).sin().sum()
+
+
+def using(use):
+    launcher.cache_clear()
+    plain, x = Using(use), torch.randn(3, 4)
+    model = parallel(copy.deepcopy(plain), {"x": x}, batch="local")
+    torch.autograd.backward(losses := [each(x) for each in (model, plain)])
+    assert_same(
+        *((loss, gradients(each), each.record) for loss, each in zip(losses, (model, plain), strict=True)), 1e-5
+    )
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_kernel_computes_what_it_would_however_it_is_used(ranks, use):
+    ranks(1).run(using, use)
 
 
 class ByPointer(torch.autograd.Function):

@@ -189,6 +189,23 @@ def test_join_trains_on_uneven_inputs_as_ddp_does(ranks, options, counts, accumu
     ranks(len(counts)).run(joining, options, counts, accumulated, settings)
 
 
+def clearing_first(options):
+    found = []
+    for each in (DistributedDataParallel(Net().double()), twins(options)[1]):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        with each.join():
+            for step in range(1 + 2 * dist.get_rank()):
+                optimizer.zero_grad()
+                each(own_rows(step), extra=True)[0].square().mean().backward()
+                optimizer.step()
+        found.append(copy.deepcopy(sw.full_state_dict(each.module)))
+    assert_same(*found)
+
+
+def test_join_takes_a_loop_that_clears_its_gradients_first(ranks):
+    ranks(2).run(clearing_first, FSDP)
+
+
 def joining_with_zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -28,7 +28,10 @@ def equivalents() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for (path, name), equivalent in EQUIVALENTS.items():
             if original := getattr(owner := _imported(path), name, None):
-                stack.enter_context(mock.patch.object(owner, name, _either(equivalent, original)))
+                stand_in: Any = _either(equivalent, original)
+                if getattr(original, "__self__", None) is owner:
+                    stand_in = _for_class_alone(owner, name, stand_in)
+                stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield
 
 
@@ -44,6 +47,16 @@ def _either(equivalent: Op, original: Op) -> Op:
         return original(*args, **kwargs) if result is NotImplemented else result
 
     return call
+
+
+def _for_class_alone(owner: Any, name: str, stand_in: Op) -> Any:
+    """A subclass inherits the class method, and may compute something else with it."""
+    inherited = inspect.getattr_static(owner, name)
+
+    def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return (stand_in if cls is owner else inherited.__get__(None, cls))(*args, **kwargs)
+
+    return classmethod(method)
 
 
 def _imported(path: str) -> Any:

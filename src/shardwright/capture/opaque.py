@@ -16,7 +16,8 @@ from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.state import own_attributes
 from shardwright.capture.watch import likeness
-from shardwright.graph.ir import Node, Op, Value
+from shardwright.graph.ir import Node, Op, Value, root_of
+from shardwright.graph.model import parameter
 from shardwright.layout.layout import Shape
 from shardwright.rules.selections import ROW_WISE_FUNCTIONS
 from shardwright.symbols import symbolic_in, with_numbers
@@ -33,7 +34,8 @@ def as_one_operator(
 ) -> Any:
     """`then` is given the function's result, and what it does to tensors is not recorded either.
 
-    Kernels get copies: they often write over gradients and saved tensors, which a program may read later.
+    Kernels get copies of what the program computes: they often write over gradients and saved tensors, which it may
+    read later. The model's and the caller's own tensors are given as they are, as a backward may keep figures in them.
     """
     leaves, spec = torch_private.tree_flatten(arguments)
     for leaf in leaves:
@@ -43,7 +45,9 @@ def as_one_operator(
     others = with_numbers(tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves), torch_private.fixed)
     attributes, device = list(map(own_attributes, tensors)), recorder.device.type
     casting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    are_weights, launches = [isinstance(x, torch.nn.Parameter) for x in tensors], recorder.launches
+    makers = (root_of(recorder.value(x)).node for x in tensors)
+    are_sources, launches = [not node or node.op is parameter for node in makers], recorder.launches
+    copies = False  # until the function has been run, which may show that it has kernels
 
     def call(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
@@ -54,20 +58,22 @@ def as_one_operator(
         """A program has its casts as operators, and runs without the modes that made them."""
         mixing = MixedPrecision() if precision == "bf16" else contextlib.nullcontext()
         with torch.autocast(*casting, cache_enabled=False), mixing:
-            given = (x.clone() if has_kernels and not kept else x for x, kept in zip(tensors, are_weights, strict=True))
+            given = (x.clone() if copies and not kept else x for x, kept in zip(tensors, are_sources, strict=True))
             results = torch_private.tree_tensors(call(*map(_with_attributes, given, attributes)))
-        return list(map(_apart, results)) if has_kernels else results
+        return list(map(_apart, results)) if copies else results
 
     function.__name__, before = cls.__name__, list(map(likeness, tensors))
     with_rows = [x for position, x in enumerate(arguments[0]) if position in ROW_WISE_FUNCTIONS.get(cls, ())]
     given = (leaf for leaf in leaves if isinstance(leaf, Tensor))
     if rows := [index for index, x in enumerate(given) if any(x is other for other in with_rows)]:
-        vars(function)["row_operands"], has_kernels = rows, False  # it is known to write only to its own
+        vars(function)["row_operands"] = rows  # it is known to write only to its own tensors
         return _by_rows(recorder, cls, call, function, tensors, rows)
     # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
     with recorder.paused(cls.__name__), torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
         then(result := call(*tensors))
-    has_kernels |= recorder.launches > launches
+    copies = has_kernels or recorder.launches > launches
+    if copies and any(type(x) in (int, torch.SymInt) for x in leaves) and not all(x.is_contiguous() for x in tensors):
+        raise recorder.refuse(f"it gives {cls.__name__} a strided tensor, and integers that may be its strides")
     if list(map(likeness, tensors)) != before or any(map(own_attributes, torch_private.tree_tensors(result))):
         raise recorder.refuse(f"{cls.__name__} sets an attribute of a tensor")
     result = torch_private.tree_map_only(

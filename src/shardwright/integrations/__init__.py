@@ -15,7 +15,7 @@ from shardwright.integrations.prefill import without_empty_cache
 from shardwright.integrations.pretrained import Diffusers, Transformers
 from shardwright.integrations.quantised import BitsAndBytes
 from shardwright.integrations.tensor_files import Safetensors
-from shardwright.integrations.triton import KERNEL, launcher
+from shardwright.integrations.triton import KERNEL, TRITON
 from shardwright.rules.experts import GROUPED_PRODUCTS
 from shardwright.runtime.decoding import LOOPS
 from shardwright.runtime.local import STATELESS
@@ -23,7 +23,7 @@ from shardwright.runtime.local import STATELESS
 LIBRARIES += [Transformers(), Diffusers(), SavePretrained(), Accelerate(), BitsAndBytes(), Safetensors()]
 LIBRARIES += [FusedLosses(), Optimizers()]
 BUILDERS += [TransformersBuilder(), DiffusersBuilder(), PeftBuilder()]
-EQUIVALENTS |= LIGER | FLASH_ATTENTION | {(KERNEL, "__getitem__"): launcher}
+EQUIVALENTS |= LIGER | FLASH_ATTENTION | TRITON
 KERNELS.append(KERNEL)
 LOOPS.append(Generation.of)
 STATELESS.append(without_empty_cache)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.capture.refusal import Unsupported
 
-LACKING = ("softcap", "s_aux", "block_table", "cache_seqlens", "deterministic")
+LACKING = ("softcap", "s_aux", "block_table", "cache_seqlens")
 
 
 def _mask_maker(makers: Any, name: str) -> Any:
@@ -30,7 +30,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, is_causa
     has_edges = all(get(f"{name}_{side}") is not None for name in ("cu_seq_lens", "max_length") for side in "qk")
     is_usual = k.shape[1] == length and (mask is None or mask.shape == (rows, length)) and not isinstance(window, tuple)
     is_usual &= (rows == 1 or not has_edges) and (rows > 1 or positions is None or positions.ndim == 2)
-    is_usual &= all(get(name) is None for name in LACKING) and os.getenv("FLASH_ATTENTION_DETERMINISTIC") != "1"
+    is_usual &= all(get(name) is None for name in LACKING)
+    is_usual &= not get("deterministic") and os.getenv("FLASH_ATTENTION_DETERMINISTIC") != "1"
     if not is_usual and mask is not None:
         raise Unsupported("it gives flash attention a mask and options that PyTorch's attention lacks")
     if not is_usual:

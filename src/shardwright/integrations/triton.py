@@ -15,17 +15,20 @@ READING = {"load", "dtype", "type"}  # which take a pointer, and give none
 MOVING = {"make_block_ptr", "make_tensor_descriptor", "advance", "multiple_of", "max_contiguous", "where"}
 
 
-def launcher(kernel: Any, grid: object) -> Callable[..., None]:
+def run(kernel: Any, /, *args: Any, grid: object, warmup: bool, **kwargs: Any) -> None:
     while not inspect.isfunction(kernel):  # under its tuner and its heuristics
         kernel = kernel.fn
+    given = dict(zip(inspect.signature(kernel).parameters, args, strict=False)) | kwargs
+    # A descriptor has its tensor as its base.
+    tensors = {name: torch_private.tree_tensors(getattr(x, "base", x)) for name, x in given.items()}
+    launch(x for name in tensors for x in tensors[name] if _may_write(kernel, name))
 
-    def run(*args: Any, **kwargs: Any) -> None:
-        given = dict(zip(inspect.signature(kernel).parameters, args, strict=False)) | kwargs
-        # A descriptor has its tensor as its base.
-        tensors = {name: torch_private.tree_tensors(getattr(x, "base", x)) for name, x in given.items()}
-        launch(x for name in tensors for x in tensors[name] if _may_write(kernel, name))
 
-    return run
+# Each launch looks `run` up, also through a `kernel[grid]` that a script has kept.
+TRITON: dict[tuple[str, str], Any] = {
+    (f"triton.runtime.{kind}", "run"): run
+    for kind in ("jit:JITFunction", "autotuner:Autotuner", "autotuner:Heuristics", "interpreter:InterpretedFunction")
+}
 
 
 @functools.cache
@@ -42,7 +45,8 @@ def _may_write(kernel: Callable[..., None], pointer: str) -> bool:
         return inner or (isinstance(node, ast.Name) and node.id in pointers)
 
     count, steps = 0, [x for x in nodes if isinstance(x, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr)]
-    while count < (count := len(pointers)):
+    while count < len(pointers):
+        count = len(pointers)
         stored = (x for step in filter(points, steps) for x in ast.walk(step) if isinstance(x, ast.Name))
         pointers |= {x.id for x in stored if isinstance(x.ctx, ast.Store)}
     return any(isinstance(node, ast.Call) and name(node) not in MOVING and points(node) for node in nodes)

@@ -30,6 +30,11 @@ class Deferred(Tensor):
 
     __init__ = object.__init__
 
+    @property
+    def maker(self) -> object:
+        """What it was given as `make`, until that has been called."""
+        return self._make._made
+
     @functools.cached_property
     def contents(self) -> Tensor:
         with torch.inference_mode(False):

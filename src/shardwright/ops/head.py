@@ -96,8 +96,18 @@ class _Logits:
         steps, products = self._head.steps, self._products
         return logits_of(steps, *self._operands) if products is None else finished(steps, products).contiguous()
 
+    def share_weights(self, other: "_Logits") -> None:
+        if self._operands and other._operands:
+            self._operands[1:] = other._operands[1:]
+
     def __del__(self) -> None:
         self._habit.reads = self._was_read
+
+
+def share_weights(logits: Deferred, other: Deferred) -> None:
+    """Of two micro-batches of a call, each of which may have gathered or cast them for itself."""
+    if isinstance(logits.maker, _Logits) and isinstance(other.maker, _Logits):
+        logits.maker.share_weights(other.maker)
 
 
 class _Sweep:

@@ -1,5 +1,6 @@
 """Take tokens to the ranks that compute them, their ancestors' keys after them, and their results home."""
 
+import itertools
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -85,11 +86,14 @@ class Journey:
         sent = [[s for s in far if (s.source, s.target) == (me, rank)] for rank in ranks]
         received = [[s for s in far if (s.source, s.target) == (rank, me)] for rank in ranks]
         sends, receives = ([sum(s.length for s in some) for some in each] for each in (sent, received))
-        outgoing = torch.cat([x[:0], *(parts.pop(s) for some in sent for s in some)])
+        outgoing = torch.cat([parts.pop(s) for some in sent for s in some] or [x[:0]])
         self._sending.append(collectives.all_to_all(self._group, outgoing, 0, sends, 0, receives))
         if coming := [s for some in received for s in some]:
             parts |= zip(coming, self._sending.pop().wait().split([s.length for s in coming]), strict=True)
         self.confirm(UNCONFIRMED)
+        in_order = sorted(parts, key=lambda stretch: stretch.place)
+        if [s.place for s in in_order] + [leg.after] == [0, *itertools.accumulate(s.length for s in in_order)]:
+            return torch.cat([parts[s] for s in in_order] or [x[:0]])
         result = x.new_zeros(leg.after, *x.shape[1:])
         for stretch, part in parts.items():
             result[stretch.place : stretch.place + stretch.length].add_(part)

@@ -39,7 +39,8 @@ class State:
         self.gradients = self.resting.pop(GRADIENTS)
         self.resting[OTHERS] = sum(value.bytes for value in {*graph.sources()} - {*graph.parameters.values()})
         heads = (head_of(graph.outputs[place]) for place in graph.handed_over if solution.calls > 1)
-        self.resting[OTHERS] += sum(value.bytes for head in heads if head for value in head.operands)
+        # A loop holds the last call's output while it makes the next.
+        self.resting[OTHERS] += 2 * sum(value.bytes for head in heads if head for value in head.operands)
         if solution.accumulates:
             self.resting[EARLIER] = self.gradients
 

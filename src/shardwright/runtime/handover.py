@@ -46,7 +46,11 @@ class Handover:
             assert node
             weights = [(names[stored], used.dtype) for stored, used in stored_operands(node)]
             self._heads[place] = Head(
-                sharding(logits), logits.dtype, sharding(graph.outputs[hidden]), weights, node["steps"]
+                sharding(logits),
+                logits.dtype,
+                sharding(graph.outputs[hidden]),
+                weights,
+                with_numbers(node["steps"], executable.numbers),
             )
         self.weights = [weight for head in self._heads.values() for weight in head.weights]
 
@@ -70,10 +74,13 @@ class Handover:
         return parts
 
 
-def gathered(weights: Iterable[Weight], parameters: Mapping[str, Any]) -> Wholes:
-    """With all ranks. They stay as they are now, whatever an optimizer does."""
-
-    def whole(parameter: Any, dtype: torch.dtype) -> Tensor:
-        return torch_private.snapshot(parameter.sharding.join(torch_private.local_tensor(parameter).detach().to(dtype)))
-
-    return {(name, dtype): whole(parameters[name], dtype) for name, dtype in dict.fromkeys(weights)}
+def gathered(weights: Iterable[Weight], sharded: ShardedModel) -> Wholes:
+    """With all ranks. They stay as they are now, whatever an optimizer does. Outputs that are held share equal ones."""
+    found: dict[Weight, Any] = {}
+    for name, dtype in dict.fromkeys(weights):
+        parameter, earlier = sharded.parameters[name], sharded.heads.get((name, dtype))
+        whole = parameter.sharding.join(torch_private.local_tensor(parameter).detach().to(dtype))
+        is_new = earlier is None or not torch.equal(earlier, whole)
+        found[name, dtype] = torch_private.snapshot(whole) if is_new else earlier
+    sharded.heads.update(found)
+    return found

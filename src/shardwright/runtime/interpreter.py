@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from shardwright.layout.layout import PARTIAL, Split
 from shardwright.lowering.accumulation import Sum
 from shardwright.lowering.instructions import Seed
 from shardwright.ops.deferred import Deferred
+from shardwright.ops.head import share_weights
 from shardwright.ops.statistics import precise
 from shardwright.pipeline.schedules import SENDS_IN_FLIGHT, Action, Kinds, Message
 from shardwright.runtime.stage import Stage
@@ -146,6 +147,7 @@ class Interpreter:
             self._terms[value] = [x.to(precise(x.dtype), memory_format=torch.contiguous_format, copy=True)]
         elif isinstance(x, Deferred) and isinstance(layout[0], Split):
             self._terms.setdefault(value, []).append(x)
+            share_weights(x, cast(Deferred, self._terms[value][0]))
         elif isinstance(layout[0], Split):
             if not micro_batch:
                 self._joined[value] = self.stage.new(value, None, layout=layout)

@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 
 from shardwright import torch_private
 from shardwright.comm import collectives
+from shardwright.errors import ShardwrightError
 from shardwright.runtime.buffers import Buffers, broadcast
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.requests import OnRequest
 from shardwright.tensors import alone, fetching
+from shardwright.tensors.averaging import is_own, is_whole
 from shardwright.tensors.state import optimizers_of, shard_at_next_step
 
 JOIN = "take a step, or stand in for one under join"
@@ -81,9 +83,24 @@ class Joining(JoinHook):
             self._buffers.share(JOIN, self._active[-1])
             self._buffers.are_due = syncs
             if len(wishes) < self._world.size and not self._requests.is_alone:
+                self._drop_partly_cleared()
                 self._averaging.make_all_plain()
                 self._part_ways(True)
         self._owes_average = syncs and self._requests.is_alone
+
+    def _drop_partly_cleared(self) -> None:
+        """A rank that has joined may hold its shards of gradients that the others have since cleared."""
+        parameters = dict(self._sharded.model.named_parameters())
+        shared = (name for name, p in parameters.items() if not (p.grad is None or is_whole(p.grad) or is_own(p.grad)))
+        held = self._world.gather(set(shared), JOIN)
+        lost = set.union(*held) - set.intersection(*held)
+        if wanted := [name for rank in self._active for name in sorted(held[rank] & lost)]:
+            raise ShardwrightError(
+                f"Under join, a rank has cleared its shard of {wanted[0]}'s gradient, which a rank that goes on still "
+                "needs. Clear gradients after the block, or on every rank at the same point of the loop."
+            )
+        for name in lost:
+            parameters[name].grad = None
 
     def _part_ways(self, are_apart: bool) -> None:
         self._requests.is_alone = are_apart

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from shardwright import torch_private
 from shardwright.capture import Call
 from shardwright.capture.gradients import TAKES_GRADIENTS
+from shardwright.capture.state import ambient
 from shardwright.comm import collectives
 from shardwright.lowering.instructions import Seed
 from shardwright.ops.travel import Journey
@@ -201,10 +202,9 @@ class LocalCalls:
             return [call] * is_possible
         outline = call.with_tensors([torch.empty_like(x, device="meta") for x in call.tensors]) if is_possible else None
         needs = [x.requires_grad for x in call.tensors]
-        everyones = model_group.gather(
-            (outline.arguments, needs, call.grad_enabled) if outline else None, entry.activity
-        )
-        if not all(theirs and theirs[2] == call.grad_enabled for theirs in everyones):
+        mode = ambient(model_group.device)
+        everyones = model_group.gather((outline.arguments, needs, mode) if outline else None, entry.activity)
+        if not all(theirs and theirs[2] == mode for theirs in everyones):
             return []
         calls = []
         for member, (arguments, needs, _) in enumerate(filter(None, everyones)):
@@ -230,7 +230,7 @@ class LocalCalls:
         ]
         wanted = [weight for binding in bindings for weight in binding.handover.weights]
         with sharded.running(entry.activity) if wanted else contextlib.nullcontext():
-            heads = gathered(wanted, sharded.parameters)
+            heads = gathered(wanted, sharded)
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(model_group, is_random, own=model_group.rank) as seeds:
             joint = Joint(list(map(_arguments, bindings, seeds, inputs))) if _may_join(bindings) else None

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwright import torch_private
 from shardwright.backend.inductor import Fuser
@@ -40,6 +41,7 @@ class ShardedModel:
         self.shardings = {name: self.sharding(*placed) for name, placed in summary.parameters.items()}
         give_tiers(self.shardings.values(), summary, world.device)
         self.parameters: dict[str, Any] = {}  # once they are sharded, whatever takes their places later
+        self.heads = weakref.WeakValueDictionary[Any, Tensor]()  # whole, while unmade logits need them
         self.seeds = Seeds(world.device)
         self.accumulation = Accumulation(model, self.parameters, summary, is_local)
         # The ranks that run one call together.

@@ -37,7 +37,7 @@ def reuse_buffers(routine: Routine) -> Routine:
             if node.operands[0] in roots:
                 roots.update(dict.fromkeys(node.results, roots[node.operands[0]]))
                 writable.update(node.results if node.op in ONE_TO_ONE and node.operands[0] in writable else ())
-        elif is_operator or node.op is wait:
+        elif is_operator or (node.op is wait and len(node.results) == 1):  # a bucket's share a count of writes
             roots.update({result: result for result in node.results})
             writable.update(node.results)
     last_use.update({roots[output]: torch.inf for output in routine.outputs if output in roots})

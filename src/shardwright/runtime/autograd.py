@@ -14,10 +14,11 @@ from shardwright.ops.travel import Journey
 from shardwright.ranks.agreement import BACKWARD, check_backward
 from shardwright.ranks.control import digest
 from shardwright.runtime.binding import Binding
+from shardwright.runtime.executable import Executable
 from shardwright.runtime.gradients import Delivery, takes_own_terms
 from shardwright.runtime.handover import Wholes
+from shardwright.runtime.joint import Joint
 from shardwright.runtime.output_hooks import NO_HOOK, Hook, OutputHooks
-from shardwright.runtime.pipeline import Joint
 from shardwright.runtime.replay import NO_OWN, NO_SECOND, Replay
 from shardwright.tensors.averaging import is_whole
 
@@ -80,13 +81,13 @@ class Run:
     def forward(
         self, seed: Seed, weights: list[Tensor] | None, heads: Wholes | None, tensors: Sequence[Tensor]
     ) -> list[Tensor]:
-        binding = self._binding
+        binding, executable = self._binding, self._binding.executable
         with self._sharded.running(binding.activity):
-            results, self._saved, watched = (
-                Joint.forward(*self._joint)
-                if self._joint
-                else binding.executable.forward(seed, binding.shardings, tensors, weights)
-            )
+            if isinstance(executable, Executable):
+                results, self._saved, watched = executable.forward(seed, binding.shardings, tensors, weights)
+            else:
+                joint, place = self._joint = self._joint or (Joint([(binding, seed, tensors)]), 0)
+                results, self._saved, watched = joint.forward(place)
             self._journey.confirm() if self._journey else None
             results = binding.handover.outputs(results, heads if self._is_mine else None)
         self._watched, self._versions = watched, torch_private.versions(watched)
@@ -205,7 +206,8 @@ class Run:
         accumulation = None if requests and requests.awaits_backward else sharded.accumulation
         with sharded.running(BACKWARD):
             delivery = Delivery(binding.parameters, executable.ways(executable.reached(grads)), own, accumulation)
-            found: dict[Value, Any] = executable.backward(saved, list(grads), delivery.stops, delivery.sums)
+            runner: Any = self._joint[0] if self._joint else executable
+            found: dict[Value, Any] = runner.backward(saved, list(grads), delivery.stops, delivery.sums)
             self._journey.confirm() if self._journey else None
             for leaf in (leaf for leaf in binding.parameters if leaf in own and leaf in found) if own else ():
                 whole = delivery.of_one_call(leaf, found[leaf], sharded.model_group.everyone.axes)

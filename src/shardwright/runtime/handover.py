@@ -45,13 +45,8 @@ class Handover:
             logits, node = graph.outputs[place], head_of(graph.outputs[place])
             assert node
             weights = [(names[stored], used.dtype) for stored, used in stored_operands(node)]
-            self._heads[place] = Head(
-                sharding(logits),
-                logits.dtype,
-                sharding(graph.outputs[hidden]),
-                weights,
-                with_numbers(node["steps"], executable.numbers),
-            )
+            steps, operand = with_numbers(node["steps"], executable.numbers), sharding(graph.outputs[hidden])
+            self._heads[place] = Head(sharding(logits), logits.dtype, operand, weights, steps)
         self.weights = [weight for head in self._heads.values() for weight in head.weights]
 
     def outputs(self, parts: Sequence[Tensor], wholes: Wholes | None) -> list[Tensor]:

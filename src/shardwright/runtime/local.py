@@ -18,7 +18,6 @@ from shardwright.capture import Call
 from shardwright.capture.gradients import TAKES_GRADIENTS
 from shardwright.capture.state import ambient
 from shardwright.comm import collectives
-from shardwright.lowering.instructions import Seed
 from shardwright.ops.travel import Journey
 from shardwright.ranks.agreement import BACKWARD
 from shardwright.ranks.world import World
@@ -27,8 +26,8 @@ from shardwright.runtime.balancing import Balancer, Capturing
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.captures import Known
 from shardwright.runtime.handover import gathered
+from shardwright.runtime.joint import Joint, may_join
 from shardwright.runtime.model import ShardedModel
-from shardwright.runtime.pipeline import Arguments, Joint, Pipeline
 from shardwright.runtime.replay import Caller, Replay
 from shardwright.runtime.requests import OnRequest
 from shardwright.runtime.wrapping import Wrapping
@@ -175,7 +174,7 @@ class LocalCalls:
         found = [binding for binding in bindings if binding]
         is_captured, puts_off = len(found) == self._model_group.size, is_new and sharded.accumulation.puts_off
         orders = [(binding.order_of_weights, binding.order_of_tokens(None, bool(journey))) for binding in found]
-        order = hash((puts_off, _may_join(found), *orders)) % TOO_LARGE if is_captured else 0
+        order = hash((puts_off, may_join(found), *orders)) % TOO_LARGE if is_captured else 0
         order = order if all(binding.fits for binding in found) else TOO_LARGE
         keys = found[0].gathered if is_captured and self._model_group.size == 1 else []
         has_weights = sharded.accumulation.has_weights(keys)
@@ -233,7 +232,8 @@ class LocalCalls:
             heads = gathered(wanted, sharded)
         is_random = any(binding.executable.is_random for binding in bindings)
         with sharded.seeds.of_calls(model_group, is_random, own=model_group.rank) as seeds:
-            joint = Joint(list(map(_arguments, bindings, seeds, inputs))) if _may_join(bindings) else None
+            sources = map(Binding.sources, bindings, inputs)
+            joint = Joint(zip(bindings, seeds, sources, strict=True)) if may_join(bindings) else None
             runs = [
                 Run(binding, own.get(member), sharded.plain.is_running, journey, (joint, member) if joint else None)
                 for member, binding in enumerate(bindings)
@@ -243,19 +243,6 @@ class LocalCalls:
             ]
         outputs = _Own.apply(model_group, self._world.size, list(map(len, parts)), joint, *itertools.chain(*parts))
         return runs[model_group.rank].result(outputs, calls[model_group.rank].tensors)
-
-
-def _may_join(bindings: Sequence[Binding]) -> bool:
-    """Whether they can be the micro-batches of one schedule."""
-    first, *others = (binding.executable for binding in bindings) if bindings else [None]
-    if not (others and isinstance(first, Pipeline)) or len({binding.order_of_weights for binding in bindings}) > 1:
-        return False
-    return all(isinstance(other, Pipeline) and first.may_join(other) for other in others)
-
-
-def _arguments(binding: Binding, seed: Seed, inputs: list[Tensor]) -> Arguments:
-    assert isinstance(binding.executable, Pipeline)
-    return Arguments(binding.executable, seed, binding.shardings, binding.sources(inputs))
 
 
 def _from(model_group: World, member: int, x: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

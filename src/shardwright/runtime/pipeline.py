@@ -1,12 +1,7 @@
-"""One rank's part of a staged step, behind the same calls as any other program.
-
-Gradients are linear in a loss's own gradient. So a call that returns its loss runs backward too, each micro-batch's
-right after its forward, and the user's `backward()` only scales and delivers. If backward comes another way, the call's
-work is done again from its inputs and its seed, and later calls don't run ahead until the loss alone is used again.
-"""
+"""One rank's part of a staged step: what comes before and after its schedule, which `joint.py` runs."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +13,12 @@ from shardwright.graph.ir import Value
 from shardwright.graph.model import as_stored
 from shardwright.layout.layout import REPLICATED, Held, Layout, unheld
 from shardwright.layout.reshard import backward_path
-from shardwright.lowering.accumulation import NONE, Sum, Taps
+from shardwright.lowering.accumulation import NONE, Taps
 from shardwright.lowering.instructions import Seed
 from shardwright.lowering.program import Outputs
 from shardwright.pipeline.pieces import Piece
-from shardwright.pipeline.schedules import BACKWARD, BOTH, FORWARD
 from shardwright.runtime.executable import Executable, Sums, local_part
-from shardwright.runtime.interpreter import Interpreter, execute
+from shardwright.runtime.interpreter import Interpreter
 from shardwright.runtime.stage import Stage
 from shardwright.tensors.shards import Sharding
 
@@ -38,88 +32,6 @@ class Arguments(NamedTuple):
     seed: Seed
     shardings: dict[Value, Sharding]
     tensors: Sequence[Tensor]
-
-
-class Progress(NamedTuple):
-    """What a call leaves for its backward."""
-
-    joint: "Joint"
-    place: int  # among the joint's calls
-    pipeline: "Pipeline"
-    seed: Seed
-    given: dict[Value, Tensor]
-    tail: dict[Value, Any]
-
-
-class Joint:
-    """Calls whose micro-batches share a schedule, one gathering of the weights and one sum of their gradients.
-
-    The first to be asked for its forward runs all of theirs, and the last to be asked for its backward does.
-    """
-
-    def __init__(self, calls: Sequence[Arguments]) -> None:
-        self._calls, self._count, self._results = calls, len(calls), dict[int, tuple[Any, ...]]()
-        self._runs: list[Interpreter] = []  # until a backward has used them up
-        self._ahead: Outputs | None = None  # whose backward has run already
-        self._waiting: dict[int, tuple[Progress, Grads]] = {}
-
-    def forward(self, place: int) -> tuple[Any, ...]:
-        if self._calls:
-            self._results = dict(enumerate(self._forward()))
-        return self._results.pop(place)
-
-    def _forward(self) -> Iterator[tuple[Any, ...]]:
-        calls, self._calls = self._calls, []
-        first, sums = calls[0].pipeline, dict[int, Sum]()
-        givens = [call.pipeline.local_sources(call) for call in calls]
-        weights = {first.places[value]: x for value, x in first.weights_as_used(calls[0].seed, givens[0]).items()}
-        self._ahead = first.runs_ahead[0] if len({call.pipeline.runs_ahead[0] for call in calls}) == 1 else None
-        keeps, runs = bool(self._ahead or (first.differentiable and first.pieces.keeps)), []
-        for (pipeline, seed, *_), given in zip(calls, givens, strict=True):
-            given |= {pipeline.sources[place]: x for place, x in weights.items()}
-            runs.append(Interpreter(pipeline, seed, given, sums))
-            if self._ahead:
-                runs[-1].aim(pipeline.reaching(self._ahead), pipeline.unit_seeds(self._ahead, seed, given))
-        execute(runs, BOTH if self._ahead else FORWARD, keeps)
-        self._runs = runs * keeps
-        for place, (call, given, run) in enumerate(zip(calls, givens, runs, strict=True)):
-            outputs, tail, watched = call.pipeline.finish(call, given, run.take_joined())
-            yield outputs, {None: Progress(self, place, call.pipeline, call.seed, given, tail)}, watched
-
-    def disband(self) -> None:
-        """From now on each backward runs alone, and so gives its own call's gradients."""
-        if self._count > 1:
-            self._count, self._runs = 1, []
-
-    def defers(self, saved: dict[Any, Progress], grads: Grads) -> bool:
-        """Whether this backward is left to a later call's."""
-        if is_early := len(self._waiting) + 1 < self._count:
-            self._waiting[saved[None].place] = saved[None], grads
-            saved.clear()
-        return is_early
-
-    def backward(self, last: Progress, grads: Grads, stops: Taps, earlier: Sums) -> dict[Value, Tensor]:
-        """Its calls' losses must use the same outputs."""
-        calls = [call for _, call in sorted((self._waiting | {last.place: (last, grads)}).items())]
-        runs, self._runs, self._waiting, outputs = self._runs, [], {}, last.pipeline.reached(grads)
-        is_scaled = outputs == last.pipeline.loss and _are_equal([each[outputs[0]] for _, each in calls])
-        for progress, _ in calls:
-            progress.pipeline.runs_ahead[0] = outputs if is_scaled and progress.pipeline.loss == outputs else None
-        if runs and self._ahead and is_scaled:
-            torch_private.scale_all([total.tensor for total in runs[0].sums.values()], grads[outputs[0]])
-        else:
-            is_kept, sums = bool(runs) and not self._ahead, dict[int, Sum]()
-            runs = runs if is_kept else [Interpreter(each.pipeline, each.seed, each.given, sums) for each, _ in calls]
-            for run, (progress, own) in zip(runs, calls, strict=True):
-                run.aim(progress.pipeline.reaching(outputs), progress.pipeline.seeds(dict(progress.tail), own))
-            execute(runs, BACKWARD if is_kept else BOTH, join=False)
-        run = runs[[progress.place for progress, _ in calls].index(last.place)]
-        return last.pipeline.deliver(run, last.pipeline.reaching(outputs), stops, earlier)
-
-
-def _are_equal(numbers: Sequence[Any]) -> bool:
-    """Several cost a wait for the device."""
-    return len(numbers) == 1 or bool((torch.stack(list(numbers)) == numbers[0]).all())
 
 
 class Pipeline(Stage):
@@ -164,16 +76,6 @@ class Pipeline(Stage):
         has_inputs = any(x.requires_grad for each in (self, other) for x in each.graph.inputs.values())
         mine, theirs = ((each.links, each.differentiable, len(each.pieces.weights)) for each in (self, other))
         return not has_inputs and mine == theirs
-
-    def forward(
-        self, seed: Seed, shardings: dict[Value, Sharding], tensors: Sequence[Tensor], weights: object = None
-    ) -> tuple[Any, ...]:
-        return Joint([Arguments(self, seed, shardings, tensors)]).forward(0)
-
-    def backward(
-        self, saved: dict[Any, Progress], grads: Grads, stops: Taps = NONE, sums: Sums = NONE
-    ) -> dict[Value, Tensor]:
-        return (progress := saved.pop(None)).joint.backward(progress, grads, stops, sums)
 
     def local_sources(self, call: Arguments) -> dict[Value, Tensor]:
         """A second run reads inputs and buffers again, which their owners may change meanwhile."""

@@ -123,17 +123,24 @@ def test_ranks_agree_and_time_the_right_links(ranks, tmp_path, ranks_per_host, l
     assert peers[-1] == peers_of_last
 
 
-def measure_two_hosts(folder, probed_bandwidth):
+def measure_at_bandwidth(folder, probed_bandwidth, ranks_per_host=1):
     with mock.patch.object(probes.Probe, "bandwidth", return_value=probed_bandwidth):
-        return measure_with_own_cache(folder, 1)[0]
+        return measure_with_own_cache(folder, ranks_per_host)[0]
 
 
 def test_the_first_ranks_cache_serves_all_until_the_network_changes(ranks, tmp_path):
     ranks(2).run(measure_with_own_cache, tmp_path, 1)
-    planted = plant(tmp_path / "0", network=Link(100.0, 1.0))
-    assert ranks(2).run(measure_two_hosts, tmp_path, 110.0) == [planted] * 2
+    planted = plant(tmp_path / "0", network=Link(100.0, 1e-9))
+    assert ranks(2).run(measure_at_bandwidth, tmp_path, 110.0) == [planted] * 2
     [(changed, _), _] = ranks(2).run(measure_with_own_cache, tmp_path, 1)
     assert changed.device != planted.device
+
+
+@pytest.mark.parametrize(("ranks_per_host", "name"), [(2, "link"), (1, "network")])
+def test_a_latency_that_the_link_now_far_outruns_is_replaced(ranks, tmp_path, ranks_per_host, name):
+    ranks(2).run(measure_with_own_cache, tmp_path, ranks_per_host)
+    planted = plant(tmp_path / "0", **{name: Link(100.0, 60.0)})
+    assert planted not in ranks(2).run(measure_at_bandwidth, tmp_path, 100.0, ranks_per_host)
 
 
 def measure_odd_ranks(cache):

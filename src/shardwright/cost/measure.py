@@ -25,6 +25,7 @@ Figures = TypeVar("Figures", Device, Link, Host)
 
 CACHE_VERSION = 6  # raise it when the probes change
 NOISE = 1.5  # a rate within this factor of the cached one is noise
+LATENCY_NOISE = 3.0  # a busy core can make a latency twenty times as long, while its rates hardly show it
 _confirmed: set[Specs] = set()  # by this process, whose plans then all start from the same figures
 
 
@@ -52,8 +53,7 @@ def _measure(group: Group, device: torch.device, refresh: bool) -> Specs:
     with torch.autocast(device.type, enabled=False):
         cached = _recall(path, hosts, per_host) if me == 0 and not refresh else None
         cached, is_confirmed = _from_first(group, (cached, cached in _confirmed))
-        # A measurement on a machine that was busy must not sway every later plan.
-        is_current = cached and (is_confirmed or probe.flops(trials=1) < NOISE * cached.device.flops)
+        is_current = cached and (is_confirmed or not _was_busy(cached, probe, within_host, between_hosts))
         if cached and is_current and (not cached.network or _alike(cached.network, probe.bandwidth(between_hosts))):
             _confirmed.add(cached)
             return cached
@@ -69,6 +69,14 @@ def _measure(group: Group, device: torch.device, refresh: bool) -> Specs:
         _remember(path, cluster)
         _confirmed.add(cluster)
     return _from_first(group, cluster)  # the ranks' memories may differ
+
+
+def _was_busy(cached: Specs, probe: Probe, within_host: Ring, between_hosts: Ring) -> bool:
+    """Whether the machine is now far faster. Such a measurement must not sway every later plan."""
+    links = [(cached.link, within_host)] * (cached.devices_per_host > 1) + [(cached.network, between_hosts)]
+    return probe.flops(trials=1) > NOISE * cached.device.flops or any(
+        link and link.latency > LATENCY_NOISE * probe.latency(ring, trials=1) for link, ring in links
+    )
 
 
 def _group_and_device(process_group: dist.ProcessGroup | None) -> tuple[Group, torch.device]:

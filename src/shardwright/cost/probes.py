@@ -98,14 +98,14 @@ class Probe:
         hidden = statistics.median(
             (sending + computing - together) / min(sending, computing) for _, computing, together in rounds
         )
-        return Link(message.nbytes / sending, self._latency(ring), min(max(hidden, 0.0), 1.0))
+        return Link(message.nbytes / sending, self.latency(ring), min(max(hidden, 0.0), 1.0))
 
     def bandwidth(self, ring: Ring) -> float:
         """A quick, rough form of `link`."""
         message, seconds = self._large_message(ring)
         return message.nbytes / seconds
 
-    def _latency(self, ring: Ring) -> float:
+    def latency(self, ring: Ring, trials: int = TRIALS) -> float:
         send = partial(self._send, self._bytes(4), ring)
         if self._device.type != "cpu":
             return self._seconds_on_device(send)
@@ -119,9 +119,9 @@ class Probe:
             send()
             return time.perf_counter() - start
 
-        trials = [statistics.mean(map(send_after_product, [*weights] * 4)) for _ in range(TRIALS)]
+        means = [statistics.mean(map(send_after_product, [*weights] * 4)) for _ in range(trials)]
         # A rank that is always early waits for the other's products, which are priced already.
-        return -self._slowest(-min(trials))
+        return -self._slowest(-min(means))
 
     def _seconds_on_device(self, action: Action) -> float:
         """Without Python's time, which a step hides too: the calls are queued while products keep the device busy."""

@@ -20,8 +20,8 @@ class Cycle:
         self.itself = self
 
 
-def made_without_collection():
-    with garbage.no_garbage_collection():
+def made_without_collection(**options):
+    with garbage.no_garbage_collection(**options):
         return [Cycle() for _ in range(5000)], weakref.ref(Cycle())
 
 
@@ -36,6 +36,14 @@ def test_what_was_aged_and_then_dropped_is_collected_in_the_end(monkeypatch):
     monkeypatch.setattr(garbage, "MOST_AGED", 4000)
     made_without_collection()
     assert first() is None
+
+
+def test_garbage_without_tensors_waits_for_a_full_collection(monkeypatch):
+    dropped = made_without_collection(touches_tensors=False)[1]
+    assert dropped() is not None
+    monkeypatch.setattr(garbage, "MOST_AGED", 4000)
+    made_without_collection(touches_tensors=False)
+    assert dropped() is None
 
 
 def test_what_the_user_froze_stays_frozen():

@@ -65,7 +65,7 @@ class Program:
     def backward(self, outputs: Outputs) -> BackwardPhase:
         if outputs not in self.backwards:
             seeds = {self.rank.graph.outputs[i]: Value.like(self._ends[i], "grad") for i in outputs}
-            with _deep_recursion(), no_garbage_collection():
+            with _deep_recursion(), no_garbage_collection(touches_tensors=False):
                 backward = Backward(self._forward, seeds, self._rows)
             tasks = schedule(backward.tasks, self._in_flight, self.rank.graph.is_local)
             nodes = [node for task in tasks for node in task.nodes]

@@ -187,7 +187,7 @@ class Executable:
         grads.clear()
         return dict(zip(phase.leaves, self._backwards[key](inputs), strict=True))
 
-    @no_garbage_collection()
+    @no_garbage_collection(touches_tensors=False)
     def _function(self, routine: Routine, outputs: Outputs, saved: Collection[Value] | None = None) -> Function:
         """A forward has `saved`, and its tokens are flat already."""
         fuser, device = self._fuser, self.device
@@ -202,7 +202,7 @@ class Executable:
         routine = with_fewer_views(routine)
 
         @functools.cache
-        @no_garbage_collection()
+        @no_garbage_collection(touches_tensors=False)
         def generated(is_profiled: bool) -> Function:
             return to_function(with_module_names(routine) if is_profiled else routine, device)
 

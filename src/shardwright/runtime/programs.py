@@ -109,7 +109,7 @@ class Programs:
         shared = set.intersection(*self._world.gather({built.origin for built in found}))
         if built := next((built for built in found if built.origin in shared), None):
             return built
-        with no_garbage_collection():
+        with no_garbage_collection(touches_tensors=False):
             graph = capture.graph.with_numbers(capture.numbers(values))
             return self.build(capture, form, values, *follow_together(self._world, graph, self._summary))
 

@@ -1,7 +1,7 @@
 """Hand-written training loops with batch="local", in steps that take turns with DDP's: `python -m benchmarks.loops`.
 
-In `documents` each rank has one row, of a log-normal length. `pretrain` and `experts` accumulate full rows.
-It fails if a step's gradient norm differs from DDP's.
+In `documents` each rank has one row, of a log-normal length, and in `padded` eight shorter ones. `pretrain` and
+`experts` accumulate full rows. It fails if a step's gradient norm differs from DDP's.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from shardwright.ranks.heap import keep_freed_memory
 from shardwright.ranks.threads import gloo_in_background
 
 RANKS, WARM_UP, WORDS, TOLERANCE = 2, 3, 2048, 2e-3
-CALLS = {"documents": 1, "pretrain": 4, "experts": 2}  # in a step
+CALLS = {"documents": 1, "padded": 1, "pretrain": 4, "experts": 2}  # in a step
 SIZES = {"hidden_size": 384, "intermediate_size": 1344, "num_hidden_layers": 6, "vocab_size": WORDS, "use_cache": False}
 HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
@@ -35,7 +35,16 @@ def build(job):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS))
 
 
+def padded_batch(draw):
+    lengths = torch.tensor([[min(512, round(128 * draw.lognormvariate(0, 0.6)))] for _ in range(8)])
+    mask = torch.arange(lengths.max()) < lengths
+    ids = torch.tensor(draw.choices(range(WORDS), k=mask.numel())).view(mask.shape)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+
 def batches(job, draw):
+    if job == "padded":
+        return [padded_batch(draw)]
     lengths = [min(3072, round(900 * draw.lognormvariate(0, 0.6))) if job == "documents" else 256] * CALLS[job]
     rows = (torch.tensor([draw.choices(range(WORDS), k=length)]) for length in lengths)
     return [{"input_ids": ids, "labels": ids} for ids in rows]

@@ -23,6 +23,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.graph.garbage import no_garbage_collection
 from shardwright.lowering.policy import PARAMETERS
 from shardwright.offload.heap import limit_heap
+from shardwright.passes.tokens import has_padding_mask
 from shardwright.planning.cache import solve_or_recall
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import as_mesh, checked_model, make_request, prepare_example
@@ -91,6 +92,9 @@ def parallelize(
 
     world.together(lambda: check_tiers(summary, world.device))
     sharded = ShardedModel(model, world, summary, compile, batch)
+    # Ranks that divide a call would have to agree on what it returns.
+    if target.is_local and sharded.model_group.size == 1 and sharded.packs_tokens:
+        sharded.asks_caller = any(world.gather(has_padding_mask(graph)))
     values = world.together(lambda: starting_values(model, sharded, stored))
 
     def shard(name: str, whole: Tensor) -> Tensor:

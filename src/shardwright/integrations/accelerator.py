@@ -20,6 +20,7 @@ from shardwright.integrations.kinds import is_parallelized, overriding
 from shardwright.integrations.methods import all_are_saving
 from shardwright.ranks.world import World
 from shardwright.runtime.entry import ATTRIBUTE, NOT_COMPILED, sharded_of
+from shardwright.runtime.reads import HANDING_ON
 from shardwright.tensors.comm_hooks import BUCKET_SETTINGS
 from shardwright.tensors.state import first_names, full_state_dict
 
@@ -30,6 +31,7 @@ class Accelerate(Library):
     def adopt(self, model: nn.Module, world: World) -> None:
         if "accelerate" in sys.modules:
             _extend(sys.modules["accelerate"].Accelerator)
+            HANDING_ON.add(sys.modules["accelerate.utils.operations"].ConvertOutputsToFp32.__call__.__code__)
 
 
 def check_accelerator(accelerator: Any) -> None:

@@ -34,6 +34,10 @@ def tokens_of(graph: Graph) -> Shape | None:
     return next((node["q"].shape[::2] for node in _self_attention(graph)), None)
 
 
+def has_padding_mask(graph: Graph) -> bool:
+    return any(node["keys"] for node in _self_attention(graph))
+
+
 def may_gain(graph: Graph) -> bool:
     """Whether a call could have padding, or equal prefixes."""
     return any(node["keys"] or (node["causal"] and example(node["q"].shape[0]) > 1) for node in _self_attention(graph))
@@ -182,7 +186,7 @@ class Region:
             reads = (i for i, x in enumerate(node.operands) if x.node in alike and x in after)
             if node not in alike and any(not all(self._needs.by_reader(node, index)) for index in reads):
                 return f"{op_name(node.op)} in {node.module or 'the model'} reads every token"
-        return "the model returns a value for every token"
+        return "the model returns a value for every token" + ", unless the caller drops it" * self.graph.is_local
 
     def _read(self) -> Value:
         """A flag for each token whose results are read outside."""

@@ -172,7 +172,7 @@ class Run:
             check_backward(sharded.world, BACKWARD, grads, binding.are_whole, facts | {"outputs' hooks": has_hooks})
             return Wanted(frozenset(), has_hooks)
         reached = binding.executable.reached(grads)
-        facts["the order of the weights' transfers"] = binding.order(reached)
+        facts["the weights that their losses reach, or the order of their transfers"] = binding.order(reached)
         facts["the order of the tokens' transfers"] = binding.order_of_tokens(reached, bool(self._journey))
         trained = binding.trained
         wanted = {binding.names[value] for value in (trained if all_own else requests.wanting_own(trained))}
@@ -181,7 +181,10 @@ class Run:
         may_differ = any(
             is_whole(x.grad) and value in ways and not takes_own_terms(x, ways[value]) for value, x in earlier.items()
         )
-        if not check_backward(sharded.world, BACKWARD, grads, [False] * len(grads), facts, bool(wanted) or may_differ):
+        shared = grads if sharded.model_group.size > 1 else ()  # a rank that has its call alone may use any outputs
+        if not check_backward(
+            sharded.world, BACKWARD, shared, [False] * len(shared), facts, bool(wanted) or may_differ
+        ):
             return Wanted(frozenset(), False)
         requests.averaging.doubt_earlier()
         wanted = wanted.union(*sharded.world.gather(wanted))

@@ -113,12 +113,12 @@ class Known:
 
 
 class Captures:
-    def __init__(self, world: World, target: Target, packs: bool) -> None:
-        """It `packs` tokens where the plan can run on a list of them."""
+    def __init__(self, world: World, target: Target, packs: bool, varying: Iterable[tuple[int, int]]) -> None:
+        """It `packs` tokens where the plan can run on a list of them. It expects some inputs' dimensions to vary."""
         self._world, self._target, self._packs = world, target, packs
         self._known: list[Known] = []
         self._last: tuple[list[tuple[int, ...]], list[Number]] | None = None
-        self._varying = Variables()
+        self._varying = Variables(tuple(varying))
         self._strikes = Counter[Hashable]()
         self._misses = self._refusals = 0
 
@@ -144,10 +144,6 @@ class Captures:
         capture.guards.renew()
         self._known, self._last = [*self._known[1 - KEPT :], known], (call.shapes, call.numbers)
         return known
-
-    def expect(self, dims: Iterable[tuple[int, int]]) -> None:
-        """These inputs' dimensions will vary, so a capture for one size of them would be wasted."""
-        self._varying = Variables(tuple(dims))
 
     def make(self, call: Call, origin: int) -> Known | None:
         """With all ranks. Gives nothing where capture has failed so often that it is not worth a try."""

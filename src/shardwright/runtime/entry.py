@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -30,6 +31,7 @@ from shardwright.runtime.decoding import Caller
 from shardwright.runtime.local import LocalCalls
 from shardwright.runtime.model import NewParametersError, ShardedModel
 from shardwright.runtime.programs import Built
+from shardwright.runtime.reads import reads_of
 from shardwright.runtime.replay import Replay, cannot_repeat
 from shardwright.tensors.sharded import ShardedTensor, whole_tensor
 
@@ -52,6 +54,7 @@ class EntryPoint:
         self.activity = f"call {path or 'the model'}"
         self._own_forward = vars(module).get("forward")
         self._kinds: dict[Hashable, Captures] = {}
+        self._varying: dict[Hashable, list[tuple[int, int]]] = {}  # the example's dimensions that differ between ranks
         if torch_private.is_compiled(module) and self.is_news(NOT_COMPILED):
             log.warning(NOT_COMPILED)
         own = self._own_forward
@@ -76,7 +79,10 @@ class EntryPoint:
             return self.local.while_reading(self, self.forward, args, kwargs)
         if self.world.device.type == "cpu":
             keep_freed_memory()
-        sharded, forward, self.keeps = self.sharded, keeping(self.forward, self.keeps), None
+        sharded, keeps, self.keeps = self.sharded, self.keeps, None
+        if not (keeps or self.path) and sharded.asks_caller:
+            keeps = reads_of(sys._getframe(1))
+        forward = keeping(self.forward, keeps)
         call = whole_call(self.world, Call(forward, args, kwargs), sharded.per_rank and not self.path)
         if self.local:
             return self.local(self, call)
@@ -165,7 +171,7 @@ class EntryPoint:
     def adopt(self, call: Call, capture: Capture, solution: Solution | None) -> None:
         """With all ranks. The capture that the plan was made for."""
         if self.local and (dims := _differing_dims(self.sharded.world, call)) and not capture.graph.plain:
-            self._captures(call).expect(dims)
+            self._varying[call.key()] = dims
             return
         known = self._captures(call).add(call, capture, self.sharded.next_origin())
         if not capture.graph.plain:
@@ -175,8 +181,8 @@ class EntryPoint:
 
     def _captures(self, call: Call) -> Captures:
         kind = call.key(), ambient(self.world.device), type(self.module).forward, getattr(call.forward, "keeps", None)
-        packs = self.sharded.packs_tokens
-        self._kinds[kind] = self._kinds.pop(kind) if kind in self._kinds else Captures(self.world, self._target, packs)
+        found, varying = self._kinds.pop(kind, None), self._varying.get(kind[0], ())
+        self._kinds[kind] = found or Captures(self.world, self._target, self.sharded.packs_tokens, varying)
         if len(self._kinds) > KEPT_KINDS:
             del self._kinds[next(iter(self._kinds))]
         return self._kinds[kind]

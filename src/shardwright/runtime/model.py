@@ -49,6 +49,7 @@ class ShardedModel:
             world.within(self.mesh, summary.as_precedent().model_parallel_axes(self.mesh)) if is_local else world
         )
         self.packs_tokens = summary.packs_tokens
+        self.asks_caller = False  # what it reads of a result, so that padding can be left out
         self.routes_tokens = any(decision.implementation == OWN_TOKENS for decision in summary.decisions.values())
         gatherer = (
             OnRequest(world, self.parameters, self.shardings, self.accumulation, self.model_group.size == 1)
@@ -71,6 +72,7 @@ class ShardedModel:
         world.number = world.control.meetings
         batch = "local" if self.requests else "per-rank" if self.per_rank else "global"
         twin = ShardedModel(model, world, self.summary, self.is_compiled, batch)
+        twin.asks_caller = self.asks_caller
         for name, parameter in model.named_parameters():
             parameter.sharding = twin.shardings[name]  # type: ignore[attr-defined]
         return twin

@@ -180,6 +180,25 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def forbids_saved_tensor_hooks() -> bool:
+    """As torch.func's grad and its kin do."""
+    return not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+@functools.cache
+def before_autograd_grad(check: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
+    """From now on, torch.autograd.grad first shows it its outputs and its inputs. No hook is told the inputs."""
+    run: Any = torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def checked(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad") is False and len(args) > 3:
+            check(outputs, args[3])
+        return run(outputs, *args, **kwargs)
+
+    vars(torch.autograd).update(_engine_run_backward=checked)
+
+
 def is_checkpointed() -> bool:
     """Whether backward will run this code again, by torch.utils.checkpoint without reentry."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -255,6 +274,13 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         _copy_before_steps()
         _lazy_copies[copy] = tensor.untyped_storage()._cdata
     return copy
+
+
+def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A differentiable copy, made only if either is written to. A lazy one would be of the tensor's whole storage."""
+    storage = tensor.untyped_storage() if type(tensor) is torch.Tensor and tensor.layout == torch.strided else None
+    is_alone = storage is not None and storage.resizable() and storage.nbytes() == tensor.nbytes
+    return torch._lazy_clone(tensor) if is_alone else tensor.clone()
 
 
 def copy_snapshots_of(tensors: Iterable[torch.Tensor]) -> None:

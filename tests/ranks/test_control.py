@@ -236,3 +236,17 @@ def test_a_rank_connects_to_a_few_others_and_its_failure_reaches_all(monkeypatch
     monkeypatch.setattr(channel.pending, "ROLL_CALL_SECONDS", 0)
     on_all(fail)
     assert time.monotonic() - start < 25
+
+
+def refusing_while_one_prepares():
+    own = World.of(None).control
+    with pytest.raises(sw.ShardwrightError, match="out of step"):
+        if dist.get_rank():
+            own.meet("do one thing")
+        with own.preparing("call the model"):
+            own.meet("do another")
+    own.meet("go on")
+
+
+def test_a_refusal_that_all_ranks_have_raised_is_not_told_again(ranks):
+    ranks(2).run(refusing_while_one_prepares)

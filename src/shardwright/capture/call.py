@@ -68,10 +68,17 @@ class Call:
 
     def key(self) -> tuple[Hashable, ...]:
         """Equal for calls that differ only in their numbers, and in their tensors' sizes and contents."""
-        return self.grad_enabled, str(self._spec), *map(_describe, self._leaves)
+        return self.grad_enabled, str(self._spec), self._firsts, *map(_describe, self._leaves)
+
+    @functools.cached_property
+    def _firsts(self) -> tuple[int, ...]:
+        """For each tensor, its first place. A model may ask whether two of them are the same."""
+        places: dict[int, int] = {}
+        return tuple(places.setdefault(id(x), place) for place, x in enumerate(self.tensors))
 
     def with_tensors(self, tensors: Sequence[Tensor], numbers: Sequence[Number] | None = None) -> "Call":
-        new_tensors, new_numbers = iter(tensors), iter(self.numbers if numbers is None else numbers)
+        new_tensors = map(tensors.__getitem__, self._firsts)
+        new_numbers = iter(self.numbers if numbers is None else numbers)
         leaves = [
             next(new_tensors) if isinstance(leaf, Tensor) else next(new_numbers) if number_type(leaf) else leaf
             for leaf in self._leaves

@@ -6,9 +6,11 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from shardwright import torch_private
 from shardwright.capture.recorder import Recorder
 
 TAKES_GRADIENTS = "takes gradients itself"
+TRANSFORMS = f"{TAKES_GRADIENTS}, with torch.func"
 OUTSIDE_OPERATORS = {
     **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook", "retain_grad"), "hooks into backward"),
     **dict.fromkeys(("backward", "grad"), TAKES_GRADIENTS),
@@ -26,6 +28,8 @@ class BesideOperators(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, attribute = getattr(func, "__name__", ""), getattr(getattr(func, "__self__", None), "__name__", "")
         refuse, kwargs = self._recorder.refuse, kwargs or {}
+        if torch_private.forbids_saved_tensor_hooks():
+            raise refuse(f"it {TRANSFORMS}")
         if name in OUTSIDE_OPERATORS:
             raise refuse(f"it {OUTSIDE_OPERATORS[name]}, with {name}")
         if attribute == "grad" or (name, attribute) == ("__set__", "data"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,13 @@ from shardwright.capture.foreign import equivalents
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.state import own_attributes
+from shardwright.capture.strides import STRIDED, may_be_strides
 from shardwright.capture.watch import likeness
-from shardwright.graph.ir import Node, Op, Value, root_of
-from shardwright.graph.model import parameter
+from shardwright.graph.ir import Node, Op, Value
 from shardwright.layout.layout import Shape
+from shardwright.ops.isolation import Isolated
 from shardwright.rules.selections import ROW_WISE_FUNCTIONS
-from shardwright.symbols import symbolic_in, with_numbers
+from shardwright.symbols import SYMBOLIC, symbolic_in, with_numbers
 
 
 def as_one_operator(
@@ -32,22 +34,14 @@ def as_one_operator(
     then: Callable[[Any], None],
     has_kernels: bool,
 ) -> Any:
-    """`then` is given the function's result, and what it does to tensors is not recorded either.
-
-    Kernels get copies of what the program computes: they often write over gradients and saved tensors, which it may
-    read later. The model's and the caller's own tensors are given as they are, as a backward may keep figures in them.
-    """
+    """`then` is given the function's result, and what it does to tensors is not recorded either."""
     leaves, spec = torch_private.tree_flatten(arguments)
     for leaf in leaves:
         if not isinstance(leaf, (Tensor, *PLAIN, type, torch.SymInt, torch.SymFloat)) and not _is_bare_function(leaf):
             raise recorder.refuse(f"it gives {cls.__name__} a {type(leaf).__name__}")
     tensors = [recorder.stand_in(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     others = with_numbers(tuple(... if isinstance(leaf, Tensor) else leaf for leaf in leaves), torch_private.fixed)
-    attributes, device = list(map(own_attributes, tensors)), recorder.device.type
-    casting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    makers = (root_of(recorder.value(x)).node for x in tensors)
-    are_sources, launches = [not node or node.op is parameter for node in makers], recorder.launches
-    copies = False  # until the function has been run, which may show that it has kernels
+    attributes, casting, launches = list(map(own_attributes, tensors)), recorder.casting(), recorder.launches
 
     def call(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
@@ -55,12 +49,13 @@ def as_one_operator(
         return apply(cls, *args, **kwargs)
 
     def function(*tensors: Tensor) -> list[Tensor]:
+        return torch_private.tree_tensors(as_called(*tensors))
+
+    def as_called(*tensors: Tensor) -> Any:
         """A program has its casts as operators, and runs without the modes that made them."""
         mixing = MixedPrecision() if precision == "bf16" else contextlib.nullcontext()
         with torch.autocast(*casting, cache_enabled=False), mixing:
-            given = (x.clone() if copies and not kept else x for x, kept in zip(tensors, are_sources, strict=True))
-            results = torch_private.tree_tensors(call(*map(_with_attributes, given, attributes)))
-        return list(map(_apart, results)) if copies else results
+            return call(*map(_with_attributes, tensors, attributes))
 
     function.__name__, before = cls.__name__, list(map(likeness, tensors))
     with_rows = [x for position, x in enumerate(arguments[0]) if position in ROW_WISE_FUNCTIONS.get(cls, ())]
@@ -71,20 +66,26 @@ def as_one_operator(
     # What it decides from a size, such as how many tiles to loop over, it decides again when it runs.
     with recorder.paused(cls.__name__), torch_private.leaving_no_conditions(tensors[0].fake_mode):  # type: ignore[attr-defined]
         then(result := call(*tensors))
-    copies = has_kernels or recorder.launches > launches
-    if copies and any(type(x) in (int, torch.SymInt) for x in leaves) and not all(x.is_contiguous() for x in tensors):
-        raise recorder.refuse(f"it gives {cls.__name__} a strided tensor, and integers that may be its strides")
+    has_kernels |= recorder.launches > launches
+    if may_be_strides(leaves, is_restored=True, any_integer=has_kernels):
+        raise recorder.refuse(STRIDED.format(cls.__name__))
     if list(map(likeness, tensors)) != before or any(map(own_attributes, torch_private.tree_tensors(result))):
         raise recorder.refuse(f"{cls.__name__} sets an attribute of a tensor")
+    held = _held(tensors, made := torch_private.tree_tensors(result))
+    if any(x.grad_fn for x in made) and (name := next(filter(None, map(recorder.changed_source, tensors)), None)):
+        raise recorder.refuse(f"it changes {name}, and then gives it to {cls.__name__}, whose backward may do so too")
     result = torch_private.tree_map_only(
         Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
     )
-    recorder.note(function, tensors, {}, results := torch_private.tree_tensors(result))
+    operands, results = tuple(map(recorder.operand, tensors)), torch_private.tree_tensors(result)
+    recorder.note(Isolated(function, cls.__name__, operands, casting, has_kernels), tensors, {}, results)
+    for x in itertools.compress((*tensors, *results), held):
+        recorder.read_only.setdefault(recorder.root(x), f"a tensor that {cls.__name__} holds")
     sizes = symbolic_in(shapes := tuple(tuple(x.shape) for x in tensors))
     if sizes and not any(map(torch_private.is_from_data, sizes)):  # those are known only as it runs
-        check = _result_check(function, tensors)
+        check = _result_check(as_called, tensors)
         key = cls, str(spec), repr(others), str(shapes)
-        recorder.assumptions[key] = Node(check, (shapes, _described(results)), {}, [Value((), torch.bool)])
+        recorder.assumptions[key] = Node(check, (shapes, _described(result)), {}, [Value((), torch.bool)])
     return result
 
 
@@ -106,22 +107,23 @@ def _by_rows(recorder: Recorder, cls: type, call: Op, function: Op, tensors: lis
     return result
 
 
-def _apart(result: Tensor) -> Tensor:
-    """Backward then has the result and its gradient to itself."""
-    if not result.requires_grad:
-        return result
-    result.register_hook(lambda grad: None if grad is None else grad.clone())
-    return result.clone()
+def _held(operands: list[Tensor], results: list[Tensor]) -> list[bool]:
+    """For each, whether the context has it as an attribute. Backward then sees what is written to it meanwhile."""
+    attributes = [getattr(x.grad_fn, "__dict__", {}) for x in results]
+    kept = {id(x.untyped_storage()) for x in torch_private.tree_tensors(attributes) if x.layout == torch.strided}
+    return [id(x.untyped_storage()) in kept for x in (*operands, *results)]
 
 
 def _with_attributes(x: Tensor, attributes: dict[str, Any]) -> Tensor:
-    if attributes:
-        vars(x := x.view_as(x)).update(attributes)
+    if attributes:  # one that needs a gradient is this call's own object already
+        vars(x := x if x.requires_grad else x.view_as(x)).update(attributes)
     return x
 
 
-def _described(tensors: list[Tensor]) -> tuple[Any, ...]:
-    return tuple((tuple(x.shape), x.dtype) for x in tensors)
+def _described(result: Any) -> tuple[Any, ...]:
+    """With its numbers, which the graph has as constants or in terms of its sizes."""
+    leaves = [x for x in torch_private.tree_flatten(result)[0] if isinstance(x, (Tensor, *PLAIN, *SYMBOLIC))]
+    return tuple((tuple(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in leaves)
 
 
 def _result_check(function: Op, like: list[Tensor]) -> Op:

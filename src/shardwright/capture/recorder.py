@@ -12,8 +12,11 @@ from torch import Tensor
 from shardwright import torch_private
 from shardwright.capture import patches
 from shardwright.capture.refusal import DEPENDS_ON_DATA, RUN_TWICE, Unsupported, where
-from shardwright.capture.strides import READ_MEMORY, with_example_strides
-from shardwright.graph.ir import DEVICE, Node, Op, Value, parameters
+from shardwright.capture.strides import READ_MEMORY, STRIDED, may_be_strides, operand_like, with_example_strides
+from shardwright.graph.ir import DEVICE, Node, Op, Value, op_name, parameters
+from shardwright.graph.model import parameter
+from shardwright.ops.isolation import Casting, Isolated, Operand
+from shardwright.rules.custom import is_foreign
 from shardwright.symbols import SYMBOLIC, simplified
 
 aten = torch.ops.aten
@@ -49,6 +52,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self._outside, self._grad_enabled, self.device = outside, grad_enabled, device
         self._values: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay unique
         self._parents: dict[Value, Entry] = {}
+        self._changed: set[Value] = set()  # in place, of those that own their memory
         self.like = functools.partial(torch_private.stand_in, mode)
 
     @property
@@ -80,8 +84,29 @@ class Recorder(torch_private.TorchDispatchMode):
             tensor = self._outside(tensor)
         return self._values[id(tensor)][1]
 
+    def root(self, tensor: Tensor | Value) -> Value:
+        """The value that owns its memory."""
+        value = self.value(tensor) if isinstance(tensor, Tensor) else tensor
+        while (entry := self._parents.get(value)) and entry.viewed:
+            value = entry.viewed
+        return value
+
+    def is_source(self, tensor: Tensor | Value) -> bool:
+        return not (node := self.root(tensor).node) or node.op is parameter
+
+    def changed_source(self, tensor: Tensor) -> str:
+        """Its name, if the call has written to it."""
+        return self.root(tensor).name if self.is_source(tensor) and self.root(tensor) in self._changed else ""
+
+    def operand(self, tensor: Tensor) -> Operand:
+        return operand_like(tensor, self.is_source(tensor))
+
+    def casting(self) -> Casting:
+        return self.device.type, torch.get_autocast_dtype(self.device.type), torch.is_autocast_enabled(self.device.type)
+
     def append(self, entry: Entry) -> None:
         self.trace.append(entry)
+        self._changed.update(map(self.root, entry.written))
         if entry.viewed:
             self._parents.update(dict.fromkeys(entry.node.results, entry))
 
@@ -108,7 +133,7 @@ class Recorder(torch_private.TorchDispatchMode):
             if is_casting and self._casts_inside(func, args, kwargs):
                 with torch_private.as_called(), self:
                     return func.decompose(*args, **kwargs)
-            return self._record(func, args, kwargs)
+            return self._record(func, args, kwargs, is_casting and is_foreign(func))
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         return tensor if type(tensor) is torch_private.FakeTensor else self._outside(tensor)
@@ -125,7 +150,7 @@ class Recorder(torch_private.TorchDispatchMode):
         cast, plain = (torch_private.tree_tensors(self._run(op, args, kwargs, autocast)) for autocast in (True, False))
         return [x.dtype for x in cast] != [x.dtype for x in plain]
 
-    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _record(self, op: Any, args: Any, kwargs: Any, autocast: bool) -> Any:
         if op.namespace == "prim" or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is aten.detach.default and not (self.is_detaching or args[0].requires_grad):
@@ -140,7 +165,7 @@ class Recorder(torch_private.TorchDispatchMode):
         versions = [torch_private.version(tensor) for tensor in written]
         window = with_example_strides(*args) if op in READ_MEMORY else None
         try:
-            returned = self._run(op, args, kwargs)
+            returned = self._run(op, args, kwargs, autocast)
         except Exception as error:
             if op is aten.is_nonzero.default and "DataDependent" in type(error).__name__:
                 return self._guess()
@@ -162,8 +187,18 @@ class Recorder(torch_private.TorchDispatchMode):
         elif returned is None and not written and torch_private.tree_tensors((args, kwargs)):
             self.note_effect(op, args, kwargs)
         elif written or any(id(tensor) not in self._values for tensor in torch_private.tree_tensors(returned)):
-            self.note(op, args, kwargs, returned, written)
+            self.note(
+                self._isolated(op, args, kwargs, autocast) if is_foreign(op) else op, args, kwargs, returned, written
+            )
         return returned
+
+    def _isolated(self, op: Any, args: Any, kwargs: Any, autocast: bool) -> Op:
+        """One that writes, or that may be taken apart, must stay known as the operator that it is."""
+        is_kept = torch_private.mutates(op) or op.is_view or (torch_private.is_composite(op) and not autocast)
+        if may_be_strides(torch_private.tree_flatten((args, kwargs))[0], is_restored=not is_kept):
+            raise self.refuse(STRIDED.format(op))
+        operands = tuple(map(self.operand, torch_private.tree_tensors((args, kwargs))))
+        return op if is_kept else Isolated(op, op_name(op), operands, (*self.casting()[:2], autocast))
 
     def note(self, op: Op, args: Any, kwargs: Any, returned: Any, written: Any = (), read_only: str = "") -> None:
         packed, operands = isinstance(returned, list | tuple), torch_private.tree_tensors((args, kwargs))

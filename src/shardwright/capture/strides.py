@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright import torch_private
 from shardwright.capture.refusal import Unsupported
 from shardwright.graph.ir import Op
+from shardwright.ops.isolation import Operand
+from shardwright.symbols import example
 
 aten = torch.ops.aten
 READ_MEMORY = (aten.as_strided.default, aten.as_strided_copy.default)
+STRIDED = "it gives {} a strided tensor, and integers that may be its strides"
 
 
 def with_example_strides(source: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Op:
@@ -28,3 +33,32 @@ def with_example_strides(source: Tensor, size: Sequence[int], stride: Sequence[i
         return x.permute(order).clone(memory_format=torch.contiguous_format).as_strided(size, stride, start).clone()
 
     return as_strided
+
+
+def operand_like(x: Tensor, is_source: bool) -> Operand:
+    """A slice that the program computes becomes contiguous."""
+    order = _order_in_memory(x)
+    return Operand(is_source, order if order is not None or is_source else tuple(range(x.ndim)))
+
+
+def may_be_strides(arguments: Sequence[Any], is_restored: bool, any_integer: bool = False) -> bool:
+    """Whether integers among them may describe a layout that a program won't give. It can restore a dense one."""
+    integers = {example(x) for x in arguments if type(x) in (int, torch.SymInt)}
+    for x in (x for x in arguments if isinstance(x, Tensor) and integers):
+        order, strides = _order_in_memory(x), set(map(example, x.stride()))
+        is_kept = order is not None and (is_restored or order == tuple(range(x.ndim)))
+        if not is_kept and (any_integer or strides <= integers or (strides - {0, 1}) & integers):
+            return True
+    return False
+
+
+def _order_in_memory(x: Tensor) -> tuple[int, ...] | None:
+    """Or nothing, if it has gaps or repeats. Sizes from data are taken to be contiguous."""
+    if any(map(torch_private.is_from_data, (*x.shape, *x.stride()))):
+        return tuple(range(x.ndim))
+    shape, strides = list(map(example, x.shape)), list(map(example, x.stride()))
+    for order in (range(x.ndim), sorted(range(x.ndim), key=strides.__getitem__, reverse=True)):
+        after = [math.prod(shape[later] for later in order[place + 1 :]) for place in range(x.ndim)]
+        if all(shape[dim] <= 1 or strides[dim] == step for dim, step in zip(order, after, strict=True)):
+            return tuple(order)
+    return None

@@ -43,6 +43,7 @@ def _gaussian_nll_loss(x: Tensor, target: Tensor, var: Any, full: bool, eps: flo
 
 
 def _ctc_loss(x: Tensor, targets: Tensor, *lengths: Any, blank: int, reduction: str, zero_infinity: bool) -> Tensor:
+    x = x.float() if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64 else x  # as autocast does
     frames, labels = (torch.as_tensor(length, device=x.device).reshape(-1) for length in lengths)
     losses = ctc_losses(x if x.ndim == 3 else x.unsqueeze(1), targets, frames, labels, blank, zero_infinity)
     return _reduce((losses / labels.clamp(min=1) if reduction == "mean" else losses).reshape(x.shape[1:-1]), reduction)

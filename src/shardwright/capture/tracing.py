@@ -31,6 +31,7 @@ from shardwright.capture.watch import Guards, Watch, same
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value, is_view
 from shardwright.graph.model import Graph, fork, parameter
+from shardwright.rules.elementwise import kept_copy
 from shardwright.symbols import SYMBOLIC, Symbols
 
 ESCAPED = (
@@ -212,6 +213,7 @@ class Tracing:
         return bool(items) and all(isinstance(item, nn.Parameter) for item in items)
 
     def _finish(self, returned: Returned, outputs: list[Value]) -> None:
+        self._keep_copies(outputs)
         graph, functional = self.graph, Functional(self.recorder.trace, self.graph.nodes)
         graph.outputs = list(map(functional.now, outputs))
         graph.assumptions += [[node] for node in self.recorder.assumptions.values()]
@@ -227,6 +229,16 @@ class Tracing:
         if any(map(functional.dynamic.is_dynamic, [*graph.outputs, *graph.updates.values()])):
             raise Unsupported("the shape of an output depends on a tensor's values")
         self._note_module_outputs(outputs, functional)
+
+    def _keep_copies(self, outputs: list[Value]) -> None:
+        """Other clones are dropped. These stand between what backward may need and what the script can reach."""
+        recorder = self.recorder
+        returned = set(map(recorder.root, outputs))
+        for node in (entry.node for entry in recorder.trace if self.call.grad_enabled):
+            is_clone = node.op is torch.ops.aten.clone.default and node.result.dtype.is_floating_point
+            is_usual = is_clone and not any(node.kwargs.values())
+            if is_usual and (node.result in returned or recorder.is_source(node.args[0])):
+                node.op, node.kwargs = kept_copy, {}
 
     def _note_shared_memory(self, returned: Returned, outputs: list[Value], functional: Functional) -> None:
         graph, owners, inputs = self.graph, list(map(functional.owner, outputs)), self.graph.callers_tensors()

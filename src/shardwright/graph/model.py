@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -42,6 +42,8 @@ class Graph:
     probes: bool = False  # backward looks for the tokens of its list that have no gradient
     # For logits that a group of ranks leaves unmade: their place among the outputs, and that of their head's operand.
     handed_over: dict[int, int] = field(default_factory=dict)
+    # Once tokens are packed, outputs are copies. For each, the places of those that it was made from before.
+    made_from: dict[int, list[int]] | None = None
     splits_outputs: bool = True  # or all are whole, as a submodule's are, which the model's own code goes on to use
     # Facts that capture relied on and that may fail at other sizes. The last node of each returns whether it holds.
     assumptions: list[list[Node]] = field(default_factory=list)
@@ -52,6 +54,17 @@ class Graph:
         """Beside a loss, outputs such as logits are seldom read, and too large to gather for nothing."""
         is_handed_over = any(self.outputs[place] is output for pair in self.handed_over.items() for place in pair)
         return is_handed_over or (self.splits_outputs and output.ndim > 0 and any(map(is_loss, self.outputs)))
+
+    def outputs_before(self, is_deferred: Callable[[Value], object]) -> dict[int, list[int]]:
+        """For each output that is made from others, their places. A deferred one stands before all its node's."""
+        found: dict[int, list[int]] = {}
+        for index, source in enumerate(self.outputs):
+            while source.node and source.node.op is fork:
+                source = source.node.operands[0]
+            later = self.dependents(set(source.node.results) if source.node and is_deferred(source) else {source})
+            for other in (other for other, value in enumerate(self.outputs) if other != index and value in later):
+                found.setdefault(other, []).append(index)
+        return found
 
     def differentiable(self) -> tuple[int, ...]:
         """The places of the outputs that may get gradients."""

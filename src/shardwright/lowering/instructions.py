@@ -21,6 +21,7 @@ from shardwright.graph.ir import Op, op_name, signature
 from shardwright.layout.layout import Shape
 from shardwright.layout.reshard import Step
 from shardwright.offload.copies import Box, boxing
+from shardwright.ops.isolation import Isolated
 from shardwright.ops.written import Written
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Share, Strategy
@@ -178,7 +179,7 @@ class Eager(Sized):
             if type(written := chooses(self.share, *args, **kwargs)) is Written:
                 result, *saved = written.forward(*args)
                 return [result, Pullback(written, saved * node.result.requires_grad, self._wanted)]
-        if self.share.strategy.rule.opaque:
+        if self.share.strategy.rule.opaque and type(node.op) is not Isolated:
             tensors = tuple(x.contiguous() for x in tensors)
         # A mask stays the object that it is, by which attention finds the host's copy of it.
         operands = [
@@ -227,7 +228,14 @@ def differentiate(tape: Tape | Pullback, *grads: Any) -> Sequence[Tensor]:
         return [zeros() for _, zeros in tape.operands]
     results, seeds = zip(*pairs, strict=True)
     found = torch_private.gradients_of(results, seeds, tuple([start for start, _ in tape.operands]))
-    return [zeros() if grad is None else grad.to_dense() for grad, (_, zeros) in zip(found, tape.operands, strict=True)]
+    return [_with_written(grad, *operand) for grad, operand in zip(found, tape.operands, strict=True)]
+
+
+def _with_written(grad: Tensor | None, start: Tensor | GradientEdge, zeros: Callable[[], Tensor]) -> Tensor:
+    """Others' backward may add to a weight's `grad` by itself."""
+    if isinstance(start, Tensor) and start.grad is not None:
+        grad, start.grad = start.grad if grad is None else start.grad + grad, None
+    return zeros() if grad is None else grad.to_dense()
 
 
 def run_share(share: Share, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:

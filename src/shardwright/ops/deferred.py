@@ -55,6 +55,16 @@ class Deferred(Tensor):
             torch_private.restride(x, result)
         return result
 
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        other = Deferred(new.shape, new.dtype, new.device, new.detach)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._make, self.contents = other._make, new.contents.detach() if isinstance(new, Deferred) else other.contents
+
     # What reads memory without an operator.
 
     def tolist(self) -> Any:

@@ -16,6 +16,7 @@ from shardwright.graph.ir import Node, Op, Value, made_by, users
 from shardwright.graph.model import Graph, parameter
 from shardwright.ops.caches import additive, append, attend
 from shardwright.ops.fused import stock_operands
+from shardwright.ops.isolation import Isolated
 from shardwright.rules.attention import attention
 from shardwright.rules.experts import GROUPED_PRODUCTS
 from shardwright.rules.registry import rules_for
@@ -51,7 +52,7 @@ def restore_kernels(graph: Graph) -> None:
             rows = _made(nodes, aten.contiguous.default, node.args[0].shape, node.args[0].dtype, node.args[0])
             node.op = torch_private.grouped_mm if name.startswith("shardwright::") else node.op
             node.set_arguments((rows, *node.args[1:]), node.kwargs)
-        elif is_foreign and rules_for(node.with_numbers(example))[0].opaque:
+        elif is_foreign and type(node.op) is not Isolated and rules_for(node.with_numbers(example))[0].opaque:
             copies = [_made(nodes, aten.contiguous.default, x.shape, x.dtype, x) for x in node.operands]
             node.set_arguments(*node.arguments_with(copies))
         nodes.append(node)

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import functools
 import hashlib
 import logging
 import pickle
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,8 +20,10 @@ from shardwright.ranks.channel import Channel, describe
 
 log = logging.getLogger("shardwright")
 Item = TypeVar("Item")
+Method = TypeVar("Method", bound=Callable[..., Any])
 NUMBERS, MARKS = 8, 16  # that one meeting compares
 PATIENCE_SECONDS = 30.0
+SHARED_BY = "shared_by"  # on an error from a meeting, its ranks
 GO_ON = "go on with what all began"
 WRITTEN = "what they wrote into a sharded tensor, of which each holds only a part"
 SAME_WRITES = (
@@ -66,6 +69,18 @@ class Attendance(enum.IntEnum):
     FREE = 3  # it can do alone what it has come for
 
 
+def _marking_errors(meet: Method) -> Method:
+    @functools.wraps(meet)
+    def marking(control: Channel, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return meet(control, *args, **kwargs)
+        except Exception as error:
+            vars(error)[SHARED_BY] = control.ranks
+            raise
+
+    return cast(Method, marking)
+
+
 class Control(Channel):
     """One for each set of ranks, whatever models they run."""
 
@@ -81,6 +96,7 @@ class Control(Channel):
         self._marks: list[Mark] = []
         self._turn = threading.Lock()
 
+    @_marking_errors
     def meet(
         self,
         what: str,
@@ -204,6 +220,8 @@ class Control(Channel):
         try:
             yield
         except Exception as error:
+            if vars(error).get(SHARED_BY) == self.ranks:  # they may be elsewhere, and have all raised it already
+                raise
             self.meet(what, failure=error)
 
     def _note_written(self) -> None:
@@ -263,8 +281,9 @@ class Control(Channel):
         told = "; ".join(f"{_subject(ranks)} about to {activity}" for activity, ranks in doers.items())
         raise ShardwrightError(
             f"The ranks are out of step: {told}. Every rank must make the same calls, backward passes, saves, "
-            "loads and reads of sharded tensors, in the same order. Take them out of `if rank == 0`, and let all "
-            "ranks decide together whether to skip a batch or leave a loop, as with an all_reduce of the flag."
+            "loads and reads of sharded tensors, in the same order. Take them out of `if rank == 0`, call train() "
+            "again on a rank that has called eval(), and let all ranks decide together whether to skip a batch or "
+            "leave a loop, as with an all_reduce of the flag."
         )
 
 

@@ -7,8 +7,18 @@ from typing import Any
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
-from shardwright.rules.registry import REWRITES, RULES
+from shardwright.rules.experts import GROUPED_PRODUCTS
+from shardwright.rules.registry import REWRITES, RULES, has_rule
 from shardwright.rules.rule import Rule, labelled
+
+_REGISTERED: set[Any] = set()
+
+
+def is_foreign(op: Any) -> bool:
+    """Whether it is a custom operator, of which no more is known than a user's rule."""
+    if op.namespace in ("aten", "prim", "prims", "profiler", "shardwright"):
+        return False
+    return op in _REGISTERED or not (has_rule(op) or op in REWRITES or op.name() in GROUPED_PRODUCTS)
 
 
 def register_rule(op: Any, factors: str) -> None:
@@ -46,6 +56,7 @@ def register_rule(op: Any, factors: str) -> None:
     for overload in overloads:
         RULES[overload] = make
         REWRITES.pop(overload, None)
+        _REGISTERED.add(overload)
 
 
 def _dims(terms: list[list[str]], values: list[Value], where: str) -> list[Any]:

@@ -30,7 +30,13 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=CHANNELS_LAST[x.ndim])
 
 
-rule(parameter, fork, channels_last, *UNTAGGED)(elementwise)
+@leaf(like=torch.empty_like)
+def kept_copy(x: Tensor) -> Tensor:
+    """Of a tensor that the script may change before backward, or for the script to change."""
+    return x.clone()
+
+
+rule(parameter, fork, channels_last, kept_copy, *UNTAGGED)(elementwise)
 
 
 @rewrite(aten.alias, aten.clone, aten.contiguous, aten.lift_fresh, aten.lift_fresh_copy, aten.resolve_conj)

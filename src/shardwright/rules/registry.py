@@ -7,6 +7,7 @@ import torch
 
 from shardwright import torch_private
 from shardwright.graph.ir import Node, Op
+from shardwright.ops.isolation import Isolated
 from shardwright.rules.rule import Rule, all_whole, elementwise
 
 RuleMaker = Callable[[Node], Rule | Sequence[Rule]]
@@ -35,12 +36,16 @@ def rewrite(*ops: Any) -> Callable[[Function], Function]:
     return _registrar(REWRITES, ops)
 
 
+def _itself(op: Op) -> Op:
+    return op.op if type(op) is Isolated else op
+
+
 def has_rule(op: Op) -> bool:
-    return op in RULES or torch.Tag.pointwise in getattr(op, "tags", ())
+    return _itself(op) in RULES or torch.Tag.pointwise in getattr(op, "tags", ())
 
 
 def rules_for(node: Node) -> Sequence[Rule]:
-    made = RULES.get(node.op, elementwise)(node) if has_rule(node.op) else []
+    made = RULES.get(_itself(node.op), elementwise)(node) if has_rule(node.op) else []
     return [made] if isinstance(made, Rule) else made or [_fallback(node)]
 
 
@@ -50,6 +55,6 @@ def _fallback(node: Node) -> Rule:
 
 
 def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()) or (
+    return torch.Tag.nondeterministic_seeded in getattr(_itself(node.op), "tags", ()) or (
         node.op in RULES and torch_private.schema(node.op) is None and bool(node.get("dropout"))
     )

@@ -15,15 +15,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright import torch_private
 from shardwright.errors import ShardwrightError
-from shardwright.graph.model import fork
 from shardwright.lowering.solution import held_for
 from shardwright.runtime.executable import Executable
 from shardwright.runtime.pipeline import Pipeline
 from shardwright.tensors.sharded import ShardedTensor
 
 NO_HOOK = "An output has a hook or retain_grad, and the call can't be made again for its gradient from inside, because"
+NO_GRADIENT = (
+    "torch.autograd.grad is asked for the gradient of one of the model's outputs, through another that the model has "
+    "made from it. Call retain_grad() on it before backward(), or compute the loss outside the model."
+)
 Hook = Callable[[Tensor], Tensor | None]
 _found: Any = WeakIdKeyDictionary()  # by graph
+_later: Any = WeakIdKeyDictionary()  # by output, the places in autograd's graph of those that are made from it
 
 
 class _Held(NamedTuple):
@@ -45,6 +49,10 @@ class OutputHooks:
         self._outputs = {index: weakref.ref(x) for index, x in enumerate(outputs) if x.requires_grad}
         self._made_from = _made_from(executable) if len(self._outputs) > 1 else {}
         self._held: dict[int, _Held] = {}
+        for index, sources in self._made_from.items():
+            torch_private.before_autograd_grad(_refuse_gradients_inside)
+            for source in self._outputs.keys() & sources if index in self._outputs else ():
+                _later.setdefault(outputs[source], set()).add(_edge(outputs[index]))
         # Autograd runs these in order, so an output's hooks are taken before it gets to them.
         self._ours = {
             outputs[index].register_hook(unserializable_hook(functools.partial(self._reached, index))).id
@@ -77,16 +85,23 @@ class OutputHooks:
                 raise ShardwrightError(f"{NO_HOOK} ranks divide it. Compute the loss outside, from that output alone.")
 
 
+def _edge(x: Any) -> tuple[Any, int]:
+    return x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr
+
+
+def _refuse_gradients_inside(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    later = {edge for x in inputs if isinstance(x, Tensor) and x.grad_fn for edge in _later.get(x, ())}
+    waiting, seen = list(map(_edge, outputs)) if later else [], set[Any]([None])
+    while waiting:
+        if (edge := waiting.pop()) in later:
+            raise ShardwrightError(NO_GRADIENT)
+        waiting += () if edge[0] in seen else edge[0].next_functions
+        seen.add(edge[0])
+
+
 def _made_from(executable: Executable | Pipeline) -> dict[int, list[int]]:
     """For each output that is made from others, their places. The last to be made comes first."""
     if (graph := executable.graph) not in _found:
-        found: dict[int, list[int]] = {}
-        for index, source in enumerate(graph.outputs):
-            while source.node and source.node.op is fork:
-                source = source.node.operands[0]
-            is_held = source.node and held_for(source, executable.solution.strategies)
-            later = graph.dependents(set(source.node.results) if source.node and is_held else {source})
-            for other in (other for other, value in enumerate(graph.outputs) if other != index and value in later):
-                found.setdefault(other, []).append(index)
+        found = graph.made_from or graph.outputs_before(lambda x: held_for(x, executable.solution.strategies))
         _found[graph] = dict(sorted(found.items(), key=lambda item: -len(item[1])))
     return _found[graph]

@@ -21,7 +21,7 @@ from shardwright.passes.packing import mapper, pack
 from shardwright.passes.tokens import Region
 from shardwright.passes.travel import Traveller, let_travel
 from shardwright.ranks.control import digest
-from shardwright.rules.registry import is_random
+from shardwright.rules.registry import is_random, rules_for
 from shardwright.symbols import Number
 
 WORTH = 0.9  # of a call's arithmetic, that the list may leave for a second program to pay
@@ -40,6 +40,11 @@ class WithCounts(NamedTuple):
 class Listed(NamedTuple):
     map: TokenMap
     shown: int  # of the tokens in the rows, by attention's mask
+
+
+def _may_be_deferred(value: Value) -> bool:
+    node = value.node
+    return bool(node and any(node.results.index(value) in rule.implementation.deferred for rule in rules_for(node)))
 
 
 class Packing:
@@ -119,6 +124,7 @@ class Packing:
         capture, graph = self._capture, self._region.graph
         count, *others = counts = self._symbols.variables[-len(self._some_counts) :]
         with self._symbols.reasoning():
+            graph.made_from = graph.outputs_before(_may_be_deferred)
             packer = pack(self._region, count, counts[-1])
             self.traveller = let_travel(graph, packer, *others) if self._travels else None
         twins = dict(zip(capture.graph.sources(), graph.sources(), strict=False))

@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardwright import torch_private
 from shardwright.capture import Call
+from shardwright.capture.gradients import TRANSFORMS
 from shardwright.capture.patches import is_capturing
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.state import own_attributes
@@ -74,6 +75,7 @@ class Plain:
                 stack.enter_context(self.gatherer.running())
                 stack.enter_context(MixedPrecision() if self._in_bf16 else contextlib.nullcontext())
             may_hook = not (torch_private.has_saved_tensor_hooks() or torch_private.is_transforming())
+            may_hook &= not any(TRANSFORMS in reason for reason in self._summary.plain.values())  # which refuse hooks
             if regathers and torch.is_grad_enabled() and may_hook:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda packed: packed[0]()))
             self._depth, budget.module = self._depth + 1, budget.path_of(getattr(call.forward, "__self__", None), outer)

@@ -1,0 +1,155 @@
+"""Others' code in a program finds its tensors as eager PyTorch gave them: their copies, strides, types and identity."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.runtime.small import FSDP, assert_same, gradients, parallel
+
+
+def function(forward, backward):
+    """Both get the context first."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Own", (torch.autograd.Function,), methods).apply
+
+
+def saving(ctx, x):
+    ctx.save_for_backward(x)
+    return x
+
+
+def holding(ctx, x):
+    ctx.held = x
+    return x
+
+
+def overwriting(ctx, grad):
+    return ctx.saved_tensors[0].mul_(2 * grad)
+
+
+def adding_to_grad(ctx, grad):
+    own = grad.sum(0)
+    ctx.held.grad = own if ctx.held.grad is None else ctx.held.grad + own
+    return grad, torch.zeros_like(own)
+
+
+def noting_size(ctx, grad):
+    ctx.held.add_(grad.abs().max())
+    return grad, None
+
+
+square = function(lambda ctx, x: saving(ctx, x) ** 2, overwriting)
+exp = function(lambda ctx, x: saving(ctx, x.exp()), overwriting)
+doubling = function(lambda ctx, x: x + 1, lambda ctx, grad: grad.mul_(2))
+fused = function(lambda ctx, x, w: x + holding(ctx, w), adding_to_grad)
+noted = function(lambda ctx, x, h: x + 0 * holding(ctx, h).sum(), noting_size)
+late = function(lambda ctx, x: holding(ctx, x) ** 2, lambda ctx, grad: grad * ctx.held)
+total = function(lambda ctx, x: (holding(ctx, x).sum(0), len(x)), lambda ctx, grad, _: grad.expand_as(ctx.held))
+window = function(lambda ctx, x, *strides: x.as_strided(x.shape, strides) * 1, lambda ctx, grad: (grad, None, None))
+
+
+def operator(name, schema, forward, backward, fake=None):
+    made = torch.library.custom_op(f"isolated::{name}", forward, mutates_args=(), schema=f"({schema}) -> Tensor")
+    made.register_fake(fake or forward)
+    made.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]))
+    return made
+
+
+square_op = operator("square", "Tensor x", lambda x: x * x, overwriting)
+gram_op = operator("gram", "Tensor x", lambda x: x @ x.T, lambda ctx, grad: grad.float() @ ctx.saved_tensors[0])
+window_op = operator(
+    "window",
+    "Tensor x, SymInt a, SymInt b",
+    lambda x, a, b: x.as_strided(x.shape, (a, b)).clone(memory_format=torch.contiguous_format),
+    lambda ctx, grad: (grad, None, None),
+    lambda x, a, b: x.new_empty(x.shape),
+)
+
+
+def with_strides(op, x):
+    return op(x, *x.stride())
+
+
+CAPTURED = {
+    "a function writes over a weight's clone": lambda m, h: h * square(m.w.clone()),
+    "an operator does": lambda m, h: h * square_op(m.w.clone()),
+    "over a saved result's clone": lambda m, h: square(h.tanh().clone()),
+    "over what a weight's gradient needs": lambda m, h: square(h) + F.linear(h, m.m),
+    "over its own result": lambda m, h: exp(h).clone() @ m.m,
+    "over a shared gradient": lambda m, h: (doubling(h).clone() * 1 + h.sin()) @ m.m,
+    "a function adds to a weight's grad": lambda m, h: fused(h, m.b),
+    "a function keeps figures in a buffer's column": lambda m, h: noted(h, m.h[:, 1]),
+    "a function returns a size": lambda m, h: torch.div(*total(h)),
+    "a function is given strides": lambda m, h: with_strides(window, h.T),
+    "an operator is": lambda m, h: with_strides(window_op, h.T),
+    "the script changes what the model has cloned": lambda m, h: h @ m.queue.clone(),
+}
+PLAIN = {
+    "forward changes a buffer that backward does": lambda m, h: noted(h, m.h.mul_(0.5)),
+    "forward changes what a function holds": lambda m, h: late(h) + h.mul_(3),
+    "a slice's strides": lambda m, h: with_strides(window_op, torch.cat([h, -h], 1)[:, :3]),
+    "torch.func": lambda m, h: torch.func.grad(lambda x: x.sin().sum())(h),
+}
+CAST = {
+    "an operator under autocast": lambda m, h: gram_op(h),
+    "ctc": lambda m, h: F.ctc_loss((h @ m.m)[:2, None].log_softmax(-1), torch.tensor([[1]]), (2,), (1,)),
+}
+BODIES = CAPTURED | PLAIN | CAST
+
+
+class Net(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.body = BODIES[case]
+        self.w, self.b, self.m = (nn.Parameter(x) for x in (torch.linspace(0.5, 1, 3), torch.ones(3), torch.eye(3)))
+        self.h, self.queue = nn.Buffer(torch.ones(3, 3)), nn.Buffer(torch.ones(3, 3))
+
+    def forward(self, x):
+        return self.body(self, x * self.w + self.b @ self.m)
+
+
+def rows(count):
+    return torch.arange(3.0 * count).view(count, 3).cos() + dist.get_rank()
+
+
+def compare(case):
+    found, model = [], parallel(Net(case), {"x": rows(2)}, batch="local", **FSDP)
+    for each in (DistributedDataParallel(Net(case)), model):
+        seen = []
+        for count in (2, 4, 5, 6):
+            with torch.autocast("cpu", enabled=case in CAST):
+                y = each(rows(count))
+            each.module.queue.data.mul_(-0.5)
+            y.sin().sum().backward()
+            seen += [y.detach(), each.module.h.clone(), each.module.w.detach() * torch.ones(3)]
+        found.append((seen, gradients(each.module)))
+    assert_same(*found, 2e-2 if case in CAST else 1e-4)
+    return "plain Python" in model.plan.explain()
+
+
+@pytest.mark.parametrize("case", BODIES)
+def test_others_code_gives_what_it_does_under_ddp(ranks, case):
+    assert ranks(2).run(compare, case) == [case in PLAIN] * 2
+
+
+class Contrast(nn.Linear):
+    def forward(self, a, b):
+        scores = super().forward(a) @ super().forward(b).T
+        return (scores.tril(-1) if a is b else scores).logsumexp(1).mean()
+
+
+def passing_twice(options):
+    torch.manual_seed(0)
+    net, x = Contrast(3, 4), rows(4)
+    pairs = (x, x), (x, x.clone()), (x, x)
+    expected = [net(*pair).detach() for pair in pairs]
+    model = parallel(net, {"a": x, "b": x}, batch="local", **options)
+    assert_same([model(*pair).detach() for pair in pairs], expected, 1e-5)
+
+
+@pytest.mark.parametrize("options", [FSDP, {"recipe": {"tensor": "tp"}}])
+def test_a_tensor_that_is_passed_twice_is_one_tensor(ranks, options):
+    ranks(2).run(passing_twice, options)

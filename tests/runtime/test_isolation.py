@@ -46,6 +46,7 @@ exp = function(lambda ctx, x: saving(ctx, x.exp()), overwriting)
 doubling = function(lambda ctx, x: x + 1, lambda ctx, grad: grad.mul_(2))
 fused = function(lambda ctx, x, w: x + holding(ctx, w), adding_to_grad)
 noted = function(lambda ctx, x, h: x + 0 * holding(ctx, h).sum(), noting_size)
+adding = function(lambda ctx, x, h: x + holding(ctx, h), lambda ctx, grad: (grad + ctx.held, None))
 late = function(lambda ctx, x: holding(ctx, x) ** 2, lambda ctx, grad: grad * ctx.held)
 total = function(lambda ctx, x: (holding(ctx, x).sum(0), len(x)), lambda ctx, grad, _: grad.expand_as(ctx.held))
 window = function(lambda ctx, x, *strides: x.as_strided(x.shape, strides) * 1, lambda ctx, grad: (grad, None, None))
@@ -82,6 +83,7 @@ CAPTURED = {
     "over a shared gradient": lambda m, h: (doubling(h).clone() * 1 + h.sin()) @ m.m,
     "a function adds to a weight's grad": lambda m, h: fused(h, m.b),
     "a function keeps figures in a buffer's column": lambda m, h: noted(h, m.h[:, 1]),
+    "two backwards share scratch": lambda m, h: noted(adding(h, both := h.new_zeros(())).tanh(), both),
     "a function returns a size": lambda m, h: torch.div(*total(h)),
     "a function is given strides": lambda m, h: with_strides(window, h.T),
     "an operator is": lambda m, h: with_strides(window_op, h.T),

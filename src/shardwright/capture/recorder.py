@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from shardwright.rules.custom import is_foreign
 from shardwright.symbols import SYMBOLIC, simplified
 
 aten = torch.ops.aten
+FACTORY = re.compile("(new_)?(empty|zeros)(_like)?")
 MOST_GUESSES = 1024
 HIDDEN_CHANGE = "it changes a tensor that needs a gradient behind autograd's back"
 
@@ -98,8 +100,10 @@ class Recorder(torch_private.TorchDispatchMode):
         """Its name, if the call has written to it."""
         return self.root(tensor).name if self.is_source(tensor) and self.root(tensor) in self._changed else ""
 
-    def operand(self, tensor: Tensor) -> Operand:
-        return operand_like(tensor, self.is_source(tensor))
+    def operand(self, tensor: Tensor, has_kernels: bool = False) -> Operand:
+        maker = self.root(tensor).node
+        is_scratch = maker and not has_kernels and FACTORY.fullmatch(op_name(maker.op))
+        return operand_like(tensor, self.is_source(tensor), bool(is_scratch))
 
     def casting(self) -> Casting:
         return self.device.type, torch.get_autocast_dtype(self.device.type), torch.is_autocast_enabled(self.device.type)

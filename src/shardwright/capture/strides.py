@@ -35,10 +35,10 @@ def with_example_strides(source: Tensor, size: Sequence[int], stride: Sequence[i
     return as_strided
 
 
-def operand_like(x: Tensor, is_source: bool) -> Operand:
+def operand_like(x: Tensor, is_source: bool, is_scratch: bool) -> Operand:
     """A slice that the program computes becomes contiguous."""
     order = _order_in_memory(x)
-    return Operand(is_source, order if order is not None or is_source else tuple(range(x.ndim)))
+    return Operand(is_source or is_scratch, order if order is not None or is_source else tuple(range(x.ndim)))
 
 
 def may_be_strides(arguments: Sequence[Any], is_restored: bool, any_integer: bool = False) -> bool:

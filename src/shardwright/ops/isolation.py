@@ -18,7 +18,7 @@ Casting = tuple[str, torch.dtype, bool]  # autocast's arguments
 
 
 class Operand(NamedTuple):
-    is_source: bool  # the model's own memory or the caller's, in which a backward may keep figures
+    is_shared: bool  # the model's own memory, the caller's or scratch, in which a backward may leave figures
     order: tuple[int, ...] | None  # of its dimensions in memory. Nothing leaves a source's slice as it is
 
 
@@ -51,7 +51,7 @@ class Isolated:
 
     def _given(self, x: Tensor, operand: Operand) -> Tensor:
         laid_out = x if operand.order is None else _in_order(x, operand.order)
-        return self._copy(x) if laid_out is x and not operand.is_source and torch.is_grad_enabled() else laid_out
+        return self._copy(x) if laid_out is x and not operand.is_shared and torch.is_grad_enabled() else laid_out
 
     def _returned(self, result: Tensor) -> Tensor:
         if not result.requires_grad:

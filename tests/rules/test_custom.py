@@ -48,7 +48,7 @@ def test_every_strategy_is_right(factors, ways):
     if factors:
         sw.register_rule(project, factors)
     prepared, seen = prepared_for(MODEL, ARGS), set()
-    (node,) = [node for node in prepared.planned if node.op is OVERLOAD]
+    (node,) = [node for node in prepared.planned if getattr(node.op, "op", None) is OVERLOAD]
     assert without_rule(prepared.graph) == ([] if factors else [node])
     for solution in solutions(MODEL, prepared, sw.Mesh(x=3)):
         assert_solution_matches(solution, MODEL, ARGS)

@@ -272,7 +272,7 @@ def late(model, net, rank):
     with mock.patch.object(roll_call.RollCall, "all_are_here", impatient):
         time.sleep(0.6 * rank)
         net.load_state_dict(state)
-        time.sleep(0.6 * rank)
+        time.sleep(10 * roll_call.IDLE_SECONDS * rank)  # the threads take up to four looks to stand in
         usual(model.eval(), own_rows(1)).backward()
     return copy.deepcopy(gradients(net))
 

@@ -534,7 +534,10 @@ def compiling_nothing() -> contextlib.AbstractContextManager[object]:
 
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
 CHECKS = ("_check_with", "_check_tensor_all_with")  # which torch._check and its kin call
-STAND_IN_ATTRIBUTES = frozenset(FakeTensor.__annotations__)
+
+
+def is_stand_ins_own(attribute: str) -> bool:
+    return attribute.lstrip("_") in FakeTensor.__annotations__ or "_memo" in attribute or attribute == "_is_param"
 
 
 # Operators. With symbols a cache lasts for one trace, of which a short one repeats too few to pay for the entries.

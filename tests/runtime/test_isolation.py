@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright.lowering.policy import ACTIVATIONS
+from tests.offload.small import folder_policy, with_policy
 from tests.runtime.small import FSDP, assert_same, gradients, parallel
 
 
@@ -36,6 +38,17 @@ def adding_to_grad(ctx, grad):
     return grad, torch.zeros_like(own)
 
 
+def adding_to_saved_grad(ctx, grad):
+    (weight,), own = ctx.saved_tensors, grad.sum(0)
+    weight.grad = own if weight.grad is None else weight.grad + own
+    return grad, torch.zeros_like(own)
+
+
+def count(weight):
+    weight._uses = getattr(weight, "_uses", 0) + 1
+    return weight._uses
+
+
 def noting_size(ctx, grad):
     ctx.held.add_(grad.abs().max())
     return grad, None
@@ -45,6 +58,8 @@ square = function(lambda ctx, x: saving(ctx, x) ** 2, overwriting)
 exp = function(lambda ctx, x: saving(ctx, x.exp()), overwriting)
 doubling = function(lambda ctx, x: x + 1, lambda ctx, grad: grad.mul_(2))
 fused = function(lambda ctx, x, w: x + holding(ctx, w), adding_to_grad)
+fused_saved = function(lambda ctx, x, w: x + saving(ctx, w), adding_to_saved_grad)
+counted = function(lambda ctx, x, w: x + saving(ctx, w), lambda ctx, g: (g * count(*ctx.saved_tensors), g.sum(0)))
 noted = function(lambda ctx, x, h: x + 0 * holding(ctx, h).sum(), noting_size)
 adding = function(lambda ctx, x, h: x + holding(ctx, h), lambda ctx, grad: (grad + ctx.held, None))
 late = function(lambda ctx, x: holding(ctx, x) ** 2, lambda ctx, grad: grad * ctx.held)
@@ -82,17 +97,22 @@ CAPTURED = {
     "over its own result": lambda m, h: exp(h).clone() @ m.m,
     "over a shared gradient": lambda m, h: (doubling(h).clone() * 1 + h.sin()) @ m.m,
     "a function adds to a weight's grad": lambda m, h: fused(h, m.b),
+    "a function adds to a saved weight's grad": lambda m, h: fused_saved(h, m.b),
     "a function keeps figures in a buffer's column": lambda m, h: noted(h, m.h[:, 1]),
     "two backwards share scratch": lambda m, h: noted(adding(h, both := h.new_zeros(())).tanh(), both),
     "a function returns a size": lambda m, h: torch.div(*total(h)),
     "a function is given strides": lambda m, h: with_strides(window, h.T),
     "an operator is": lambda m, h: with_strides(window_op, h.T),
+    "the script sets a weight's attribute": lambda m, h: h * getattr(m.m, "_scale", 7),
     "the script changes what the model has cloned": lambda m, h: h @ m.queue.clone(),
 }
 PLAIN = {
     "forward changes a buffer that backward does": lambda m, h: noted(h, m.h.mul_(0.5)),
     "forward changes what a function holds": lambda m, h: late(h) + h.mul_(3),
     "a slice's strides": lambda m, h: with_strides(window_op, torch.cat([h, -h], 1)[:, :3]),
+    "backward sets a weight's attribute": lambda m, h: counted(h, m.b),
+    "forward does": lambda m, h: h * count(m.b),
+    "plain Python adds to a weight's grad": lambda m, h: fused(fused_saved(h, m.b), m.w) * bool(h.sum()),
     "torch.func": lambda m, h: torch.func.grad(lambda x: x.sin().sum())(h),
 }
 CAST = {
@@ -113,21 +133,22 @@ class Net(nn.Module):
         return self.body(self, x * self.w + self.b @ self.m)
 
 
-def rows(count):
-    return torch.arange(3.0 * count).view(count, 3).cos() + dist.get_rank()
+def rows(length):
+    return torch.arange(3.0 * length).view(length, 3).cos() + dist.get_rank()
 
 
-def compare(case):
-    found, model = [], parallel(Net(case), {"x": rows(2)}, batch="local", **FSDP)
+def compare(case, make=lambda net: parallel(net, {"x": rows(2)}, batch="local", **FSDP)):
+    found, model = [], make(Net(case))
     for each in (DistributedDataParallel(Net(case)), model):
         seen = []
-        for count in (2, 4, 5, 6):
+        for length in (2, 4, 5, 6):
+            each.module.m._scale = length // 5
             with torch.autocast("cpu", enabled=case in CAST):
-                y = each(rows(count))
+                y = each(rows(length))
             each.module.queue.data.mul_(-0.5)
             y.sin().sum().backward()
             seen += [y.detach(), each.module.h.clone(), each.module.w.detach() * torch.ones(3)]
-        found.append((seen, gradients(each.module)))
+        found.append((seen, gradients(each.module), getattr(each.module.b, "_uses", 0)))
     assert_same(*found, 2e-2 if case in CAST else 1e-4)
     return "plain Python" in model.plan.explain()
 
@@ -135,6 +156,16 @@ def compare(case):
 @pytest.mark.parametrize("case", BODIES)
 def test_others_code_gives_what_it_does_under_ddp(ranks, case):
     assert ranks(2).run(compare, case) == [case in PLAIN] * 2
+
+
+def saved_otherwise(case, folder):
+    policy = folder_policy([ACTIVATIONS], folder) if case in CAPTURED else {"regather": False}
+    return compare(case, lambda net: with_policy(net, rows(2), policy, folder, batch="local", **FSDP))
+
+
+@pytest.mark.parametrize("case", [case for case in BODIES if "weight's grad" in case or "weight's attribute" in case])
+def test_a_weight_is_itself_to_backward_however_it_was_saved(ranks, case, tmp_path):
+    assert ranks(2).run(saved_otherwise, case, tmp_path) == [case in PLAIN] * 2
 
 
 class Contrast(nn.Linear):

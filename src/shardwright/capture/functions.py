@@ -3,7 +3,10 @@
 The operator runs apart from the Python that was around the call, and perhaps for another rank.
 """
 
+import dis
 import functools
+import inspect
+import itertools
 import types
 from collections.abc import Container
 from typing import Any
@@ -34,7 +37,7 @@ class Functions:
         self._calls: list[tuple[str, str, Watch]] = []  # the function's name, its module, and what it has read
         self._kept: dict[int, tuple[Any, str, str]] = {}  # what operators hold on to, with such a name and module
         self.found_looping: set[type] = set()
-        self._kernels_of = functools.cache(kernels_of)
+        self._kernels_of, self._attribute_set_by = functools.cache(kernels_of), functools.cache(_attribute_set_by)
 
     def __call__(self, apply: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
         if cls is CheckpointFunction:  # what to recompute is the plan's choice
@@ -94,6 +97,8 @@ class Functions:
         leaves = torch_private.tree_flatten(arguments)[0]
         kept = [cls, *(x for x in leaves if isinstance(x, type | types.FunctionType))]
         kept += [value for x in leaves if isinstance(x, Tensor) for value in own_attributes(x).values()]
+        if any(isinstance(x, nn.Parameter) for x in leaves) and (name := self._attribute_set_by(cls)):
+            raise self._recorder.refuse(f"the backward of {cls.__name__} may set a weight's attribute: {name}")
         self._kept |= {id(x): (x, *place) for x in kept}
         self._calls.append((*place, watch))
 
@@ -123,3 +128,17 @@ class Functions:
         if target.serves_others and any(isinstance(x, Tensor) for x in watch.met.values()):
             raise self._recorder.refuse(f"{cls.__name__} reads a tensor that it isn't given, which may be one rank's")
         return result
+
+
+def _attribute_set_by(cls: Any) -> str:
+    """By its backward or a function of the same file, as a program has only a stand-in for the weight to give them."""
+    for helper in reachable([cls.backward]):
+        if isinstance(helper, types.FunctionType) and helper.__module__ == cls.backward.__module__:
+            is_method = inspect.unwrap(cls.backward) is helper or helper.__code__.co_varnames[:1] == ("self",)
+            own = helper.__code__.co_varnames[:is_method]
+            for target, store in itertools.pairwise(dis.get_instructions(helper)):
+                last = target.argval[-1:] if isinstance(target.argval, tuple) else (target.argval,)  # two loads in one
+                is_store = store.opname == "STORE_ATTR" and last != own and not hasattr(Tensor, store.argval)
+                if is_store or (store.opname, store.argval) == ("LOAD_GLOBAL", "setattr"):
+                    return f"`{store.argval}` in {helper.__name__}"
+    return ""

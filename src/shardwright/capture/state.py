@@ -33,9 +33,10 @@ def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
-    """What a script has attached to it."""
-    theirs = torch_private.STAND_IN_ATTRIBUTES if type(tensor) is torch_private.FakeTensor else ()
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_") and name not in theirs}
+    """What a script has attached to it. On other tensors than weights, private names are libraries' caches."""
+    is_weight, is_fake = isinstance(tensor, nn.Parameter), type(tensor) is torch_private.FakeTensor
+    names = (name for name in vars(tensor) if is_weight or name[0] != "_")
+    return {name: vars(tensor)[name] for name in names if not (is_fake and torch_private.is_stand_ins_own(name))}
 
 
 def has_channels_last(tensor: Tensor) -> bool:

@@ -27,7 +27,7 @@ from shardwright.capture.returned import Returned
 from shardwright.capture.state import Slot, has_channels_last, own_attributes, replaced, tensor_slots
 from shardwright.capture.substitutes import Substituting
 from shardwright.capture.target import Target, Variables
-from shardwright.capture.watch import Guards, Watch, same
+from shardwright.capture.watch import Guards, Watch, likeness, same
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value, is_view
 from shardwright.graph.model import Graph, fork, parameter
@@ -60,6 +60,7 @@ class Tracing:
         self._module = target.model.get_submodule(target.path)
         self._own = tensor_slots(self._module, target.path)
         self._stand_ins: dict[int, Tensor] = {}
+        self._found: list[tuple[str, Tensor, Any]] = []  # the sources' names and stand-ins, and their first attributes
         self._names = {id(module): name for name, module in self._module.named_modules(prefix=target.path)}
         lists = (name for name, m in target.model.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential))
         self._blocks = {
@@ -109,6 +110,7 @@ class Tracing:
             vars(made).update(own_attributes(real))
             value = self.recorder.track(made)
             value.name, self.slots[value] = name, slot
+            self._found.append((name, made, likeness(made)[-1]))
             value.requires_grad &= self.call.grad_enabled
             self.graph.channels_last.update([name] * has_channels_last(real))
         value = self.recorder.value(self._stand_ins[id(real)])
@@ -146,6 +148,7 @@ class Tracing:
             inputs.append(self._empty(shape, x.dtype, x.requires_grad))
             value = self.graph.inputs[name] = recorder.track(inputs[-1])
             value.name, value.requires_grad = name, x.requires_grad and call.grad_enabled
+            self._found.append((f"its input {name}", inputs[-1], None))
             recorder.read_only.update({value: f"its input {name}"} if value.requires_grad else {})
         args, kwargs = call.with_tensors(inputs, [symbols.get(i, n) for i, n in enumerate(call.numbers)]).arguments
         given = torch_private.tree_flatten((args, kwargs))[0]
@@ -202,10 +205,16 @@ class Tracing:
                 self.settings.append((slot, new))
             elif not self._only_lists_parameters(new):
                 holders = (m for m, _ in self.watch.modules.values() if slot and slot.table is vars(m))
-                module = self._names.get(id(next(holders, None)), self.target.path)
-                if self.recorder.guesses is None:
-                    raise Unsupported(f"it changes {name}", module)
-                self.recorder.guesses.append((module, f"it changes {name}"))
+                self._refuse_write(name, self._names.get(id(next(holders, None)), self.target.path))
+        for name, stand_in, attributes in self._found:
+            if likeness(stand_in)[-1] != attributes:
+                holder = name.rpartition(".")[0] if name in self.graph.parameters else self.target.path
+                self._refuse_write(f"an attribute of {name}", holder)
+
+    def _refuse_write(self, name: str, module: str) -> None:
+        if self.recorder.guesses is None:
+            raise Unsupported(f"it changes {name}", module)
+        self.recorder.guesses.append((module, f"it changes {name}"))
 
     def _only_lists_parameters(self, value: Any) -> bool:
         """A module that keeps such a list, as a recurrent one does, renews it on meeting the stand-ins."""

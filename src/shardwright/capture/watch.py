@@ -329,7 +329,7 @@ def is_method_of(value: Any, module: nn.Module) -> bool:
 
 
 def likeness(x: Tensor) -> tuple[Any, ...]:
-    own = own_attributes(x).items() if any(name[0] != "_" for name in vars(x)) else ()
+    own = own_attributes(x).items() if vars(x) else ()
     attributes = [(name, repr(v) if isinstance(v, PLAIN) else id(v)) for name, v in own] if own else None
     return x.shape, x.dtype, x.requires_grad, attributes
 

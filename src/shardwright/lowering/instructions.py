@@ -22,6 +22,7 @@ from shardwright.layout.layout import Shape
 from shardwright.layout.reshard import Step
 from shardwright.offload.copies import Box, boxing
 from shardwright.ops.isolation import Isolated
+from shardwright.ops.stand_ins import StandIns, with_added
 from shardwright.ops.written import Written
 from shardwright.rules.registry import rules_for
 from shardwright.rules.strategy import Share, Strategy
@@ -193,6 +194,7 @@ class Eager(Sized):
             for index, x in enumerate(operands):
                 if x.requires_grad and (in_boxes or not self.implementation.saves.operand(index)):
                     operands[index] = _Unheld.apply(x.new_empty(0).requires_grad_(), x.detach())
+                    StandIns(operands[index]) if self.share.strategy.rule.opaque else None
             starts = [(x if x.is_leaf else get_gradient_edge(x), _zeros_like(x)) for x in operands if x.requires_grad]
             results = run_share(self.share, operands, device)
             wanted = [x for x, value in zip(results, node.results, strict=True) if value.requires_grad]
@@ -233,9 +235,12 @@ def differentiate(tape: Tape | Pullback, *grads: Any) -> Sequence[Tensor]:
 
 def _with_written(grad: Tensor | None, start: Tensor | GradientEdge, zeros: Callable[[], Tensor]) -> Tensor:
     """Others' backward may add to a weight's `grad` by itself."""
-    if isinstance(start, Tensor) and start.grad is not None:
-        grad, start.grad = start.grad if grad is None else start.grad + grad, None
-    return zeros() if grad is None else grad.to_dense()
+    grad = zeros() if grad is None else grad.to_dense()
+    if isinstance(start, GradientEdge):
+        return with_added(start.node, grad)
+    if start.grad is not None:
+        grad, start.grad = grad + start.grad, None
+    return grad
 
 
 def run_share(share: Share, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -15,8 +15,8 @@ from shardwright.capture import Call
 from shardwright.capture.gradients import TRANSFORMS
 from shardwright.capture.patches import is_capturing
 from shardwright.capture.precision import MixedPrecision
-from shardwright.capture.state import own_attributes
 from shardwright.errors import ShardwrightError
+from shardwright.ops.stand_ins import StandIns, with_added
 from shardwright.runtime.budget import Budget, Claim
 from shardwright.runtime.gathering import Gatherer
 from shardwright.runtime.memory import OutOfMemoryError
@@ -157,7 +157,8 @@ class Plain:
                 whole = _Gather.apply(parameter, self.gatherer, name, dtype, copies)
             if self.noted is not None and whole.requires_grad:
                 self.noted.append((parameter, get_gradient_edge(whole)))
-            vars(whole).update(own_attributes(parameter))
+            whole.__dict__ = vars(parameter)
+            StandIns(whole) if whole.requires_grad else None
             version, claim = torch_private.version(whole), self._budget.claim(whole, is_weight=True)
             self._gathered[id(parameter)] = Gathered(name, parameter, whole, module, version, self._depth, claim)
         return self._gathered[id(parameter)].whole
@@ -228,7 +229,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.gatherer.land(ctx.parameter_name, grad.to_dense()), None, None, None, None
+        return ctx.gatherer.land(ctx.parameter_name, with_added(ctx, grad.to_dense())), None, None, None, None
 
 
 def _put_back(gathered: Gathered) -> None:

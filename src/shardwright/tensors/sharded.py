@@ -41,7 +41,8 @@ class View(NamedTuple):
 class ShardedTensor(Exported):
     """A DTensor in the shape that the user gave it. It shares only the name, and runs its operators itself."""
 
-    __slots__ = ("_aliases", "_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
+    # Its dictionary has only what a script attaches, as the whole tensor that plain code gets has the same one.
+    __slots__ = ("_aliases", "_is_param", "_lands_gradients", "_local_tensor", "_view", "partial", "sharding", "writes")
     __torch_function__ = torch_private.no_torch_function
     _local_tensor: Tensor  # of a view, on `meta`
     _view: View | None

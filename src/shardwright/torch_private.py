@@ -117,9 +117,13 @@ def without_checkpoint_wrappers(path: str) -> str:
     return path.replace("_checkpoint_wrapped_module.", "")
 
 
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    return vars(module)["_modules"]
+
+
 def inside_compiled(module: nn.Module) -> nn.Module:
     """What torch.compile has wrapped, or else the module itself."""
-    return vars(module)["_modules"].get("_orig_mod", module)
+    return submodules(module).get("_orig_mod", module)
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -187,12 +191,12 @@ def forbids_saved_tensor_hooks() -> bool:
 
 @functools.cache
 def before_autograd_grad(check: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
-    """From now on, torch.autograd.grad first shows it its outputs and its inputs. No hook is told the inputs."""
+    """From now on, a backward that names inputs first shows it its outputs and those. No hook is told the inputs."""
     run: Any = torch.autograd._engine_run_backward
 
     @functools.wraps(run)
     def checked(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad") is False and len(args) > 3:
+        if len(args) > 3 and args[3]:
             check(outputs, args[3])
         return run(outputs, *args, **kwargs)
 
@@ -223,6 +227,18 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
     """By their handles' ids. Autograd reads this very table."""
     return {} if tensor._backward_hooks is None else tensor._backward_hooks
+
+
+def hook_table(tensor: torch.Tensor) -> dict[int, Any]:
+    """The one that its hooks will have, and its node will keep."""
+    torch.Tensor.register_hook(tensor, lambda grad: None).remove()
+    return hooks_of(tensor)
+
+
+def in_this_backward(hook: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    """For a hook that a nested one will run. One on several tensors counts those of a backward, by its number."""
+    number = torch._C._current_graph_task_id()
+    return mock.patch.multiple(torch._C, _current_graph_task_id=lambda: number, _will_engine_execute_node=bool)(hook)
 
 
 def has_any_hook(tensor: torch.Tensor) -> bool:

@@ -61,14 +61,19 @@ fused = function(lambda ctx, x, w: x + holding(ctx, w), adding_to_grad)
 fused_saved = function(lambda ctx, x, w: x + saving(ctx, w), adding_to_saved_grad)
 counted = function(lambda ctx, x, w: x + saving(ctx, w), lambda ctx, g: (g * count(*ctx.saved_tensors), g.sum(0)))
 noted = function(lambda ctx, x, h: x + 0 * holding(ctx, h).sum(), noting_size)
+summing = function(
+    lambda ctx, x, h: x + 0 * holding(ctx, h), lambda ctx, grad: (grad + ctx.held.add_(grad.sum()), None)
+)
 adding = function(lambda ctx, x, h: x + holding(ctx, h), lambda ctx, grad: (grad + ctx.held, None))
 late = function(lambda ctx, x: holding(ctx, x) ** 2, lambda ctx, grad: grad * ctx.held)
 total = function(lambda ctx, x: (holding(ctx, x).sum(0), len(x)), lambda ctx, grad, _: grad.expand_as(ctx.held))
 window = function(lambda ctx, x, *strides: x.as_strided(x.shape, strides) * 1, lambda ctx, grad: (grad, None, None))
 
 
-def operator(name, schema, forward, backward, fake=None):
-    made = torch.library.custom_op(f"isolated::{name}", forward, mutates_args=(), schema=f"({schema}) -> Tensor")
+def operator(name, schema, forward, backward, fake=None, **more):
+    made = torch.library.custom_op(
+        f"isolated::{name}", forward, mutates_args=(), schema=f"({schema}) -> Tensor", **more
+    )
     made.register_fake(fake or forward)
     made.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]))
     return made
@@ -76,6 +81,7 @@ def operator(name, schema, forward, backward, fake=None):
 
 square_op = operator("square", "Tensor x", lambda x: x * x, overwriting)
 gram_op = operator("gram", "Tensor x", lambda x: x @ x.T, lambda ctx, grad: grad.float() @ ctx.saved_tensors[0])
+clip_op = operator("clip", "Tensor x", lambda x: x * 2, lambda _, grad: grad.clamp(max=0.4), tags=torch.Tag.pointwise)
 window_op = operator(
     "window",
     "Tensor x, SymInt a, SymInt b",
@@ -100,6 +106,11 @@ CAPTURED = {
     "a function adds to a saved weight's grad": lambda m, h: fused_saved(h, m.b),
     "a function keeps figures in a buffer's column": lambda m, h: noted(h, m.h[:, 1]),
     "two backwards share scratch": lambda m, h: noted(adding(h, both := h.new_zeros(())).tanh(), both),
+    "two backwards have equal scratch": lambda m, h: summing(summing(h, torch.zeros(())).tanh(), torch.zeros(())),
+    "they share what forward computed": lambda m, h: summing(summing(h, both := h.detach().mean()).tanh(), both),
+    "they share a constant": lambda m, h: summing(summing(h, both := torch.tensor(2.0)).tanh(), both),
+    "a pointwise operator clips its gradient": lambda m, h: clip_op(h),
+    "forward changes data that no gradient needs": lambda m, h: h * (h @ m.h).argmax() + m.h.data.add_(1)[0],
     "a function returns a size": lambda m, h: torch.div(*total(h)),
     "a function is given strides": lambda m, h: with_strides(window, h.T),
     "an operator is": lambda m, h: with_strides(window_op, h.T),
@@ -108,6 +119,7 @@ CAPTURED = {
 }
 PLAIN = {
     "forward changes a buffer that backward does": lambda m, h: noted(h, m.h.mul_(0.5)),
+    "forward changes saved data": lambda m, h: h @ m.h + m.h.data.add_(1)[0],
     "forward changes what a function holds": lambda m, h: late(h) + h.mul_(3),
     "a slice's strides": lambda m, h: with_strides(window_op, torch.cat([h, -h], 1)[:, :3]),
     "backward sets a weight's attribute": lambda m, h: counted(h, m.b),

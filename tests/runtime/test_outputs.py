@@ -1,10 +1,12 @@
 """An output that another is made from acts as it does in the plain model, on a list of tokens too."""
 
 import copy
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
@@ -35,12 +37,76 @@ def test_hooks_on_outputs_run_where_rows_share_a_prefix(ranks):
     ranks(2).run(hooking)
 
 
+class Heads(nn.Module):
+    def __init__(self, between=torch.tanh):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.a, self.b, self.between = nn.Linear(3, 3), nn.Linear(3, 2), nn.Linear(3, 2), between
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return hidden, self.a(self.between(hidden)), self.b(hidden) * x.mean().sqrt()  # NaN, if x is negative
+
+
+def hook_on_a_dropped_output(outputs):
+    outputs[0].register_hook(lambda grad: grad / 10)
+    loss = outputs[1].square().sum() + outputs[0].sum()
+    outputs.clear()
+    loss.backward()
+
+
+def multi_hook(outputs):
+    torch.autograd.graph.register_multi_grad_hook(outputs[:1], (seen := []).append)
+    outputs[1].square().sum().backward()
+    return seen
+
+
+def a_head_for_each_rank(outputs):
+    outputs[1 + dist.get_rank()].square().sum().backward()
+
+
+def using(use):
+    differ = use is a_head_for_each_rank
+    x, theirs, ours = torch.full((2, 3), 9.0 * dist.get_rank() - 3 if differ else 2.0), Heads(), Heads()
+    # With that option, DDP puts copies between the outputs and their hooks.
+    models = DistributedDataParallel(theirs, find_unused_parameters=differ), parallel(ours, {"x": x}, batch="local")
+    assert_same(*[(use(list(model(x))), gradients(model.module.body)) for model in models], 1e-5)
+
+
+@pytest.mark.parametrize("use", [hook_on_a_dropped_output, multi_hook, a_head_for_each_rank])
+def test_outputs_get_the_gradients_that_they_do_under_ddp(ranks, use):
+    ranks(2).run(using, use)
+
+
+@torch.library.custom_op("outputs::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + random.random()
+
+
+noisy.register_fake(torch.empty_like)
+noisy.register_autograd(lambda ctx, grad: grad)
+
+
+def drawing_again():
+    model = parallel(Heads(noisy), {"x": (x := torch.ones(2, 3))}, batch="local")
+    with pytest.raises(sw.ShardwrightError, match="a custom operator draws"):
+        multi_hook(model(x))
+
+
+def test_a_call_that_draws_in_python_is_not_made_again(ranks):
+    ranks(2).run(drawing_again)
+
+
 def asking():
     ddp, model, batch = with_shared_prefix()
     theirs, ours = ddp(**batch), model(**batch)
     for inner in (ours.hidden_states[1], ours.logits):
         with pytest.raises(sw.ShardwrightError, match="retain_grad"):
             torch.autograd.grad(ours.loss + inner.sum(), inner)
+        with pytest.raises(sw.ShardwrightError, match="retain_grad"):
+            torch.autograd.grad(ours.loss, [torch.autograd.graph.get_gradient_edge(inner)])
+        with pytest.raises(sw.ShardwrightError, match="retain_grad"):
+            ours.loss.backward(inputs=[inner])
     assert_same(*(torch.autograd.grad(x.logits.square().sum(), x.logits) for x in (theirs, ours)), 1e-5)
 
 

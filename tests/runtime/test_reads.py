@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import runpy
 import sys
 
@@ -44,7 +45,9 @@ CALLERS = {
     "out = m(); a = out.loss; b = 2 and out['aux']; del out": {"loss", "aux"},
     "for _ in 'ab':\n  if _ == 'b': out.logits\n  out = m(); m.eval(); vars(m); out.loss": {"loss", "logits"},
     "def f():\n  with torch.no_grad(), torch.autocast('cpu'): return m()\nf().loss": {"loss"},
-    "torch.no_grad()(m)().loss": {"loss"},
+    "f = torch.no_grad()(m)\nf().loss": {"loss"},
+    "f = functools.partial(m.forward, 1)\nf(len('a') if m else 2, **{}).loss": {"loss"},
+    "holder = torch.nn.ModuleDict({'m': m})\nout = holder.m(\n  *map(str, 'ab'),\n  x=m,\n)\nout.loss": {"loss"},
     "m()": None,
     "out = m(); out.loss; id(out)": None,
     "out = m(); a, b = out, m; out.loss": None,
@@ -60,6 +63,9 @@ CALLERS = {
     "global out; out = m(); out.loss": None,
     "m.out = m(); m.out.loss": None,
     "list(map(m, 'ab'))[0]": None,
+    "f = functools.cache(lambda: m()); f().loss": None,
+    "f = functools.partial(list, map(m, 'ab')); f()[0]": None,
+    "f = lambda: list\nf()(map(m, 'ab'))[0]": None,
     "m.register_forward_hook(lambda *_: None); m().loss": None,
     "def f():\n  return m()\n  yield\nnext(f(), Anything()).loss": None,
     "class A:\n  x = property(lambda _: m())\nA().x.loss": None,
@@ -68,7 +74,7 @@ CALLERS = {
 
 @pytest.mark.parametrize(("code", "expected"), CALLERS.items())
 def test_reads_are_found_only_where_there_can_be_no_others(code, expected):
-    names = {"torch": torch, "Anything": Anything}
+    names = {"torch": torch, "functools": functools, "Anything": Anything}
     exec("def caller(m):\n " + code.replace("\n", "\n "), names)
     names["caller"](spy := Spy())
     assert spy.found == expected

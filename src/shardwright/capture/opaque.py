@@ -77,7 +77,7 @@ def as_one_operator(
     result = torch_private.tree_map_only(
         Tensor, lambda x: recorder.like(x.shape, x.stride(), x.dtype, x.device, x.requires_grad), result
     )
-    operands, results = tuple(recorder.operand(x, has_kernels) for x in tensors), torch_private.tree_tensors(result)
+    operands, results = tuple(map(recorder.operand, tensors, held)), torch_private.tree_tensors(result)
     recorder.note(Isolated(function, cls.__name__, operands, casting, has_kernels), tensors, {}, results)
     for x in itertools.compress((*tensors, *results), held):
         recorder.read_only.setdefault(recorder.root(x), f"a tensor that {cls.__name__} holds")

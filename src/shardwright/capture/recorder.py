@@ -21,7 +21,7 @@ from shardwright.rules.custom import is_foreign
 from shardwright.symbols import SYMBOLIC, simplified
 
 aten = torch.ops.aten
-FACTORY = re.compile("(new_)?(empty|zeros)(_like)?")
+FACTORY = re.compile("(new_)?(empty|zeros|ones|full)(_like)?")
 MOST_GUESSES = 1024
 HIDDEN_CHANGE = "it changes a tensor that needs a gradient behind autograd's back"
 
@@ -54,6 +54,7 @@ class Recorder(torch_private.TorchDispatchMode):
         self._outside, self._grad_enabled, self.device = outside, grad_enabled, device
         self._values: dict[int, tuple[Tensor, Value]] = {}  # holds the tensors, so that their ids stay unique
         self._parents: dict[Value, Entry] = {}
+        self.data_aliases: set[Value] = set()  # made by `.data`, or written through one: no version counts that
         self._changed: set[Value] = set()  # in place, of those that own their memory
         self.like = functools.partial(torch_private.stand_in, mode)
 
@@ -100,10 +101,13 @@ class Recorder(torch_private.TorchDispatchMode):
         """Its name, if the call has written to it."""
         return self.root(tensor).name if self.is_source(tensor) and self.root(tensor) in self._changed else ""
 
-    def operand(self, tensor: Tensor, has_kernels: bool = False) -> Operand:
-        maker = self.root(tensor).node
-        is_scratch = maker and not has_kernels and FACTORY.fullmatch(op_name(maker.op))
-        return operand_like(tensor, self.is_source(tensor), bool(is_scratch))
+    def operand(self, tensor: Tensor, is_held: bool = False) -> Operand:
+        """Of others' code, whose context may hold it as an attribute."""
+        root = self.root(tensor)
+        is_source = self.is_source(root) and root not in self.constants
+        may_be_scratch = is_held or not root.node or FACTORY.fullmatch(op_name(root.node.op))
+        is_scratch = may_be_scratch and not root.requires_grad and root not in self._changed
+        return operand_like(tensor, is_source, bool(is_scratch))
 
     def casting(self) -> Casting:
         return self.device.type, torch.get_autocast_dtype(self.device.type), torch.is_autocast_enabled(self.device.type)
@@ -268,6 +272,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def _check_write(self, tensor: Tensor) -> None:
         value, is_hidden = self.value(tensor), tensor.requires_grad and not torch.is_grad_enabled()
         while (entry := self._parents.get(value)) and entry.viewed:
+            self.data_aliases.update([self.value(tensor)] * (value in self.data_aliases))
             value = entry.viewed
             is_hidden |= value.requires_grad and entry.node.op is aten.detach.default
         if value in self.read_only:

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from shardwright import torch_private
 from shardwright.capture import patches
 from shardwright.capture.call import PLAIN, Call
+from shardwright.capture.copies import keep_copies
 from shardwright.capture.draws import without_random_decisions
 from shardwright.capture.effects import note_check
 from shardwright.capture.foreign import equivalents
 from shardwright.capture.functional import Functional
 from shardwright.capture.functions import Functions
-from shardwright.capture.gradients import BesideOperators
+from shardwright.capture.gradients import BesideOperators, check_writes_to_data
 from shardwright.capture.precision import MixedPrecision
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.refusal import Unsupported
@@ -31,7 +32,6 @@ from shardwright.capture.watch import Guards, Watch, likeness, same
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value, is_view
 from shardwright.graph.model import Graph, fork, parameter
-from shardwright.rules.elementwise import kept_copy
 from shardwright.symbols import SYMBOLIC, Symbols
 
 ESCAPED = (
@@ -222,7 +222,8 @@ class Tracing:
         return bool(items) and all(isinstance(item, nn.Parameter) for item in items)
 
     def _finish(self, returned: Returned, outputs: list[Value]) -> None:
-        self._keep_copies(outputs)
+        check_writes_to_data(self.recorder, outputs)
+        keep_copies(self.recorder, outputs) if self.call.grad_enabled else None
         graph, functional = self.graph, Functional(self.recorder.trace, self.graph.nodes)
         graph.outputs = list(map(functional.now, outputs))
         graph.assumptions += [[node] for node in self.recorder.assumptions.values()]
@@ -238,16 +239,6 @@ class Tracing:
         if any(map(functional.dynamic.is_dynamic, [*graph.outputs, *graph.updates.values()])):
             raise Unsupported("the shape of an output depends on a tensor's values")
         self._note_module_outputs(outputs, functional)
-
-    def _keep_copies(self, outputs: list[Value]) -> None:
-        """Other clones are dropped. These stand between what backward may need and what the script can reach."""
-        recorder = self.recorder
-        returned = set(map(recorder.root, outputs))
-        for node in (entry.node for entry in recorder.trace if self.call.grad_enabled):
-            is_clone = node.op is torch.ops.aten.clone.default and node.result.dtype.is_floating_point
-            is_usual = is_clone and not any(node.kwargs.values())
-            if is_usual and (node.result in returned or recorder.is_source(node.args[0])):
-                node.op, node.kwargs = kept_copy, {}
 
     def _note_shared_memory(self, returned: Returned, outputs: list[Value], functional: Functional) -> None:
         graph, owners, inputs = self.graph, list(map(functional.owner, outputs)), self.graph.callers_tensors()

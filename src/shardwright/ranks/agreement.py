@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.capture import Call
 from shardwright.ops.differentiable import all_gather
-from shardwright.ranks.control import Control, Mark, digest
+from shardwright.ranks.control import Control, Mark, Span, digest
 from shardwright.ranks.world import World, control_of
 
 __all__ = [
@@ -78,11 +78,11 @@ def check_backward(
     grads: Sequence[Tensor | None],
     is_whole: Sequence[bool],
     facts: Mapping[str, Any],
-    flag: bool = False,
-) -> bool:
-    """One meeting, which tells whether any rank has the flag. Whole outputs' gradients may differ only in rounding."""
+    number: int = 0,
+) -> Span:
+    """One meeting, which gives the span of the ranks' numbers. Whole outputs' gradients may differ only in rounding."""
     if world.size == 1:
-        return flag
+        return Span(number, number)
     marks, world.control.for_backward = world.control.for_backward, []
     with world.control.preparing(what):
         reached = [index for index, grad in enumerate(grads) if grad is not None]
@@ -90,7 +90,7 @@ def check_backward(
             if grad is not None and is_whole[index]:
                 marks += _gradient_marks(f"the gradient of output {index}", grad)
     facts = {**facts, "the outputs that the loss uses": reached}
-    return bool(world.control.meet(what, facts, SAME_BACKWARD, marks=marks, number=flag).most)
+    return world.control.meet(what, facts, SAME_BACKWARD, marks=marks, number=number)
 
 
 def compare_gradient(mesh: DeviceMesh, whole: Tensor) -> None:

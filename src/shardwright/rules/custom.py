@@ -8,7 +8,7 @@ from shardwright import torch_private
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Node, Value
 from shardwright.rules.experts import GROUPED_PRODUCTS
-from shardwright.rules.registry import REWRITES, RULES, has_rule
+from shardwright.rules.registry import KNOWN_NAMESPACES, REWRITES, RULES
 from shardwright.rules.rule import Rule, labelled
 
 _REGISTERED: set[Any] = set()
@@ -16,9 +16,9 @@ _REGISTERED: set[Any] = set()
 
 def is_foreign(op: Any) -> bool:
     """Whether it is a custom operator, of which no more is known than a user's rule."""
-    if op.namespace in ("aten", "prim", "prims", "profiler", "shardwright"):
+    if op.namespace in KNOWN_NAMESPACES:
         return False
-    return op in _REGISTERED or not (has_rule(op) or op in REWRITES or op.name() in GROUPED_PRODUCTS)
+    return op in _REGISTERED or not (op in RULES or op in REWRITES or op.name() in GROUPED_PRODUCTS)
 
 
 def register_rule(op: Any, factors: str) -> None:

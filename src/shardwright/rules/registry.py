@@ -14,6 +14,7 @@ RuleMaker = Callable[[Node], Rule | Sequence[Rule]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NO_RULE = "no rule"  # the name of the one that stands in
+KNOWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "shardwright")
 RULES: dict[Op, RuleMaker] = {}
 REWRITES: dict[Op, Op] = {}
 
@@ -41,12 +42,18 @@ def _itself(op: Op) -> Op:
 
 
 def has_rule(op: Op) -> bool:
-    return _itself(op) in RULES or torch.Tag.pointwise in getattr(op, "tags", ())
+    return _itself(op) in RULES or torch.Tag.pointwise in getattr(_itself(op), "tags", ())
 
 
 def rules_for(node: Node) -> Sequence[Rule]:
-    made = RULES.get(_itself(node.op), elementwise)(node) if has_rule(node.op) else []
+    made = RULES.get(_itself(node.op), _pointwise)(node) if has_rule(node.op) else []
     return [made] if isinstance(made, Rule) else made or [_fallback(node)]
+
+
+def _pointwise(node: Node) -> Rule:
+    """The tag says nothing of a custom operator's backward, which may clip."""
+    is_known = getattr(node.op, "namespace", None) in KNOWN_NAMESPACES
+    return elementwise(node) if is_known else elementwise(node).implemented(backward="opaque")
 
 
 def _fallback(node: Node) -> Rule:

@@ -19,7 +19,7 @@ from shardwright.runtime.gradients import Delivery, takes_own_terms
 from shardwright.runtime.handover import Wholes
 from shardwright.runtime.joint import Joint
 from shardwright.runtime.output_hooks import NO_HOOK, Hook, OutputHooks
-from shardwright.runtime.replay import NO_OWN, NO_SECOND, Replay
+from shardwright.runtime.replay import NO_OTHERS, NO_OWN, NO_SECOND, Replay
 from shardwright.tensors.averaging import is_whole
 
 TWICE = "run backward by making the call again, as for create_graph"
@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
     """By some rank, of a backward."""
 
     own: frozenset[Value]  # the parameters whose gradient it needs as the rank's own
-    has_hooks: bool  # on outputs, which only a replay can run
+    replay: str  # if only that can serve, such as to run hooks on outputs: how its refusal begins
 
 
 class Run:
@@ -108,9 +108,9 @@ class Run:
             takes_turns = self._requests or (sharded.requests and sharded.model_group.size > 1)
             self._hooks.check(grads, {} if takes_turns else hooks)
         grads = self._with_others(grads) if self._requests else grads
-        own, has_hooks = self._meet(grads, bool(self._requests and not all_need_it), bool(hooks))
-        if has_hooks:
-            return self._again(grads, NO_HOOK, hooks)
+        own, replay = self._meet(grads, bool(self._requests and not all_need_it), bool(hooks))
+        if replay:
+            return self._again(grads, replay, hooks)
         if own and (self._journey or self._binding.routes_tokens):  # which has mixed the ranks' terms
             return self._again(grads, NO_OWN, hooks)
         if sharded.model_group.size == 1:  # or its ranks might come to different programs
@@ -136,7 +136,7 @@ class Run:
             control.meet(TWICE)
             requests.averaging.before_call(is_plain=True) if requests else None
         with sharded.running(TWICE), torch.enable_grad():
-            found: dict[Value, Any] = self._replay.gradients(binding, capture, grads, with_graph, hooks)
+            found: dict[Value, Any] = self._replay.gradients(binding, capture, grads, with_graph, hooks, refusal)
         gatherer.note_result(list(found.values()))
         for leaf in (leaf for leaf in binding.parameters if leaf in found):
             own = found[leaf] * sharded.world.size if requests else found[leaf]  # `grads` are shares of the mean
@@ -170,10 +170,11 @@ class Run:
         facts |= {"no_sync": sharded.accumulation.puts_off, "which sharded gradients they have kept": digest(kept)}
         if not requests:
             check_backward(sharded.world, BACKWARD, grads, binding.are_whole, facts | {"outputs' hooks": has_hooks})
-            return Wanted(frozenset(), has_hooks)
+            return Wanted(frozenset(), NO_HOOK if has_hooks else "")
         reached = binding.executable.reached(grads)
-        facts["the weights that their losses reach, or the order of their transfers"] = binding.order(reached)
-        facts["the order of the tokens' transfers"] = binding.order_of_tokens(reached, bool(self._journey))
+        order = hash((binding.order(reached), binding.order_of_tokens(reached, bool(self._journey)))) % 2**46
+        if self._requests or sharded.model_group.size > 1:  # where ranks can't each make their call again
+            facts["a digest of the weights that their losses reach, and of the order of their transfers"] = order
         trained = binding.trained
         wanted = {binding.names[value] for value in (trained if all_own else requests.wanting_own(trained))}
         wanted |= {NO_HOOK} if has_hooks else set()
@@ -182,13 +183,16 @@ class Run:
             is_whole(x.grad) and value in ways and not takes_own_terms(x, ways[value]) for value, x in earlier.items()
         )
         shared = grads if sharded.model_group.size > 1 else ()  # a rank that has its call alone may use any outputs
-        if not check_backward(
-            sharded.world, BACKWARD, shared, [False] * len(shared), facts, bool(wanted) or may_differ
-        ):
-            return Wanted(frozenset(), False)
+        number = 2 * order + (bool(wanted) or may_differ)
+        span = check_backward(sharded.world, BACKWARD, shared, [False] * len(shared), facts, number)
+        if span.least == span.most == 2 * order:
+            return Wanted(frozenset(), "")
         requests.averaging.doubt_earlier()
+        if span.least // 2 != span.most // 2:
+            return Wanted(frozenset(), NO_OTHERS)
         wanted = wanted.union(*sharded.world.gather(wanted))
-        return Wanted(frozenset(value for value in trained if binding.names[value] in wanted), NO_HOOK in wanted)
+        own = frozenset(value for value in trained if binding.names[value] in wanted)
+        return Wanted(own, NO_HOOK if NO_HOOK in wanted else "")
 
     def _differentiate(
         self, saved: dict[Any, Any], grads: Grads, own: frozenset[Value], is_mine: bool

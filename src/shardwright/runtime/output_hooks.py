@@ -22,24 +22,25 @@ from shardwright.tensors.sharded import ShardedTensor
 
 NO_HOOK = "An output has a hook or retain_grad, and the call can't be made again for its gradient from inside, because"
 NO_GRADIENT = (
-    "torch.autograd.grad is asked for the gradient of one of the model's outputs, through another that the model has "
-    "made from it. Call retain_grad() on it before backward(), or compute the loss outside the model."
+    "Autograd is asked for the gradient of one of the model's outputs, through another that the model has made from "
+    "it. Call retain_grad() on it before a backward() without inputs=, or compute the loss outside the model."
 )
 Hook = Callable[[Tensor], Tensor | None]
 _found: Any = WeakIdKeyDictionary()  # by graph
-_later: Any = WeakIdKeyDictionary()  # by output, the places in autograd's graph of those that are made from it
+LATER = "made from it"  # in a node's metadata: by output, the edges of those that are, which mustn't hold the node
 
 
 class _Held(NamedTuple):
-    output: Tensor
+    output: Tensor | None  # if it retains its gradient
     hooks: dict[int, Hook]
+    table: dict[int, Hook]  # that they were taken from
     retained: Tensor | None  # by earlier backwards
 
     def run(self, scale: int, grad: Tensor) -> Tensor:
         grad = grad * scale
         for hook in self.hooks.values():
             grad = grad if (changed := hook(grad)) is None else changed
-        if self.output.retains_grad:
+        if self.output is not None:
             self.output.grad = grad if self.retained is None else self.retained + grad
         return grad / scale
 
@@ -52,32 +53,39 @@ class OutputHooks:
         for index, sources in self._made_from.items():
             torch_private.before_autograd_grad(_refuse_gradients_inside)
             for source in self._outputs.keys() & sources if index in self._outputs else ():
-                _later.setdefault(outputs[source], set()).add(_edge(outputs[index]))
+                _later(*_edge(outputs[source])).add(_name(*_edge(outputs[index])))
         # Autograd runs these in order, so an output's hooks are taken before it gets to them.
         self._ours = {
             outputs[index].register_hook(unserializable_hook(functools.partial(self._reached, index))).id
             for index in self._made_from
             if index in self._outputs and not isinstance(outputs[index], ShardedTensor)
         }
+        inner = self._outputs.keys() & set[int]().union(*self._made_from.values())
+        self._tables = {i: weakref.ref(torch_private.hook_table(outputs[i])) for i in inner}  # which outlive them
 
-    def _hooked_before(self, index: int) -> dict[int, Tensor]:
-        alive = {
-            i: x for i in self._made_from.get(index, ()) if i in self._outputs and (x := self._outputs[i]()) is not None
-        }
-        return {i: x for i, x in alive.items() if x.retains_grad or torch_private.hooks_of(x).keys() - self._ours}
+    def _hooked_before(self, index: int) -> dict[int, _Held]:
+        found = {}
+        for i in self._tables.keys() & self._made_from.get(index, ()):
+            x, table = self._outputs[i](), self._tables[i]() or {}
+            x, hooks = x if x is not None and x.retains_grad else None, table.keys() - self._ours
+            if hooks or x is not None:
+                found[i] = _Held(x, {key: table[key] for key in sorted(hooks)}, table, None if x is None else x.grad)
+        return found
 
     def _reached(self, index: int, grad: Tensor | None) -> None:
-        for i, x in self._hooked_before(index).items() if grad is not None else ():
-            if i not in self._held:
-                hooks, retained = torch_private.hooks_of(x), x.grad if x.retains_grad else None
-                self._held[i] = _Held(x, {key: hooks.pop(key) for key in [*hooks] if key not in self._ours}, retained)
+        for i, each in self._hooked_before(index).items() if grad is not None else ():
+            if self._held.setdefault(i, each) is each:
+                for key in each.hooks:
+                    del each.table[key]
 
     def take(self, scale: int) -> dict[int, Hook]:
         """As backward begins. `scale` is what the gradients have been divided by."""
         held, self._held = self._held, {}
         for each in held.values():
-            torch_private.hooks_of(each.output).update(each.hooks)
-        return {index: functools.partial(each.run, scale) for index, each in held.items()}
+            each.table.update(each.hooks)
+        return {
+            index: torch_private.in_this_backward(functools.partial(each.run, scale)) for index, each in held.items()
+        }
 
     def check(self, grads: Sequence[Tensor | None], replayed: Mapping[int, Hook]) -> None:
         for index in (index for index, grad in enumerate(grads) if grad is not None):
@@ -89,11 +97,19 @@ def _edge(x: Any) -> tuple[Any, int]:
     return x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr
 
 
+def _name(node: Any, place: int) -> tuple[object, int]:
+    return node and node.metadata.setdefault("name", object()), place
+
+
+def _later(node: Any, place: int) -> set[tuple[object, int]]:
+    return node.metadata.setdefault((LATER, place), set())
+
+
 def _refuse_gradients_inside(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-    later = {edge for x in inputs if isinstance(x, Tensor) and x.grad_fn for edge in _later.get(x, ())}
+    later = {name for node, place in map(_edge, inputs) if node for name in node.metadata.get((LATER, place), ())}
     waiting, seen = list(map(_edge, outputs)) if later else [], set[Any]([None])
     while waiting:
-        if (edge := waiting.pop()) in later:
+        if _name(*(edge := waiting.pop())) in later:
             raise ShardwrightError(NO_GRADIENT)
         waiting += () if edge[0] in seen else edge[0].next_functions
         seen.add(edge[0])

@@ -13,15 +13,18 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from shardwright import torch_private
 
 UNREAD = "not computed, as the code that called the model never reads it"
 HANDING_ON: set[CodeType] = set()  # functions that return the result of their call, with its entries in place
-# With these, code can reach a variable without naming it, or collect results without a frame of its own.
-OBLIQUE = {"locals", "globals", "eval", "exec", "breakpoint", "map"}
+OBLIQUE = {"locals", "globals", "eval", "exec", "breakpoint"}  # which reach a variable without naming it
+VARIABLE = re.compile("LOAD_(FAST|DEREF|GLOBAL|NAME)")
+OF_ANY_CALL = {"PUSH_NULL", "KW_NAMES", "LOAD_CONST"}
 SKIPPED = {"EXTENDED_ARG", "NOP", "PRECALL"}
 RETURN = re.compile(r"((SWAP )+(LOAD_CONST ){3}CALL POP_TOP )*RETURN_VALUE")  # also out of `with` blocks
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -31,6 +34,8 @@ class Instruction(NamedTuple):
     offset: int
     name: str
     argument: Any
+    start: tuple[int, ...]  # of its expression: the line and the column, if they are known
+    end: tuple[int, ...]
 
 
 class Read(NamedTuple):
@@ -62,19 +67,59 @@ class Reads:
 
 def reads_of(frame: FrameType | None) -> Reads | None:
     """Of what the call returns that this frame is making."""
+    callers = []
     while frame and (frame.f_code in HANDING_ON or _returns_it(frame.f_code, frame.f_lasti)):
+        is_ours = frame.f_globals.get("__name__", "").startswith("shardwright.")
+        callers += [] if is_ours or frame.f_code in HANDING_ON else [frame]
         frame = frame.f_back
     if not frame:
         return None
     names, code = frame.f_globals, frame.f_code
     is_script = code.co_name == "<module>" and names.get("__name__") == "__main__"
-    return _reads(code, frame.f_lasti, is_script and names.get("__file__") == code.co_filename)
+    reads = _reads(code, frame.f_lasti, is_script and names.get("__file__") == code.co_filename)
+    # A built-in between two frames, such as `map` or a cache, could keep the result or return something else.
+    return reads if reads and all(_is_python(_callee(each)) for each in (*callers, frame)) else None
+
+
+def _is_python(callee: Any) -> bool:
+    if type(callee) in (MethodType, functools.partial):
+        return _is_python(callee.__func__ if type(callee) is MethodType else callee.func)
+    return FunctionType in (type(callee), type(type(callee).__call__))
+
+
+def _callee(frame: FrameType) -> Any:
+    """If the frame calls it by a dotted name. None of the script's code runs to find it."""
+    if not (path := _path(frame.f_code, frame.f_lasti)):
+        return None
+    variables = frame.f_locals
+    found = variables[path[0]] if path[0] in variables else frame.f_globals.get(path[0])
+    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        variables.clear()  # up to Python 3.12 it is a copy, which would keep the last step's tensors alive
+    for name in path[1:]:
+        children = torch_private.submodules(found) if isinstance(found, nn.Module) else {}
+        found = inspect.getattr_static(found, name, children.get(name))
+    return found
+
+
+@functools.lru_cache(1024)
+def _path(code: CodeType, offset: int) -> list[str]:
+    """The parts of a call's expression that start where it does, and end sooner, make up the callee."""
+    *before, call = (each for each in _instructions(code) if each.offset <= offset)
+    inside = itertools.takewhile(lambda each: each.start >= call.start or not each.start, reversed(before))
+    parts = []
+    for each in inside:
+        if call.start and each.start == call.start and each.end != call.end and each.name not in OF_ANY_CALL:
+            parts.append(each)
+        if parts and VARIABLE.match(parts[-1].name):
+            is_dotted = all(part.name in ("LOAD_ATTR", "LOAD_METHOD") for part in parts[:-1])
+            return [part.argument for part in reversed(parts) if is_dotted]
+    return []
 
 
 @functools.lru_cache(1024)
 def _returns_it(code: CodeType, offset: int) -> bool:
     after = " ".join(each.name for each in _after_call(code, offset))
-    return not code.co_flags & RESUMABLE and bool(RETURN.match(after))
+    return not code.co_flags & RESUMABLE and bool(RETURN.match(after)) and not _is_oblique(_instructions(code))
 
 
 @functools.lru_cache(1024)
@@ -107,9 +152,9 @@ def _uses(instructions: Sequence[Instruction], variable: str) -> Iterator[Read |
 def _read(instructions: Sequence[Instruction]) -> Read | None:
     """If they begin by taking one attribute or item of the last value, which they then drop."""
     match instructions[:2]:
-        case [(_, "LOAD_ATTR", name), *_]:
+        case [Instruction(_, "LOAD_ATTR", name), *_]:
             return Read(name, is_attribute=True)
-        case [(_, "LOAD_CONST" | "LOAD_SMALL_INT", str(key) | int(key)), (_, "BINARY_SUBSCR", _)]:
+        case [Instruction(_, "LOAD_CONST" | "LOAD_SMALL_INT", str(key) | int(key)), Instruction(_, "BINARY_SUBSCR")]:
             return Read(key, is_attribute=False)
     return None
 
@@ -131,9 +176,11 @@ def _instructions(code: CodeType) -> list[Instruction]:
     """In one spelling for all versions of Python, with pairs such as STORE_FAST_LOAD_FAST apart."""
     found = []
     for each in dis.get_instructions(code):
+        first, last, left, right = place = each.positions or [None] * 4
+        span: Any = ((), ()) if None in place else ((first, left), (last, right))
         if len(pair := re.findall("(?:LOAD|STORE)_FAST", each.opname)) == 2:
-            found += [Instruction(each.offset, *half) for half in zip(pair, each.argval, strict=True)]
+            found += [Instruction(each.offset, *half, *span) for half in zip(pair, each.argval, strict=True)]
         elif each.opname not in SKIPPED:
             is_subscript = (each.opname, each.argrepr) == ("BINARY_OP", "[]")
-            found.append(Instruction(each.offset, "BINARY_SUBSCR" if is_subscript else each.opname, each.argval))
+            found.append(Instruction(each.offset, "BINARY_SUBSCR" if is_subscript else each.opname, each.argval, *span))
     return found

@@ -1,8 +1,11 @@
 """A call made again as plain Python, for what a program's backward lacks: a graph, or one rank's own terms."""
 
+import pickle
+import random
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,12 +15,17 @@ from shardwright.capture.returned import Returned
 from shardwright.capture.state import replaced
 from shardwright.errors import ShardwrightError
 from shardwright.graph.ir import Value
+from shardwright.ops.isolation import Isolated
 from shardwright.rules.registry import is_random
 from shardwright.runtime.binding import Binding
 from shardwright.runtime.model import ShardedModel
 from shardwright.runtime.output_hooks import Hook
 
 NO_SECOND = "This call has no gradients of gradients, because"
+NO_OTHERS = (
+    "The ranks' losses reach different weights. Add the outputs that only others use to each loss, times zero. "
+    "As it is, the call can't be made again for each rank's own gradient, because"
+)
 NO_OWN = "Other ranks computed some of this call, and it can't be made again for this rank's own gradient, because"
 
 
@@ -33,6 +41,10 @@ def cannot_repeat(capture: Capture, has_drawn: bool = False) -> str:
     if capture.settings or (graph.updates and not graph.dependents(set(graph.updated())).isdisjoint(graph.outputs)):
         return "it changes what it reads"
     return ""
+
+
+def _draws_in_python() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class Replay:
@@ -68,18 +80,22 @@ class Replay:
         grads: Sequence[Tensor | None],
         with_graph: bool,
         hooks: dict[int, Hook],
+        refusal: str,
     ) -> dict[Value, Tensor]:
         """Whole: those of the inputs, and of the parameters that this backward needs."""
         plain, graph = binding.sharded.plain, binding.executable.graph
         # Views and gathered weights are this call's alone, so nothing that came before it is differentiated here.
         inputs = [x.view_as(x) if x.requires_grad else x for x in self._call.tensors]
         updated = [capture.slots[value] for value in capture.graph.updated()]
+        before = _draws_in_python()
         with (
             replaced([(slot, slot.get().clone()) for slot in updated]),
             torch.autocast(self._device, *self._casting),
             plain.noting_weights() as gathered,
         ):
             outputs = Returned(plain.run(self._call.with_tensors(inputs)), ()).tensors
+        if before != _draws_in_python() and any(type(node.op) is Isolated for node in capture.graph.nodes):
+            raise ShardwrightError(f"{refusal} a custom operator draws with `random` or NumPy. Draw with torch.")
         if not capture.returned or len(outputs) != len(capture.returned.tensors):
             raise ShardwrightError(f"{NO_SECOND} it returns an object from before the call. Return tensors.")
         for index, hook in hooks.items():

@@ -224,6 +224,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or everyones)
 
 
+def around_call(module: nn.Module) -> dict[str, Any]:
+    """The attributes that hold its calls' hooks, and what `compile` has made of it."""
+    hooks = {name: x for name, x in vars(module).items() if "ward_" in name and "hook" in name}
+    return hooks | {"_compiled_call_impl": module._compiled_call_impl}
+
+
 def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
     """By their handles' ids. Autograd reads this very table."""
     return {} if tensor._backward_hooks is None else tensor._backward_hooks

@@ -89,6 +89,8 @@ window_op = operator(
     lambda ctx, grad: (grad, None, None),
     lambda x, a, b: x.new_empty(x.shape),
 )
+noted_sums = []
+noting_op = operator("noting", "Tensor x", lambda x: noted_sums.append(x.sum()) or x.clone(), None, torch.empty_like)
 
 
 def with_strides(op, x):
@@ -125,6 +127,7 @@ PLAIN = {
     "backward sets a weight's attribute": lambda m, h: counted(h, m.b),
     "forward does": lambda m, h: h * count(m.b),
     "plain Python adds to a weight's grad": lambda m, h: fused(fused_saved(h, m.b), m.w) * bool(h.sum()),
+    "an operator's result is dropped": lambda m, h: (noting_op(h.detach()), h)[1],
     "torch.func": lambda m, h: torch.func.grad(lambda x: x.sin().sum())(h),
 }
 CAST = {
@@ -153,6 +156,7 @@ def compare(case, make=lambda net: parallel(net, {"x": rows(2)}, batch="local", 
     found, model = [], make(Net(case))
     for each in (DistributedDataParallel(Net(case)), model):
         seen = []
+        noted_sums.clear()
         for length in (2, 4, 5, 6):
             each.module.m._scale = length // 5
             with torch.autocast("cpu", enabled=case in CAST):
@@ -160,7 +164,7 @@ def compare(case, make=lambda net: parallel(net, {"x": rows(2)}, batch="local", 
             each.module.queue.data.mul_(-0.5)
             y.sin().sum().backward()
             seen += [y.detach(), each.module.h.clone(), each.module.w.detach() * torch.ones(3)]
-        found.append((seen, gradients(each.module), getattr(each.module.b, "_uses", 0)))
+        found.append((seen, gradients(each.module), getattr(each.module.b, "_uses", 0), noted_sums.copy()))
     assert_same(*found, 2e-2 if case in CAST else 1e-4)
     return "plain Python" in model.plan.explain()
 

@@ -257,6 +257,36 @@ def test_one_rank_may_read_a_split_gradient(ranks):
     ranks(2).run(reading_gradients_alone)
 
 
+def hooking_calls(options):
+    found = []
+    for each in twins(options):
+        seen = []
+        each.register_forward_hook(lambda _, args, y: (2 * y[0], y[1]))
+        each.module.register_forward_hook(lambda _, args, y: (y[0] + 1, y[1]))
+        each.module.register_forward_pre_hook(lambda _, args: (args[0] - 1,))
+        each.register_forward_pre_hook(lambda _, args: (3 * args[0],))
+        each.register_full_backward_pre_hook(lambda _, grads: (grads[0].clamp(max=0.01), grads[1]))
+        seen += [each(x := own_rows(0).requires_grad_())]
+        (seen[0][0].square().mean() + seen[0][1].sum()).backward()
+        with torch.no_grad():
+            seen += [each.forward(x), each.module(x), each.module.forward(x), copy.deepcopy(each)(x)]
+        found.append((seen, x.grad, gradients(each.module)))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("options", [DATA, FSDP])
+def test_the_wrapper_and_the_module_have_their_own_hooks(ranks, options):
+    ranks(2).run(hooking_calls, options)
+
+
+def test_a_hook_on_every_module_sees_the_modules_own_call():
+    model, calls = sw.parallelize(nn.Linear(2, 2), (x := torch.ones(1, 2),), batch="local"), []
+    model.apply(lambda module: module.register_forward_hook(lambda *_: calls.append("applied")))
+    next(model.modules()).register_forward_hook(lambda *_: calls.append("listed"))
+    model.module(x)
+    assert calls == ["applied", "listed"]
+
+
 def hooking_outputs(options):
     found = []
     for each in (DistributedDataParallel(Net().double()), twins(options)[1]):

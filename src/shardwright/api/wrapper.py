@@ -1,12 +1,13 @@
 """What `parallelize` returns in DDP's place: a second face of the model, whose `module` is the model itself.
 
-It is of a subclass and has the model's very `__dict__`, so the two differ only in what happens around a call.
+It is of a subclass and has the model's very `__dict__`, so the two differ only in what happens around a call, of which
+each has its own hooks.
 """
 
 import copy
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 from torch import nn
@@ -48,29 +49,40 @@ def _subclass(kind: type) -> Any:
     """Scripts and libraries unwrap what is an instance of DDP."""
     torch_private.hide_virtual_ddp_from_checkpoints()
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__class__": property(lambda _: kind)}
+    names |= {name: _own(name) for name in torch_private.around_call(nn.Module())}
     return DistributedDataParallel.register(type(kind)(kind.__name__, (_Wrapper, kind), names))
 
 
-def _call(wrapper: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _own(name: str) -> property:
+    return property(lambda self: wrapping_of(self).own[name], lambda self, x: wrapping_of(self).own.update({name: x}))
+
+
+def _call(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     (wrapping := wrapping_of(wrapper)).use()
     with wrapping.around():
-        return forward(*args, **kwargs)
+        return inside(wrapper)(*args, **kwargs)
 
 
 class _Wrapper:
     def __init_subclass__(cls) -> None:
         """The model's class may keep a registry of its subclasses."""
 
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return uncompiled(self, _call, super().__call__, args, kwargs)  # type: ignore[misc]
+    __call__ = nn.Module.__call__  # the model's class may have its own, which must run once
+
+    def named_modules(self: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """A hook that is put on each of them must see the module's own calls too."""
+        return inside(self).named_modules(*args, **kwargs)
+
+    def apply(self: Any, fn: Callable[[nn.Module], None]) -> nn.Module:
+        inside(self).apply(fn)
+        return self
 
     @property
     def forward(self) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return uncompiled(cast(Any, self), _call, own, args, kwargs)
+            return uncompiled(cast(Any, self), _call, args, kwargs)
 
-        own = vars(self)["forward"]
-        return wrapping_of(self).forward or functools.wraps(own)(forward)
+        return wrapping_of(self).forward or functools.wraps(vars(self)["forward"])(forward)
 
     @forward.setter
     def forward(self, value: Callable[..., Any]) -> None:
@@ -121,6 +133,7 @@ class _Wrapper:
                 vars(twin)["module"] = twin
                 return twin
             vars(twin)[SYNC_FLAG] = vars(self)[SYNC_FLAG]
+            wrapping_of(twin).own = copy.deepcopy(wrapping_of(self).own, memo)
             return wrapper_of(twin)
 
         return copied

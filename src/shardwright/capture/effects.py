@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,10 @@ from torch import Tensor
 
 from shardwright import torch_private
 from shardwright.capture.recorder import Recorder
-from shardwright.capture.refusal import where
+from shardwright.capture.refusal import Unsupported, where
+from shardwright.graph.ir import Value
+from shardwright.ops.isolation import Isolated
+from shardwright.rules.custom import is_foreign
 
 
 def note_check(recorder: Recorder, check: Callable[..., None], kind: type, condition: Any, message: Any) -> None:
@@ -23,6 +26,15 @@ def note_check(recorder: Recorder, check: Callable[..., None], kind: type, condi
         recorder.note_effect(_raising(kind, str(text)), (holds,), {})
     if not is_tensor or recorder.is_paused:  # from which PyTorch learns about sizes that depend on data
         check(kind, condition, message)
+
+
+def check_results_are_used(recorder: Recorder, kept: Iterable[Value]) -> None:
+    """A graph drops what nothing reads. Others' code may have been called for what it does beside."""
+    read = {*kept, *(operand for entry in recorder.trace for operand in entry.node.operands)}
+    for node in (entry.node for entry in recorder.trace if entry.node.results and not entry.written):
+        op = node.op.op if type(node.op) is Isolated else node.op
+        if torch_private.schema(op) and is_foreign(op) and read.isdisjoint(node.results):
+            raise Unsupported(f"it calls {op}, and uses none of its results", node.module)
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from shardwright.capture import patches
 from shardwright.capture.call import PLAIN, Call
 from shardwright.capture.copies import keep_copies
 from shardwright.capture.draws import without_random_decisions
-from shardwright.capture.effects import note_check
+from shardwright.capture.effects import check_results_are_used, note_check
 from shardwright.capture.foreign import equivalents
 from shardwright.capture.functional import Functional
 from shardwright.capture.functions import Functions
@@ -223,6 +223,7 @@ class Tracing:
 
     def _finish(self, returned: Returned, outputs: list[Value]) -> None:
         check_writes_to_data(self.recorder, outputs)
+        check_results_are_used(self.recorder, [*outputs, *self.assigned.values()])
         keep_copies(self.recorder, outputs) if self.call.grad_enabled else None
         graph, functional = self.graph, Functional(self.recorder.trace, self.graph.nodes)
         graph.outputs = list(map(functional.now, outputs))

@@ -38,7 +38,7 @@ def _is_overheard(model: nn.Module) -> bool:
     """Whether a hook, or a wrapper other than accelerate's, would see the outputs."""
     if (
         ATTRIBUTE not in vars(model)
-        or torch_private.has_forward_hooks(model)
+        or any(map(torch_private.has_forward_hooks, (model, vars(model)[ATTRIBUTE].module)))
         or model.__class__.__call__ is not nn.Module.__call__
     ):
         return True

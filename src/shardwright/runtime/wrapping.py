@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardwright import torch_private
 from shardwright.capture.patches import is_capturing
@@ -22,6 +23,7 @@ class Wrapping:
         self.buffers = Buffers(sharded)
         self.joining = Joining(sharded, requests, self.buffers)
         self.forward: Callable[..., Any] | None = None  # that the script has set on the wrapper
+        self.own = torch_private.around_call(nn.Module())  # the wrapper's, in place of the model's
         self.is_used = self.is_bypassed = self._is_inside = False
 
     def use(self) -> None:

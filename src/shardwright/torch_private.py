@@ -494,6 +494,11 @@ def scale_all(tensors: list[torch.Tensor], factor: Any) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    in_one_call = tensors and getattr(torch, "_foreach_clone", None)  # which torch 2.11 lacks
+    return in_one_call(tensors) if in_one_call else list(map(torch.clone, tensors))
+
+
 def cast_from(tensor: torch.Tensor) -> Any:
     """If it is, or views, an unchanged and contiguous cast: the autograd node that made the original."""
     base = tensor if tensor._base is None else tensor._base

@@ -127,7 +127,7 @@ PLAIN = {
     "backward sets a weight's attribute": lambda m, h: counted(h, m.b),
     "forward does": lambda m, h: h * count(m.b),
     "plain Python adds to a weight's grad": lambda m, h: fused(fused_saved(h, m.b), m.w) * bool(h.sum()),
-    "an operator's result is dropped": lambda m, h: (noting_op(h.detach()), h)[1],
+    "an operator's result is dropped": lambda m, h: (noting_op(h.detach())[0], h)[1],
     "torch.func": lambda m, h: torch.func.grad(lambda x: x.sin().sum())(h),
 }
 CAST = {

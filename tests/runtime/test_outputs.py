@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
+from shardwright.runtime.replay import COPIED
 from tests.integrations.tiny import llama
 from tests.runtime.small import FSDP, assert_same, gradients, parallel
 
@@ -61,6 +62,12 @@ def multi_hook(outputs):
     return seen
 
 
+def retaining_after_a_change(outputs):
+    (changed := outputs[0].div_(2)).retain_grad()
+    (outputs[1].square().sum() + changed.sum()).backward()
+    return changed.grad
+
+
 def a_head_for_each_rank(outputs):
     outputs[1 + dist.get_rank()].square().sum().backward()
 
@@ -76,6 +83,63 @@ def using(use):
 @pytest.mark.parametrize("use", [hook_on_a_dropped_output, multi_hook, a_head_for_each_rank])
 def test_outputs_get_the_gradients_that_they_do_under_ddp(ranks, use):
     ranks(2).run(using, use)
+
+
+def retaining():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return (hidden := super().forward(x)), 2 * hidden
+
+    net, x = Doubled(3, 3), torch.ones(2, 3)
+    models = DistributedDataParallel(copy.deepcopy(net)), parallel(net, {"x": x}, batch="local")
+    assert_same(*(retaining_after_a_change(model(x)) for model in models), 1e-5)
+
+
+def test_an_output_that_is_changed_in_place_retains_its_new_values_gradient(ranks):
+    ranks(2).run(retaining)
+
+
+def two_calls(options):
+    x, found = torch.full((2, 3), 1.0 + dist.get_rank()), []
+    for model in DistributedDataParallel(Heads()), parallel(Heads(), {"x": x}, batch="local", **options):
+        seen = []
+        for step in range(3):
+            (model(x)[1 + dist.get_rank()].square().sum() + sum(y.sum() for y in model(x + step))).backward()
+            seen.append(copy.deepcopy(gradients(model.module)))
+            model.zero_grad(set_to_none=not step)
+        found.append(seen)
+    assert_same(*found, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, FSDP])
+def test_a_programs_mean_is_kept_apart_from_a_term_of_one_ranks(ranks, options):
+    ranks(2).run(two_calls, options)
+
+
+class Shifted(Heads):
+    def __init__(self):
+        super().__init__(lambda hidden: (hidden + self.shift + self.table[:3] + self.frozen).tanh())
+        self.shift, self.table = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.zeros(COPIED))
+        self.frozen = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+
+def changing_state():
+    model = parallel(Shifted(), {"x": (x := torch.ones(2, 3))}, batch="local")
+    for name, change in (
+        ("shift", lambda net: net.shift.data.add_(1)),
+        ("shift", lambda net: setattr(net, "shift", net.shift + 1)),
+        ("table", lambda net: net.table.add_(1)),
+        ("frozen", lambda net: net.frozen.data.add_(1)),
+    ):
+        outputs = model(x)
+        change(model.module)
+        with pytest.raises(sw.ShardwrightError, match=f"{name} has changed since"):
+            multi_hook(outputs)
+        assert multi_hook(model(x))
+
+
+def test_a_call_is_not_made_again_on_other_buffers_or_weights(ranks):
+    ranks(2).run(changing_state)
 
 
 @torch.library.custom_op("outputs::noisy", mutates_args=())

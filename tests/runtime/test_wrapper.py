@@ -279,6 +279,21 @@ def test_the_wrapper_and_the_module_have_their_own_hooks(ranks, options):
     ranks(2).run(hooking_calls, options)
 
 
+def shifting(module, args):
+    return (args[0] + 1,)
+
+
+def doubling(module, args):
+    return (2 * args[0],)
+
+
+def test_a_pickle_of_the_wrapper_has_its_hooks_around_the_modules():
+    model = sw.parallelize(nn.Linear(2, 2), (x := torch.ones(1, 2),), batch="local")
+    model.module.register_forward_pre_hook(doubling)
+    model.register_forward_pre_hook(shifting)
+    assert_same([pickle.loads(pickle.dumps(each))(x) for each in (model, model.module)], [model(x), model.module(x)])
+
+
 def test_a_hook_on_every_module_sees_the_modules_own_call():
     model, calls = sw.parallelize(nn.Linear(2, 2), (x := torch.ones(1, 2),), batch="local"), []
     model.apply(lambda module: module.register_forward_hook(lambda *_: calls.append("applied")))

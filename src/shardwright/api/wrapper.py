@@ -9,6 +9,7 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
+from unittest import mock
 
 from torch import nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
@@ -130,10 +131,24 @@ class _Wrapper:
             """As DDP's copy does, it averages its gradients."""
             twin = copy.deepcopy(vars(self)[ATTRIBUTE].module, memo)
             if ATTRIBUTE not in vars(twin):
-                vars(twin)["module"] = twin
+                vars(twin).update(_with_hooks(twin, copy.deepcopy(wrapping_of(self).own, memo)), module=twin)
                 return twin
             vars(twin)[SYNC_FLAG] = vars(self)[SYNC_FLAG]
             wrapping_of(twin).own = copy.deepcopy(wrapping_of(self).own, memo)
             return wrapper_of(twin)
 
         return copied
+
+    @property
+    def __reduce_ex__(self) -> Callable[[int], Any]:  # type: ignore[override]
+        def reduced(protocol: int) -> Any:
+            with mock.patch.dict(vars(self), _with_hooks(model := inside(cast(Any, self)), wrapping_of(self).own)):
+                return model.__reduce_ex__(protocol)
+
+        return reduced
+
+
+def _with_hooks(model: nn.Module, own: dict[str, Any]) -> dict[str, Any]:
+    """A plain copy stands for both, so it has the wrapper's hooks around the model's."""
+    pairs = {name: (vars(model)[name], table) for name, table in own.items() if isinstance(table, dict)}
+    return {name: outer | inner if "_pre_" in name else inner | outer for name, (inner, outer) in pairs.items()}

@@ -30,8 +30,9 @@ def note_check(recorder: Recorder, check: Callable[..., None], kind: type, condi
 
 def check_results_are_used(recorder: Recorder, kept: Iterable[Value]) -> None:
     """A graph drops what nothing reads. Others' code may have been called for what it does beside."""
-    read = {*kept, *(operand for entry in recorder.trace for operand in entry.node.operands)}
-    for node in (entry.node for entry in recorder.trace if entry.node.results and not entry.written):
+    entries = [entry for entry in recorder.trace if not entry.viewed]
+    read = set(map(recorder.root, (*kept, *(operand for entry in entries for operand in entry.node.operands))))
+    for node in (entry.node for entry in entries if entry.node.results and not entry.written):
         op = node.op.op if type(node.op) is Isolated else node.op
         if torch_private.schema(op) and is_foreign(op) and read.isdisjoint(node.results):
             raise Unsupported(f"it calls {op}, and uses none of its results", node.module)

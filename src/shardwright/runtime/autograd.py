@@ -61,7 +61,7 @@ class Run:
         parts = _Node.apply(self, (seed, weights, heads), *self._binding.sources(inputs))
         self._binding.owner.note_buffers()
         if self._replay:
-            self._replay.has_drawn = bool(seed.drawn)
+            self._replay.note_forward(self._binding, bool(seed.drawn))
         if self._requests:
             self._likes = [(x.shape, x.dtype) for x in parts]
             self._requests.expect_backward(self._number, self)

@@ -41,6 +41,8 @@ class Binding:
         self.shardings = {value: sharded.shardings[own[value].name] for value in graph.parameters.values()}
         self.parameters = {value: sharded.parameters[own[value].name] for value in graph.parameters.values()}
         self.trained = {value: x for value, x in self.parameters.items() if value.requires_grad}
+        updated = capture.graph.updated()
+        self.only_read = {value.name: capture.slots[value] for value in capture.buffers_read if value not in updated}
         self.gathered = [(own[value].name, value.dtype, layout) for value, layout in self.executable.gathered]
         split = tuple(
             (v.shape, self.executable.output_layout(v)) if graph.splits_outputs and graph.stays_split(v) else None

@@ -55,8 +55,9 @@ class Delivery:
                 continue
             local = local if local.shape == sharding.local_shape else local.reshape(sharding.local_shape)
             grad = ShardedTensor(local, sharding, partial)
-            if self._may_set and parameter.grad is None and not torch_private.has_any_hook(parameter):
-                parameter.grad = grad  # autograd would take far longer over it
+            # Autograd would take far longer over it, and might add it to a term that is one rank's own.
+            if self._may_set and (parameter.grad is None or parameter.sharding.averaging) and not parameter.has_hooks:
+                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
             else:
                 found[leaf] = grad
 

@@ -62,12 +62,15 @@ class OutputHooks:
         }
         inner = self._outputs.keys() & set[int]().union(*self._made_from.values())
         self._tables = {i: weakref.ref(torch_private.hook_table(outputs[i])) for i in inner}  # which outlive them
+        self._names = {i: _name(*_edge(outputs[i])) for i in inner}
 
     def _hooked_before(self, index: int) -> dict[int, _Held]:
         found = {}
         for i in self._tables.keys() & self._made_from.get(index, ()):
             x, table = self._outputs[i](), self._tables[i]() or {}
-            x, hooks = x if x is not None and x.retains_grad else None, table.keys() - self._ours
+            # After a change in place, it retains the gradient of its new value.
+            retains = x is not None and x.retains_grad and _name(*_edge(x)) == self._names[i]
+            x, hooks = x if retains else None, table.keys() - self._ours
             if hooks or x is not None:
                 found[i] = _Held(x, {key: table[key] for key in sorted(hooks)}, table, None if x is None else x.grad)
         return found

@@ -27,6 +27,7 @@ NO_OTHERS = (
     "As it is, the call can't be made again for each rank's own gradient, because"
 )
 NO_OWN = "Other ranks computed some of this call, and it can't be made again for this rank's own gradient, because"
+COPIED = 1 << 20  # bytes of a buffer
 
 
 class Caller(Protocol):
@@ -47,14 +48,48 @@ def _draws_in_python() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
+class _AsRead:
+    """The weights and buffers that a call has read. Only a copy shows a write to a buffer's `.data`."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding, self._writes = binding, _writes(binding)
+        self._buffers = [slot.get() for slot in binding.only_read.values()]
+        self._versions = torch_private.versions(self._buffers)
+        self._copies = torch_private.clone_all([x for x in self._buffers if x.nbytes <= COPIED])
+
+    def changed(self) -> str:
+        """The name of one that has."""
+        binding, copies = self._binding, iter(self._copies)
+        for value, before, now in zip(binding.parameters, self._writes, _writes(binding), strict=True):
+            if before != now:
+                return binding.names[value]
+        for (name, slot), x, version in zip(binding.only_read.items(), self._buffers, self._versions, strict=True):
+            now = slot.get()
+            if x.nbytes > COPIED:
+                if now is not x or version != torch_private.version(x):
+                    return name
+            elif not torch.equal(*(y.flatten().contiguous().view(torch.uint8) for y in (now, next(copies)))):
+                return name
+        return ""
+
+
+def _writes(binding: Binding) -> list[int]:
+    return [x.writes[0] for x in binding.parameters.values()]
+
+
 class Replay:
     def __init__(self, caller: Caller, call: Call, sharded: ShardedModel) -> None:
         self._caller, self._device = caller, sharded.world.device.type
         self._casting = torch.get_autocast_dtype(self._device), torch.is_autocast_enabled(self._device)
-        self.has_drawn = False  # others' code may, though its graph doesn't show it
+        self._has_drawn = False
+        self._read: _AsRead | None = None
         self._versions = list(map(torch_private.version, call.tensors))
         # The limit counts what plain Python and its programs save, which their inputs need not be.
         self._call: Any = None if sharded.plain.is_running and sharded.summary.request.memory else call
+
+    def note_forward(self, binding: Binding, has_drawn: bool) -> None:
+        """Others' code may have drawn random numbers, though its graph doesn't show it."""
+        self._has_drawn, self._read = has_drawn, _AsRead(binding) if torch.is_grad_enabled() else None
 
     def capture(self, binding: Binding, grads: Sequence[Tensor | None], refusal: str) -> Capture:
         """Asks no other rank."""
@@ -62,11 +97,13 @@ class Replay:
             raise ShardwrightError(f"{refusal} plain Python makes it under a limit on memory. Drop memory=.")
         with torch.autocast(self._device, *self._casting):
             capture = self._caller.capture_of(self._call, binding)
-        if capture and (reason := cannot_repeat(capture, self.has_drawn)):
+        if capture and (reason := cannot_repeat(capture, self._has_drawn)):
             raise ShardwrightError(
                 f"{refusal} {reason}, and so can't be run again. With batch='local', give it an input that is a leaf "
                 "and needs a gradient, as x.detach().requires_grad_() is: it then runs as plain Python."
             )
+        if name := self._read and self._read.changed():
+            raise ShardwrightError(f"{refusal} {name} has changed since. Change it after backward.")
         if not capture or self._versions != list(map(torch_private.version, self._call.tensors)):
             raise ShardwrightError(f"{refusal} the model or an input has changed since. Change it after backward.")
         if any(grad is not None and not is_whole for grad, is_whole in zip(grads, binding.are_whole, strict=True)):

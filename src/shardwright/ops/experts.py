@@ -114,8 +114,8 @@ class Experts:
         if not pairs.replicas:
             return grouped.outer(left, right, pairs.runs, into)
         count, own, others = pairs.apart()
-        total = grouped.outer(left[:count], right[:count], own, into)
-        return pairs.replicas.add_owed(total, grouped.outer(left[count:], right[count:], others))
+        owed = grouped.outer(left[count:], right[count:], others)
+        return pairs.replicas.add_owed(owed, lambda: grouped.outer(left[:count], right[:count], own, into))
 
     def bias_gradient(self, pairs: Pairs, grad: Tensor, name: str) -> Tensor:
         count = len(grad) if name == "up" or self.adds_last_bias else 0
@@ -123,7 +123,7 @@ class Experts:
         if not pairs.replicas:
             return total
         own, owed = total.tensor_split([len(pairs.apart()[1].counts)])
-        return pairs.replicas.add_owed(own.clone(), owed)
+        return pairs.replicas.add_owed(owed, own.clone)
 
     def _product(self, pairs: Pairs, rows: Tensor, name: str, own: Tensor, backward: bool = False) -> Tensor:
         def times(part: Tensor, matrices: Tensor, runs: grouped.Runs) -> Tensor:

@@ -1,7 +1,7 @@
 """A rank whose experts are too popular replicates the busiest on all, and their tokens then stay where they are."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,9 +40,10 @@ class Replicas(NamedTuple):
     def joined(self, name: str, table: Tensor) -> Tensor:
         return torch.cat([table, self.tables[name]])
 
-    def add_owed(self, total: Tensor, owed: Tensor) -> Tensor:
-        """To the gradient of this rank's own experts, what all ranks found for those that it replicated."""
-        return total.index_add_(0, self.own, collectives.reduce_scatter(self.group, owed, 0, self.sizes).wait())
+    def add_owed(self, owed: Tensor, total: Callable[[], Tensor]) -> Tensor:
+        """What all ranks found for the replicated experts, sent while this one makes the gradient of its own."""
+        arriving = collectives.reduce_scatter(self.group, owed, 0, self.sizes)
+        return total().index_add_(0, self.own, arriving.wait())
 
 
 def replicate(group: Group, sizes: Sequence[int], replicated: Sequence[int], tables: Mapping[str, Tensor]) -> Replicas:

@@ -9,13 +9,13 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
-from unittest import mock
 
 from torch import nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright import torch_private
+from shardwright.capture.state import Slot, replaced
 from shardwright.runtime.accumulation import SYNC_FLAG
 from shardwright.runtime.entry import ATTRIBUTE, uncompiled
 from shardwright.runtime.wrapping import Wrapping
@@ -142,7 +142,8 @@ class _Wrapper:
     @property
     def __reduce_ex__(self) -> Callable[[int], Any]:  # type: ignore[override]
         def reduced(protocol: int) -> Any:
-            with mock.patch.dict(vars(self), _with_hooks(model := inside(cast(Any, self)), wrapping_of(self).own)):
+            tables = _with_hooks(model := inside(cast(Any, self)), wrapping_of(self).own)
+            with replaced([(Slot(vars(model), name), table) for name, table in tables.items()]):
                 return model.__reduce_ex__(protocol)
 
         return reduced

@@ -81,7 +81,7 @@ def operator(name, schema, forward, backward, fake=None, **more):
 
 square_op = operator("square", "Tensor x", lambda x: x * x, overwriting)
 gram_op = operator("gram", "Tensor x", lambda x: x @ x.T, lambda ctx, grad: grad.float() @ ctx.saved_tensors[0])
-clip_op = operator("clip", "Tensor x", lambda x: x * 2, lambda _, grad: grad.clamp(max=0.4), tags=torch.Tag.pointwise)
+clip_op = operator("clip", "Tensor x", lambda x: x * 2, lambda _, grad: grad.clamp(max=0.4), tags=[torch.Tag.pointwise])
 window_op = operator(
     "window",
     "Tensor x, SymInt a, SymInt b",
